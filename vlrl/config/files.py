@@ -1,0 +1,202 @@
+"""YAML and overrides in, a checked Config out, and back again."""
+
+import copy
+import os
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+
+from vlrl.config.rules import conflicts
+from vlrl.config.schema import Config
+from vlrl.errors import UserError, suggest
+
+MAX_NESTING = 32
+MAX_VALUES = 100_000  # after YAML aliases are expanded
+
+KeyPath = tuple[str | int, ...]
+_SECRET = "\0environment\0"
+OmegaConf.register_resolver("vlrl.secret", lambda *_: _SECRET, replace=True)
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file or a mapping, then apply `key=value` overrides."""
+    try:
+        tree = OmegaConf.create(dict(source)) if isinstance(source, Mapping) else read_yaml(Path(source))
+        for key in ("name", "output_dir"):
+            if key not in tree:
+                tree[key] = Config.model_fields[key].default
+        for override in overrides:
+            _apply(tree, override)
+        values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        from_environment = _environment_references(OmegaConf.to_container(tree))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise UserError(f"config: interpolations refer to themselves, or nest beyond {MAX_NESTING} levels") from None
+    _take_pixel_limits_from_environment(values)
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        raise UserError(_explain(error)) from None
+    if problems := conflicts(config):
+        raise UserError("\n".join(problems))
+    config._from_environment = from_environment
+    return config
+
+
+def dump_config(config: Config) -> str:
+    """Every key as YAML that `load_config` reads back. Environment references stay as they were written."""
+    values = _map_strings(config.model_dump(mode="json"), lambda text: text.replace("${", "\\${"))
+    for path, written in config._from_environment.items():
+        parent, key = values, path[0]
+        for inner in path[1:]:
+            parent, key = parent[key], inner
+        parent[key] = written
+    return OmegaConf.to_yaml(OmegaConf.create(values))
+
+
+def read_yaml(path: Path) -> DictConfig:
+    """A YAML mapping, with its interpolations unresolved."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        _check_size(text, str(path))
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+            raise UserError(f"{path}: a config is a mapping of keys such as model, data and domains")
+        return typing.cast(DictConfig, OmegaConf.create(text))
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except yaml.YAMLError as error:
+        reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise UserError(f"{path}: not valid YAML: {reason}") from None
+
+
+def _check_size(text: str, where: str) -> None:
+    """Measure from parser events, before anything recurses or expands an alias."""
+    values = 0
+    anchors: dict[str | None, int] = {}
+    open_nodes: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+            anchors[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            anchors[anchor] = values - before
+        values += anchors.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(open_nodes) > MAX_NESTING:
+            raise UserError(f"{where}: nested beyond the limit of {MAX_NESTING} levels")
+        if values > MAX_VALUES:
+            raise UserError(f"{where}: more than the limit of {MAX_VALUES:,} values once aliases are expanded")
+
+
+def _apply(tree: DictConfig, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"'{override}' is not an override; write key=value, as in train.steps=10")
+    try:
+        _check_size(text, key)
+        value = typing.cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))["value"]
+        OmegaConf.update(tree, key, value, merge=True)
+    except yaml.YAMLError:
+        raise UserError(f"{key}: the value {text} is not valid YAML; put it in quotes") from None
+    except (ValueError, TypeError, IndexError) as error:
+        raise UserError(f"{key}: cannot be set to {text}: {str(error).splitlines()[0]}") from None
+
+
+def _take_pixel_limits_from_environment(values: dict[str, Any]) -> None:
+    for key in ("min_pixels", "max_pixels"):
+        text = os.environ.get(key.upper(), "").strip()
+        if text and isinstance(data := values.setdefault("data", {}), dict) and data.get(key) is None:
+            if not text.isdecimal() or not int(text):
+                raise UserError(f"${key.upper()} is '{text}'; it should be a whole number of pixels, as in 602112")
+            data[key] = int(text)
+
+
+def _map_strings(value: Any, change: typing.Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_strings(inner, change) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(inner, change) for inner in value]
+    return change(value) if isinstance(value, str) else copy.copy(value)
+
+
+def _environment_references(written: Any) -> dict[KeyPath, str]:
+    """Values that depend on the environment, also through other keys: resolve again with a marker in its place."""
+    marked = OmegaConf.create(_map_strings(written, lambda text: text.replace("oc.env:", "vlrl.secret:")))
+
+    def walk(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+        if isinstance(node, dict | list):
+            for key, inner in node.items() if isinstance(node, dict) else enumerate(node):
+                yield from walk(inner, (*path, key))
+        elif isinstance(node, str) and "${" in node and ("oc.env:" in node or is_marked(path)):
+            yield path, node
+
+    def is_marked(path: KeyPath) -> bool:
+        value: Any = marked
+        for key in path:
+            value = value[key]
+        return repr(_SECRET)[1:-1] in repr(
+            [OmegaConf.to_container(value, resolve=True)] if OmegaConf.is_config(value) else value
+        )
+
+    return dict(walk(written, ()))
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+
+
+def schema_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    """Every dotted key, with list indices and domain names left out."""
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        if inner := _section_in(field.annotation):
+            yield from schema_keys(inner, f"{prefix}{name}.")
+
+
+def _locate(location: KeyPath) -> tuple[str, type[BaseModel]]:
+    """The dotted key of an error, without pydantic's labels for union members, and the section that holds it."""
+    section: type[BaseModel] | None = Config
+    holder: type[BaseModel] = Config
+    keys: list[str] = []
+    for part in location:
+        if isinstance(part, int) or keys == ["domains"]:
+            keys.append(str(part))
+        elif section and part != section.__name__ and part != "bool":
+            keys.append(part)
+            holder, field = section, section.model_fields.get(part)
+            section = _section_in(field.annotation) if field else None
+    return ".".join(keys), holder
+
+
+def _explain(error: ValidationError) -> str:
+    reasons: dict[str, list[str]] = {}
+    inputs: dict[str, str] = {}
+    for problem in error.errors():
+        key, section = _locate(problem["loc"])
+        if problem["type"] == "extra_forbidden":
+            name = key.rpartition(".")[2]
+            elsewhere = [known for known in schema_keys() if known.endswith(f".{name}")]
+            fix = suggest(name, section.model_fields)
+            if elsewhere and not fix.startswith("did"):
+                fix = f"did you mean {' or '.join(elsewhere)}?"
+            reason = f"unknown key; {fix}"
+        elif problem["type"] == "missing":
+            reason = "is required"
+        else:
+            reason = "should be a mapping of keys" if problem["type"] == "model_type" else problem["msg"]
+            reason = reason.removeprefix("Input ").removeprefix("Value error, ")
+            inputs[key] = f" (got {problem['input']!r:.80})"
+        reasons.setdefault(key, []).append(reason)
+    return "\n".join(f"{key}: {', or '.join(found)}{inputs.get(key, '')}" for key, found in reasons.items())

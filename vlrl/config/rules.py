@@ -1,0 +1,114 @@
+"""Combinations of keys that cannot work. Each message names the keys and a fix."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from vlrl.config.schema import BackendName, Config, Parallel
+
+# These share the `reward/` prefix of metrics with the domains.
+RESERVED_DOMAIN_NAMES = ("mean", "errors")
+
+
+def conflicts(config: Config) -> list[str]:
+    return [*_domains(config), *_batches(config), *_layouts(config), *_engine(config), *_others(config)]
+
+
+def _domains(config: Config) -> Iterator[str]:
+    for name, domain in config.domains.items():
+        if name in RESERVED_DOMAIN_NAMES or "/" in name:
+            yield f"domains.{name}: rename it; metric names reserve 'mean', 'errors' and '/'"
+        if not domain.tags and len(config.domains) > 1:
+            yield f"domains.{name}.tags: list the tags that it takes; only a lone domain takes every row"
+        for label, count in Counter(reward.label for reward in domain.rewards).items():
+            if count > 1:
+                yield f"domains.{name}.rewards: {count} rewards are called {label}; give each its own `name`"
+    unset = [name for name, domain in config.domains.items() if domain.probability is None]
+    total = sum(domain.probability or 0 for domain in config.domains.values())
+    if unset and total > 0:
+        yield f"domains.{unset[0]}.probability: set it, since other domains set theirs; or leave it out of all"
+
+
+def _batches(config: Config) -> Iterator[str]:
+    train, rollout = config.train, config.rollout
+    if train.steps is not None and train.epochs is not None:
+        yield "train.steps and train.epochs are both set; set one of them to null"
+    prompts, size, updates = rollout.prompts_per_step, rollout.completions_per_prompt, train.updates_per_step
+    if prompts % updates:
+        fits = [groups for groups in (prompts // updates, prompts // updates + 1) if groups]
+        yield (
+            f"rollout.prompts_per_step ({prompts} prompts x {size} completions) / train.updates_per_step ({updates}) "
+            f"is {prompts * size / updates:g} completions per update, which is not whole groups of {size}. For "
+            f"{' or '.join(str(groups * size) for groups in fits)} completions per update, set "
+            f"rollout.prompts_per_step to {' or '.join(str(groups * updates) for groups in fits)}"
+        )
+    buffer = config.grpo.overlong_buffer
+    if buffer and buffer.tokens > rollout.max_completion_tokens:
+        yield (
+            f"grpo.overlong_buffer.tokens ({buffer.tokens}) must not exceed "
+            f"rollout.max_completion_tokens ({rollout.max_completion_tokens})"
+        )
+
+
+def _layout(key: str, backend: BackendName, ranks: int, parallel: Parallel) -> Iterator[str]:
+    if backend == "torch" and parallel != Parallel():
+        yield f"{key}.parallel needs {key}.backend: megatron; the torch backend is data-parallel only"
+    elif ranks % parallel.ranks_per_model:
+        yield (
+            f"{key}.ranks ({ranks}) must be a multiple of {key}.parallel's tensor x pipeline x context = "
+            f"{parallel.tensor} x {parallel.pipeline} x {parallel.context} = {parallel.ranks_per_model}"
+        )
+
+
+def _layouts(config: Config) -> Iterator[str]:
+    train, reference = config.train, config.reference
+    yield from _layout("train", train.backend, train.ranks, train.parallel)
+    if train.backend == "megatron" and config.model.lora:
+        yield "model.lora needs train.backend: torch"
+    if train.backend == "megatron" and train.master_weights == "compensated":
+        yield "train.master_weights: compensated needs train.backend: torch; Megatron keeps float32 master weights"
+    if not config.grpo.kl_coef:
+        return
+    if config.model.lora and not reference.path:
+        if reference.backend == "megatron" or reference.parallel or reference.ranks or not reference.colocate:
+            yield "reference: under model.lora it is the policy with adapters off; remove its keys or set its path"
+        return
+    if reference.parallel or reference.ranks or reference.backend:
+        yield from _layout("reference", config.reference_backend, config.reference_ranks, config.reference_parallel)
+    if reference.colocate and config.reference_ranks > train.ranks:
+        yield (
+            f"reference.ranks ({reference.ranks}) exceeds train.ranks ({train.ranks}), whose devices it shares; "
+            "lower it or set reference.colocate: false"
+        )
+
+
+def _engine(config: Config) -> Iterator[str]:
+    rollout = config.rollout
+    if rollout.max_lag_steps and rollout.on_trainer_devices:
+        yield (
+            "rollout.max_lag_steps above 0 generates while training, so the engine needs devices of its own: "
+            "set rollout.engine: vllm_server or rollout.colocate: false"
+        )
+    if rollout.engine == "embedded" and rollout.parallel.tensor > 1:
+        yield "rollout.parallel.tensor above 1 needs rollout.engine: vllm or vllm_server"
+    if rollout.engine == "embedded" and rollout.weight_transfer in ("ipc", "nccl"):
+        yield f"rollout.weight_transfer: {rollout.weight_transfer} needs vLLM; the embedded engine takes auto or files"
+    if rollout.weight_transfer == "ipc" and not rollout.on_trainer_devices:
+        yield "rollout.weight_transfer: ipc needs the engine on the trainer's GPUs; use nccl or files"
+    if rollout.weight_transfer == "nccl" and rollout.engine == "vllm" and rollout.colocate:
+        yield "rollout.weight_transfer: nccl cannot join two processes on one GPU; use ipc or rollout.colocate: false"
+    length = rollout.vllm.max_model_len
+    if rollout.engine != "embedded" and length and length < config.max_sequence_tokens:
+        yield (
+            f"rollout.vllm.max_model_len ({length}) is below data.max_prompt_tokens + max_completion_tokens; "
+            f"raise it to {config.max_sequence_tokens} or leave it null"
+        )
+
+
+def _others(config: Config) -> Iterator[str]:
+    data, train = config.data, config.train
+    if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
+        yield f"data.min_pixels ({data.min_pixels}) must not exceed data.max_pixels ({data.max_pixels})"
+    if train.min_learning_rate > train.learning_rate:
+        yield f"train.min_learning_rate ({train.min_learning_rate}) must not exceed train.learning_rate"
+    if config.grpo.dynamic_sampling_attempts > 1 and config.rollout.completions_per_prompt == 1:
+        yield "grpo.dynamic_sampling_attempts above 1 needs rollout.completions_per_prompt above 1"

@@ -1,0 +1,26 @@
+"""Failures that are reported as one message, with no traceback."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the config or the data. The command line exits with 2."""
+
+
+class RunError(Exception):
+    """A run that cannot go on, for a known reason. The command line exits with 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The fix for a name that is not among `choices`."""
+    names = sorted(choices)
+    close = difflib.get_close_matches(word, names, n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"
+
+
+def require_extra(module: str, extra: str, needed_by: str) -> None:
+    """Refuse, without importing it, when an optional package is absent."""
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f'{needed_by} needs {module}. In your clone of vlrl, run: pip install ".[{extra}]"')

@@ -1,0 +1,128 @@
+"""What the stages hand to one another. Reward workers import this file, so it imports nothing heavy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from PIL.Image import Image
+
+Size = tuple[int, int]  # width, height
+Message = dict[str, str]  # role and content; `<image>` in the content marks each image's place
+FinishReason = Literal["stop", "length"]
+BoxFrame = Literal["pixels", "grid_1000"]
+
+IMAGE_MARK = "<image>"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Prompt:
+    """One data row, ready for the model."""
+
+    file: str
+    row: int
+    tag: str
+    domain: str
+    token_ids: NDArray[Any]  # one placeholder per image token
+    images: tuple[NDArray[Any], ...] = ()  # resized; uint8, height x width x 3
+    original_sizes: tuple[Size, ...] = ()  # upright, before resizing
+    messages: tuple[Message, ...] = ()  # system prompt and suffix included
+    ground_truth: Any = None
+    columns: Mapping[str, Any] = field(default_factory=dict)  # all but the prompt and the images
+    load_images: Callable[[], list[Image]] = list  # the upright originals; small when pickled
+
+    @property
+    def resized_sizes(self) -> tuple[Size, ...]:
+        return tuple((image.shape[1], image.shape[0]) for image in self.images)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Completion:
+    token_ids: NDArray[Any]  # the stop token included
+    logprobs: NDArray[Any]  # the engine's, raw: before temperature, barred ids, top-k and top-p
+    finish_reason: FinishReason
+    weights_version: int = 0  # training steps that the engine's weights had taken
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Group:
+    slot: int  # the prompt's place in its step or evaluation
+    prompt: Prompt
+    completions: tuple[Completion, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """One response, as a reward sees it."""
+
+    response: str
+    ground_truth: Any = None
+    messages: tuple[Message, ...] = ()
+    row: Mapping[str, Any] = field(default_factory=dict)  # the data row's other columns
+    tag: str = ""
+    original_sizes: tuple[Size, ...] = ()
+    resized_sizes: tuple[Size, ...] = ()
+    box_frame: BoxFrame = "pixels"  # how the model's family writes boxes; pixels are those of the resized image
+    token_count: int = 0
+    finish_reason: FinishReason = "stop"
+    progress: float = 0.0  # finished steps / total steps
+    _load_images: Callable[[], list[Image]] = field(default=list, repr=False, compare=False)
+
+    @cached_property
+    def images(self) -> list[Image]:
+        """The row's images: upright RGB at their original size, read on first use."""
+        return self._load_images()
+
+
+@dataclass(frozen=True)
+class Score:
+    """A reward's value, with named parts that are logged beside it."""
+
+    value: float
+    parts: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Box:
+    label: str
+    corners: tuple[float, float, float, float]  # x1, y1, x2, y2, each axis scaled to 0-1000 and not rounded
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """All that a domain's rewards made of one response."""
+
+    response: str
+    reward: float  # the weighted sum, finite; 0 after an error
+    parts: Mapping[str, float] = field(default_factory=dict)  # unweighted, as `name` and `name/part`
+    error: str | None = None  # a traceback, or what happened to the worker
+    masked: bool = False  # an error under `on_error: mask`
+    true_boxes: tuple[Box, ...] | None = None  # None unless a detection reward ran
+    predicted_boxes: tuple[Box, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ScoredGroup(Group):
+    outcomes: tuple[Outcome, ...]  # one per completion
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    completions_per_prompt: int
+    max_completion_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    """A prompt for an engine. Completion i's randomness depends on `seed` and i alone."""
+
+    slot: int
+    prompt: Prompt
+    seed: int  # below 2**62, and far from every other request's
