@@ -1,0 +1,56 @@
+"""What the data tests share."""
+
+import functools
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from vlrl.config import Config
+from vlrl.data import check_data
+from vlrl.models.prompts import PromptFormat
+
+# The format reward reads no ground truth, so workers skip math-verify's slow import.
+ANY_ROW = {"main": {"rewards": ["format"]}}
+prompt_format = functools.cache(PromptFormat.load)
+
+
+def make_config(model, train, domains=ANY_ROW, top=None, **data):
+    data = {"train": json.loads(json.dumps(train, default=str)), "workers": 1} | data
+    return Config.model_validate({"model": {"path": str(model)}, "data": data, "domains": domains} | (top or {}))
+
+
+def check(model, train, domains=ANY_ROW, top=None, splits=("train",), **data):
+    config = make_config(model, train, domains, top, **data)
+    return check_data(config, prompt_format(model, config.data.min_pixels, config.data.max_pixels), splits)
+
+
+def all_prompts(result, split="train"):
+    return [prompt for batch in result.dataset(split).batches(7) for prompt in batch]
+
+
+def messages_by_row(result):
+    return {problem["row"]: problem["message"] for problem in result.as_json()["problems"]}
+
+
+def encoded(image=None, kind="PNG", **options):
+    (image or Image.new("RGB", (56, 56), "red")).save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+def questions(count, **columns):
+    return [{"prompt": f"Question {index}?", "answer": str(index)} | columns for index in range(count)]

@@ -1,0 +1,67 @@
+"""The cache folder: where it is, how entries are named, and how they appear whole or not at all."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock
+
+from vlrl.errors import UserError
+
+CACHE_FORMAT = 1  # raise it when an entry's layout, or what the check accepts, changes
+
+
+def cache_folder(configured: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "vlrl"
+    return Path(configured or os.environ.get("VLRL_CACHE_DIR") or default).expanduser().absolute() / "data"
+
+
+def cache_key(*parts: Any) -> str:
+    text = json.dumps([CACHE_FORMAT, _vlrl_version(), parts], default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def file_stamp(path: str) -> tuple[int, int, int] | None:
+    """Changes when the file does: ctime catches a copy that keeps the size and mtime."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """One writer at a time. What a killed writer left is overwritten by the next, and never read."""
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            try:
+                with partial.open("wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                    if file.tell():  # a writer that found the entry already made writes nothing
+                        partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the data cache in {path.parent}: {error.strerror or error}. "
+            "Set data.cache_dir to a writable folder with room for a copy of the data."
+        ) from None
+
+
+@cache
+def _vlrl_version() -> str:
+    try:
+        return metadata.version("vlrl")
+    except metadata.PackageNotFoundError:
+        return ""

@@ -1,0 +1,90 @@
+"""The one place where an image is decoded: upright, RGB, and flattened onto white."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from vlrl.data.rows import BadRow
+from vlrl.types import Size
+
+MAX_IMAGE_PIXELS = 89_000_000  # just under the size at which Pillow suspects a decompression bomb
+# Named, because Pillow would also run Ghostscript on a PostScript file.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "TGA")
+
+
+class ImageRef(NamedTuple):
+    """Where an image's encoded bytes lie: a file of its own, or a span of a row store."""
+
+    path: str
+    offset: int = 0
+    length: int = -1
+
+    def read(self) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self.offset)
+                return file.read(self.length)
+        except (OSError, ValueError) as error:
+            raise BadRow(f"cannot be read from {self.path[:300]!r}: {getattr(error, 'strerror', error)}") from None
+
+
+def load_images(refs: Sequence[ImageRef]) -> list[Image.Image]:
+    return [decode(ref.read()) for ref in refs]
+
+
+def stored_size(data: bytes) -> Size:
+    """From the header alone."""
+    with _opened(data) as image:
+        return image.size
+
+
+def decode(data: bytes) -> Image.Image:
+    with _opened(data) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        flat = _on_white(_eight_bit(image))
+    flat.info = {}  # so that nothing downstream turns it again
+    return flat
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    Image.init()
+    try:
+        with Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN]) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise BadRow(f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels; scale it down") from None
+    except UnidentifiedImageError:
+        raise BadRow(f"is damaged, or in none of the formats {', '.join(FORMATS)}") from None
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise BadRow(f"is damaged: {error}") from None
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep grey at 255, which turns nearly all of it white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    peak = float(values.max())
+    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
+    white = next((limit for limit in ranges if peak <= limit), peak)
+    grey = np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    layer = image.convert("RGBA")
+    canvas = Image.new("RGB", image.size, "white")
+    canvas.paste(layer, mask=layer)
+    return canvas

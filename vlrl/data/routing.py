@@ -1,0 +1,74 @@
+"""Which domain takes a row, and what that domain adds to its prompt."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vlrl.config.schema import Config, DomainConfig
+from vlrl.data.rows import BadRow
+from vlrl.errors import UserError
+from vlrl.types import Message
+
+
+@dataclass(frozen=True)
+class Domain:
+    name: str
+    config: DomainConfig
+    system_prompt: str | None
+    prompt_suffix: str
+    template_args: dict[str, Any]
+
+    def dress(self, messages: list[Message]) -> list[Message]:
+        dressed = [dict(message) for message in messages]
+        if self.prompt_suffix:
+            last = next(message for message in reversed(dressed) if message["role"] == "user")
+            spaced = self.prompt_suffix[0].isspace() or last["content"][-1:].isspace()
+            last["content"] += self.prompt_suffix if spaced else f" {self.prompt_suffix}"
+        if self.system_prompt is None:
+            return dressed
+        return [{"role": "system", "content": self.system_prompt}, *(m for m in dressed if m["role"] != "system")]
+
+
+class Routing:
+    def __init__(self, config: Config) -> None:
+        self.domains = {name: _domain(name, config) for name in config.domains}
+        self.takers: dict[str, list[str]] = {}
+        for name, domain in config.domains.items():
+            for tag in dict.fromkeys(domain.tags):
+                self.takers.setdefault(tag, []).append(name)
+
+    def route(self, tag: str | None) -> tuple[str, Domain]:
+        """The row's tag and its domain. Under a lone domain with no tags, a row with no tag takes the domain's name."""
+        if not self.takers and len(self.domains) == 1:
+            (domain,) = self.domains.values()
+            return tag or domain.name, domain
+        if tag is None:
+            raise BadRow("has no tag (no data_source); give its file one in the config: {path: ..., tag: NAME}")
+        names = self.takers.get(tag, [])
+        if not names:
+            raise BadRow(f"no domain takes the tag {tag!r}; add it to a domain's tags (now {', '.join(self.takers)})")
+        if len(names) > 1:
+            raise BadRow(f"the tag {tag!r} is taken by the domains {' and '.join(names)}")
+        return tag, self.domains[names[0]]
+
+    def settings(self) -> list[Any]:
+        """All of it that can change what the check finds."""
+        return [
+            (vars(domain) | {"config": domain.config.model_dump(include={"tags", "rewards"})})
+            for domain in self.domains.values()
+        ]
+
+
+def _domain(name: str, config: Config) -> Domain:
+    data, domain = config.data, config.domains[name]
+    suffix = data.prompt_suffix if domain.prompt_suffix is None else domain.prompt_suffix
+    template_args = data.chat_template_args if domain.chat_template_args is None else domain.chat_template_args
+    system_prompt = None
+    if path := domain.system_prompt_file or data.system_prompt_file:
+        try:
+            system_prompt = Path(path).expanduser().read_text(encoding="utf-8-sig").strip()
+        except (OSError, UnicodeError) as error:
+            key = f"domains.{name}" if domain.system_prompt_file else "data"
+            reason = getattr(error, "strerror", "save it as UTF-8")
+            raise UserError(f"{key}.system_prompt_file: cannot read {path}: {reason}") from None
+    return Domain(name, domain, system_prompt, suffix or "", template_args)
