@@ -1,0 +1,29 @@
+import functools
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    os.environ["VLRL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    for name in ("MAX_PIXELS", "MIN_PIXELS"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A model type's tiny folder, written on first use."""
+    from tests.tiny import write_model
+
+    return functools.cache(lambda kind, **options: write_model(tmp_path_factory.mktemp(kind), kind, **options))
+
+
+@pytest.fixture(scope="session")
+def tiny_vl(tiny_model):
+    return tiny_model("qwen2_5_vl")
+
+
+@pytest.fixture(scope="session")
+def tiny_text(tiny_model):
+    return tiny_model("qwen3")

@@ -1,0 +1,168 @@
+"""Tiny random models of every family, from transformers' own classes, and plain transformers as the truth."""
+
+import json
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from vlrl.demo.model import IMAGE_SETTINGS, byte_tokenizer, save_model, vision_token_ids
+from vlrl.types import Completion, Group, Prompt
+
+SMOL_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}:{% for c in m.content %}"
+    "{% if c.type == 'image' %}<image>{% else %}{{ c.text }}{% endif %}{% endfor %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def write_model(folder, model_type, seed=0, tied=True):
+    """Biases and norms are perturbed, and the head is wider than the tokenizer, so that mistakes show."""
+    tokenizer = byte_tokenizer()
+    text = {
+        "vocab_size": 275,
+        "hidden_size": 128,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 8192,
+        "initializer_range": 0.08,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "tie_word_embeddings": tied,
+    }
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    vision = {"hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.08}
+    qwen_vision = {**vision, "depth": 2, "num_heads": 2, "out_hidden_size": 128}
+    settings, arguments = None, {**text, "head_dim": 64} if model_type == "qwen3" else text
+    if model_type == "qwen2_5_vl":
+        settings = IMAGE_SETTINGS
+        arguments = {
+            "text_config": {**text, "rope_parameters": rope},
+            "vision_config": {**qwen_vision, "fullatt_block_indexes": [1]},
+            **vision_token_ids(tokenizer),
+        }
+    elif model_type == "qwen3_vl":
+        settings = {**IMAGE_SETTINGS, "processor_class": "Qwen3VLProcessor", "patch_size": 16, "min_pixels": 4096}
+        arguments = {
+            "text_config": {**text, "head_dim": 32, "rope_parameters": {**rope, "mrope_interleaved": True}},
+            "vision_config": {**qwen_vision, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
+            **vision_token_ids(tokenizer),
+        }
+    elif model_type == "idefics3":
+        tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"], True)
+        tokenizer.chat_template = SMOL_TEMPLATE
+        settings = {
+            "processor_class": "Idefics3Processor",
+            "image_processor_type": "Idefics3ImageProcessor",
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
+            "size": {"longest_edge": 64},
+            "max_image_size": {"longest_edge": 64},
+            "do_image_splitting": False,
+        }
+        arguments = {
+            "text_config": {**text, "model_type": "llama", "pad_token_id": None},
+            "vision_config": {**vision, "num_hidden_layers": 2, "num_attention_heads": 2}
+            | {"image_size": 64, "patch_size": 16},
+            "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
+            "pad_token_id": tokenizer.pad_token_id,
+        }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(model_type, **{**arguments, "tie_word_embeddings": tied})
+    model = _auto_class(config).from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.2 * torch.randn_like(weight)
+    save_model(model, tokenizer, folder, settings)
+    if model_type == "idefics3":
+        (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 4}))
+    return folder
+
+
+def _auto_class(config):
+    vision = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+
+
+def noise_image(seed, size):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+def make_prompt(prompt_format, text, images=(), row=0, **fields):
+    resized = [prompt_format.pixels.resize(image) for image in images]
+    messages = ({"role": "user", "content": text},)
+    return Prompt(
+        **{"file": "memory", "row": row, "tag": "t", "domain": "d", **fields},
+        token_ids=prompt_format.encode(messages, [image.size for image in resized], {}),
+        images=tuple(np.asarray(image) for image in resized),
+        original_sizes=tuple(image.size for image in images),
+        messages=messages,
+    )
+
+
+def mixed_prompts(prompt_format, seed=0):
+    """Text only, one image, and two images, one of them wider than the tower's window."""
+    rows = [("What is 2+2?", []), ("<image>Count them.", [(90, 60)]), ("A<image>or<image>?", [(170, 120), (56, 84)])]
+    if not prompt_format.pixels:
+        rows = [("What is 2+2?", []), ("Hi", []), ("Name a colour that is not red, please.", [])]
+    return [
+        make_prompt(prompt_format, text, [noise_image([seed, row, *size], size) for size in sizes], 10 * seed + row)
+        for row, (text, sizes) in enumerate(rows)
+    ]
+
+
+def random_groups(prompts, seed=0, lengths=(7, 1, 12, 4)):
+    random = np.random.default_rng(seed)
+    return [
+        Group(
+            slot=slot,
+            prompt=prompt,
+            completions=tuple(
+                Completion(token_ids=random.integers(0, 256, n), logprobs=np.zeros(n, np.float32), finish_reason="stop")
+                for n in lengths
+            ),
+        )
+        for slot, prompt in enumerate(prompts)
+    ]
+
+
+class Plain:
+    """transformers' own processor and forward pass, one whole sequence at a time."""
+
+    def __init__(self, folder):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        self.model = _auto_class(config).from_pretrained(folder, dtype=torch.float32)
+        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+        self.vision = hasattr(config, "vision_config")
+
+    def inputs(self, prompt):
+        (message,) = prompt.messages
+        if not self.vision:
+            return dict(self.processor.apply_chat_template([message], add_generation_prompt=True, return_tensors="pt"))
+        parts = []
+        for index, text in enumerate(message["content"].split("<image>")):
+            parts += [{"type": "image"}] * (index > 0) + [{"type": "text", "text": text}] * bool(text)
+        text = self.processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+        images = [Image.fromarray(image) for image in prompt.images]
+        resize = {"do_resize": False} if images else {}
+        return dict(self.processor(text=[text], images=images or None, return_tensors="pt", **resize))
+
+    def logits(self, prompt, token_ids):
+        """The logits that predict each of `token_ids`."""
+        inputs = self.inputs(prompt)
+        assert inputs["input_ids"][0].tolist() == prompt.token_ids.tolist()
+        answer = torch.as_tensor(np.array(token_ids), dtype=torch.long)[None]
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], answer], 1)
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        if "mm_token_type_ids" in inputs:
+            inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, len(token_ids)))
+        return self.model(**inputs).logits[0, -len(token_ids) - 1 : -1]
+
+    def logprobs(self, prompt, token_ids, temperature=1.0, barred=()):
+        logits = self.logits(prompt, token_ids) / temperature
+        logits = logits.index_fill(1, torch.tensor(barred, dtype=torch.long), -torch.inf)
+        return logits.log_softmax(-1)[range(len(token_ids)), np.array(token_ids).tolist()]

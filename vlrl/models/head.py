@@ -1,0 +1,96 @@
+"""Log-probs from hidden states, in chunks: the tokens x vocabulary matrix never exists whole, forward or backward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_CHUNK_CELLS = {"cpu": 1 << 24, "cuda": 1 << 28}
+_BARRED_LOGIT = -1e30  # finite, so that a shard holding only barred ids stays a number
+
+
+class TokenScores(NamedTuple):
+    logprobs: Tensor  # over the temperature, with barred ids masked: what the loss uses
+    entropy: Tensor  # of that same distribution
+    raw_logprobs: Tensor  # what an engine reports; carries no gradient
+
+
+@dataclass(frozen=True)
+class Head:
+    barred: Tensor  # a flag for each id of the whole vocabulary
+    temperature: float
+    fused: Callable[[Callable[..., Any]], Callable[..., Any]]
+    first_id: int = 0  # of this rank's rows, when `group` splits the vocabulary
+    group: dist.ProcessGroup | None = None
+
+    def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> TokenScores:
+        """Under a split vocabulary, the gradient for `hidden` is this rank's part of a sum."""
+        logprobs, entropy, raw = _Scores.apply(hidden, weight, targets - self.first_id, self)
+        # No engine samples a barred id. One that arrives all the same has no probability to learn from.
+        return TokenScores(logprobs.masked_fill(self.barred[targets], 0.0), entropy, raw)
+
+
+def _statistics(logits: Tensor, targets: Tensor, barred: Tensor, temperature: float) -> Tensor:
+    logits = logits.float()
+    scaled = logits / temperature
+    masked = scaled.masked_fill(barred, _BARRED_LOGIT)
+    top = masked.amax(1, keepdim=True)
+    weights = (masked - top).exp()
+    total = weights.sum(1)
+    inside = targets.clamp(0, logits.shape[1] - 1)
+    picked = logits.gather(1, inside[:, None])[:, 0] * (inside == targets)
+    return torch.stack([picked, logits.logsumexp(1), top[:, 0] + total.log(), (weights * scaled).sum(1) / total])
+
+
+def _logit_gradient(logits: Tensor, targets: Tensor, barred: Tensor, temperature: float, saved: Tensor) -> Tensor:
+    log_total, mean, for_logprobs, for_entropy = saved[:, :, None]
+    scaled = logits.float() / temperature
+    probabilities = (scaled.masked_fill(barred, _BARRED_LOGIT) - log_total).exp()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    gradient = probabilities * (for_entropy * (mean - scaled) - for_logprobs) + is_target * for_logprobs
+    return (gradient / temperature).to(logits.dtype)
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    """Of even size, so that no remainder of one token makes the compiler specialise."""
+    count = -(-len(hidden) * len(weight) // _CHUNK_CELLS[hidden.device.type])
+    return [slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count)]
+
+
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor, Tensor]:
+        barred = head.barred[head.first_id : head.first_id + len(weight)]
+        own = hidden.new_empty(4, len(hidden), dtype=torch.float32)
+        for rows in _chunks(hidden, weight):
+            own[:, rows] = head.fused(_statistics)(hidden[rows] @ weight.T, targets[rows], barred, head.temperature)
+        shards = [own]
+        if head.group is not None and head.group.size() > 1 and len(hidden):
+            shards = [torch.empty_like(own) for _ in range(head.group.size())]
+            dist.all_gather(shards, own, head.group)
+        picks, raw_log_totals, log_totals, means = torch.stack(shards, dim=1)
+        picked, log_total = picks.sum(0), log_totals.logsumexp(0)
+        mean = ((log_totals - log_total).exp() * means).sum(0)
+        raw = picked - raw_log_totals.logsumexp(0)
+        ctx.save_for_backward(hidden, weight, targets, barred, log_total, mean)
+        ctx.head = head
+        ctx.mark_non_differentiable(raw)
+        return picked / head.temperature - log_total, log_total - mean, raw
+
+    @staticmethod
+    def backward(ctx: Any, for_logprobs: Tensor, for_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, barred, log_total, mean = ctx.saved_tensors
+        saved = torch.stack([log_total, mean, for_logprobs, for_entropy])
+        for_hidden = torch.empty_like(hidden)
+        for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        for rows in _chunks(hidden, weight):
+            gradient = ctx.head.fused(_logit_gradient)(
+                hidden[rows] @ weight.T, targets[rows], barred, ctx.head.temperature, saved[:, rows].contiguous()
+            )
+            for_hidden[rows] = gradient @ weight
+            if for_weight is not None:
+                for_weight.addmm_(gradient.T, hidden[rows])
+        return for_hidden, for_weight, None, None

@@ -1,0 +1,62 @@
+"""A pack: `prompt | completion 1 | ... | completion n | next prompt | ...` as one flat run of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vlrl.models.attention import Segment
+from vlrl.models.family import Family
+from vlrl.types import Prompt
+
+
+@dataclass(frozen=True)
+class Pack:
+    prompts: tuple[Prompt, ...]
+    token_ids: Tensor
+    positions: Tensor  # 3 x tokens
+    segments: tuple[Segment, ...]
+    image_slots: Tensor  # from the prompts alone: a placeholder in a completion is an ordinary token
+    sources: Tensor  # for each completion token, the place whose hidden state predicts it
+    targets: Tensor
+
+
+def build_pack(
+    family: Family, groups: Sequence[tuple[Prompt, Sequence[NDArray[Any]]]], device: torch.device, multiple: int = 1
+) -> Pack:
+    """Lay out prompts with their completions' ids, padded to a multiple of `multiple` tokens."""
+    nothing = np.zeros(0, np.int64)
+    ids, positions, slots, sources, targets = [], [], [nothing], [nothing], [nothing]
+    segments: list[Segment] = []
+
+    def append(tokens: NDArray[Any], places: NDArray[Any], prefix: range = range(0)) -> range:
+        start = segments[-1].tokens.stop if segments else 0
+        ids.append(tokens)
+        positions.append(np.broadcast_to(places, (3, len(tokens))))
+        segments.append(Segment(range(start, start + len(tokens)), prefix))
+        return segments[-1].tokens
+
+    for prompt, completions in groups:
+        prefix = append(prompt.token_ids, family.positions(prompt))
+        following = positions[-1].max() + 1
+        if prompt.images:
+            slots.append(prefix.start + np.flatnonzero(prompt.token_ids == family.config.image_token_id))
+        for completion in completions:
+            # The last token predicts nothing, so it is only a target.
+            own = append(completion[:-1], following + np.arange(len(completion) - 1), prefix)
+            sources += [np.array([prefix.stop - 1]), np.arange(own.start, own.stop)]
+            targets.append(completion)
+    padding = -segments[-1].tokens.stop % multiple
+    append(np.zeros(padding, np.int64), np.arange(padding))
+
+    def joined(arrays: Sequence[NDArray[Any]]) -> Tensor:
+        return torch.as_tensor(np.concatenate(arrays, axis=-1, dtype=np.int64), device=device)
+
+    prompts = tuple(prompt for prompt, _ in groups)
+    return Pack(
+        prompts, joined(ids), joined(positions), tuple(segments), joined(slots), joined(sources), joined(targets)
+    )

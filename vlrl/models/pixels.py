@@ -1,0 +1,45 @@
+"""The size at which a model sees an image. Data workers import this file, so it needs no torch."""
+
+import math
+from dataclasses import dataclass
+
+from PIL import Image
+
+from vlrl.types import Size
+
+MAX_ASPECT_RATIO = 200
+
+
+def smart_resize(height: int, width: int, factor: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+    """Qwen's rule: sides become multiples of `factor`, never 0, with an area inside the limits."""
+    if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
+        raise ValueError(f"a {width}x{height} image is beyond the aspect-ratio limit of {MAX_ASPECT_RATIO}")
+    rows, columns = (max(1, round(side / factor)) for side in (height, width))
+    if rows * columns * factor**2 > max_pixels:
+        shrink = math.sqrt(height * width / max_pixels)
+        rows, columns = (max(1, math.floor(side / shrink / factor)) for side in (height, width))
+    elif rows * columns * factor**2 < min_pixels:
+        grow = math.sqrt(min_pixels / (height * width))
+        rows, columns = (math.ceil(side * grow / factor) for side in (height, width))
+    return rows * factor, columns * factor
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelRule:
+    factor: int  # the side of the square of pixels behind one token
+    min_pixels: int
+    max_pixels: int
+    square_side: int | None = None  # for models that see every image at one size
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+
+    def resized_size(self, size: Size) -> Size:
+        if self.square_side:
+            return self.square_side, self.square_side
+        height, width = smart_resize(size[1], size[0], self.factor, self.min_pixels, self.max_pixels)
+        return width, height
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        return image.resize(self.resized_size(image.size), self.resample)
+
+    def token_count(self, resized: Size) -> int:
+        return (resized[0] // self.factor) * (resized[1] // self.factor)

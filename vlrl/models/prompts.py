@@ -1,0 +1,152 @@
+"""Messages to token ids and back, for one model under one pair of pixel limits."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import transformers
+from numpy.typing import NDArray
+
+from vlrl.errors import UserError
+from vlrl.models.family import Family, VisionFamily, load_family
+from vlrl.models.files import model_folder, read_json
+from vlrl.types import IMAGE_MARK, Message, Size
+
+# Stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
+_ESCAPE = "\ud800{}\udfff"
+_ESCAPED = re.compile(_ESCAPE.format(r"(\d+)"))
+
+
+class PromptFormat:
+    def __init__(self, family: Family, min_pixels: int | None = None, max_pixels: int | None = None) -> None:
+        self.family = family
+        self.pixels = family.pixel_rule(min_pixels, max_pixels) if isinstance(family, VisionFamily) else None
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(family.folder)
+        # A processor's template knows about images; the tokenizer's own may not.
+        processor_template = read_json(family.folder / "chat_template.json").get("chat_template")
+        self.tokenizer.chat_template = processor_template or self.tokenizer.chat_template
+        if not self.tokenizer.chat_template:
+            raise UserError(f"model {family.folder}: has no chat template; add a chat_template.jinja to the folder")
+        self._special = sorted(
+            (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special),
+            key=lambda text: (-len(text), text),
+        )
+        self._special_text = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+
+    @classmethod
+    def load(
+        cls, model_path: str | Path, min_pixels: int | None = None, max_pixels: int | None = None
+    ) -> "PromptFormat":
+        return cls(load_family(model_folder(str(model_path), weights=False)), min_pixels, max_pixels)
+
+    @property
+    def context_tokens(self) -> int:
+        return self.family.text.max_position_embeddings
+
+    @cached_property
+    def fingerprint(self) -> str:
+        described = f"{self.tokenizer.backend_tokenizer.to_str()}{self.tokenizer.chat_template}{self.pixels}"
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        generation = read_json(self.family.folder / "generation_config.json")
+        given = (generation.get("eos_token_id"), self.tokenizer.eos_token_id)
+        return tuple(sorted({int(token) for ids in given if ids is not None for token in np.atleast_1d(ids)}))
+
+    @cached_property
+    def barred_ids(self) -> tuple[int, ...]:
+        """Never sampled: vision placeholders, and rows of the head past the tokenizer's vocabulary."""
+        names = self.family.placeholder_tokens if isinstance(self.family, VisionFamily) else ()
+        vocabulary = self.tokenizer.get_vocab()
+        placeholders = [vocabulary[name] for name in names if name in vocabulary]
+        return (*sorted(placeholders), *range(len(self.tokenizer), self.family.text.vocab_size))
+
+    def encode(
+        self, messages: Sequence[Message], resized_sizes: Sequence[Size], template_args: Mapping[str, Any]
+    ) -> NDArray[Any]:
+        """The prompt's ids, with each image mark expanded to that image's tokens."""
+        conversation = [{**turn, "content": self._content(turn["content"], bool(resized_sizes))} for turn in messages]
+        try:
+            text = self.tokenizer.apply_chat_template(
+                conversation, tokenize=False, add_generation_prompt=True, **template_args
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refuses these messages: {error}") from None
+        ids: list[int] = []
+        for index, piece in enumerate(_ESCAPED.split(text)):
+            if index % 2:
+                ids += self.tokenizer.encode(
+                    self._special[int(piece)], add_special_tokens=False, split_special_tokens=True
+                )
+            else:
+                ids += self.tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+        return np.array(self._expanded(ids, resized_sizes) if self.pixels else ids, np.int32)
+
+    def decode(self, token_ids: NDArray[Any]) -> str:
+        ids = token_ids.tolist()
+        if ids and ids[-1] in self.stop_ids:
+            ids.pop()
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True)
+
+    def collapsed(self, token_ids: NDArray[Any]) -> list[int]:
+        """The ids with one bare placeholder per image, for engines that expand them themselves."""
+        if not self.pixels:
+            return token_ids.tolist()
+        before, after = self._wrapping
+        is_image = token_ids == self.family.config.image_token_id
+        edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))
+        keep = np.ones(len(token_ids), bool)
+        for start, end in edges.reshape(-1, 2):
+            keep[start - len(before) : start] = keep[start + 1 : end + len(after)] = False
+        return token_ids[keep].tolist()
+
+    def save(self, folder: Path, dtype: str) -> None:
+        """Write all of a model folder but the weights, with the pixel limits in use."""
+        family = self.family
+        self.tokenizer.save_pretrained(folder)
+        config = read_json(family.folder / "config.json")
+        for section in (config, config.get("text_config") or {}, config.get("vision_config") or {}):
+            section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
+        (folder / "config.json").write_text(json.dumps(config, indent=1))
+        for name in ("generation_config.json", "video_preprocessor_config.json"):
+            if (family.folder / name).is_file():
+                shutil.copyfile(family.folder / name, folder / name)
+        if isinstance(family, VisionFamily) and self.pixels:
+            settings = family.exported_image_settings(self.pixels)
+            (folder / "preprocessor_config.json").write_text(json.dumps(settings, indent=1))
+            if processor := read_json(family.folder / "processor_config.json"):
+                processor |= {"image_processor": settings} if "image_processor" in processor else {}
+                (folder / "processor_config.json").write_text(json.dumps(processor, indent=1))
+
+    def _content(self, text: str, has_images: bool) -> str | list[dict[str, str]]:
+        text.encode()  # raises a ValueError for lone surrogates, which the tokenizer cannot take
+        pieces = [
+            self._special_text.sub(lambda found: _ESCAPE.format(self._special.index(found[0])), piece)
+            for piece in (text.split(IMAGE_MARK) if has_images else [text])
+        ]
+        if not self.pixels:
+            return pieces[0]
+        parts = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})][1:]
+        return [part for part in parts if part.get("text") != ""] or parts
+
+    @cached_property
+    def _wrapping(self) -> list[list[int]]:
+        assert isinstance(self.family, VisionFamily)
+        return [self.tokenizer.convert_tokens_to_ids(list(tokens)) for tokens in self.family.image_wrapping]
+
+    def _expanded(self, ids: list[int], resized_sizes: Sequence[Size]) -> list[int]:
+        assert self.pixels
+        placeholder = self.family.config.image_token_id
+        if ids.count(placeholder) != len(resized_sizes):
+            raise ValueError(f"the chat template placed {ids.count(placeholder)} of {len(resized_sizes)} images")
+        before, after = self._wrapping
+        runs = iter([*before, *[placeholder] * self.pixels.token_count(size), *after] for size in resized_sizes)
+        return [token for found in ids for token in (next(runs) if found == placeholder else (found,))]
