@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.test_data_support import all_prompts, check, encoded, write_parquet
+from tests.test_data_support import all_prompts, check, encoded, messages_by_row, write_parquet
 from vlrl.data.images import decode
 from vlrl.data.rows import BadRow
 
@@ -62,6 +62,13 @@ def test_common_formats_decode_and_their_halves_do_not(kind):
     assert np.abs(np.asarray(decode(data)) - SHAPE_ON_WHITE).mean() < 3
     with pytest.raises(BadRow, match="damaged"):
         decode(data[: len(data) // 2])
+
+
+def test_empty_bytes_and_slivers_are_bad_rows(tmp_path, tiny_vl):
+    rows = [{"prompt": "Hi", "image": image} for image in (b"", encoded(Image.new("RGB", (201, 1))), None)]
+    with check(tiny_vl, write_parquet(tmp_path / "a.parquet", rows)) as result:
+        found = messages_by_row(result)
+    assert found.keys() == {0, 1} and "damaged" in found[0] and "aspect-ratio limit of 200" in found[1]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -161,7 +161,7 @@ def test_a_published_folder_keeps_its_splits_apart(tmp_path):
 
     assert (splits("train"), splits("eval"), splits("eval", split="test")) == (["train"], ["validation"], ["test"])
     assert splits("train", tmp_path / "**") == ["test", "train", "validation"]
-    with pytest.raises(UserError, match="has no split dev.*choose from test, train, validation"):
+    with pytest.raises(UserError, match=r"has no split dev.*choose from test, train, validation"):
         splits("eval", split="dev")
     with pytest.raises(UserError, match="did you mean data"):
         splits("train", tmp_path / "dat")

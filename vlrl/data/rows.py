@@ -62,7 +62,8 @@ def parse_row(record: Any, columns: Columns) -> Row[bytes | str]:
         raise BadRow(f"no prompt in {' or '.join(column_names(columns, 'prompt'))}")
     messages, inline_images = _messages(prompt)
     listed = first("images")[1]
-    listed = [image for image in (listed if isinstance(listed, list) else [listed]) if image != ""] if listed else []
+    if not isinstance(listed, list):
+        listed = [] if listed in (None, "") else [listed]
     if listed and inline_images:
         raise BadRow("images come both inside the messages and in a column; keep one of the two")
     images = [_image(image, index) for index, image in enumerate(listed or inline_images)]
