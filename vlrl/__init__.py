@@ -1,6 +1,31 @@
 """GRPO for vision-language models. The names in `__all__` are the public API; every submodule is private."""
 
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
 from vlrl.errors import RunError, UserError
 from vlrl.types import Sample, Score
 
-__all__ = ["RunError", "Sample", "Score", "UserError"]
+__all__ = ["RunError", "Sample", "Score", "UserError", "evaluate", "train"]
+
+
+def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Path:
+    """Do what `vlrl train` does, given a YAML file or a mapping and `key=value` overrides. Returns the run folder."""
+    from vlrl.config import load_config
+
+    loaded = load_config(config, overrides)
+    from vlrl import commands  # after the config is checked, since this imports torch
+
+    return commands.train(loaded)
+
+
+def evaluate(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Do what `vlrl eval` does. Returns what it writes to summary.json."""
+    from vlrl.config import load_config
+
+    loaded = load_config(config, overrides)
+    from vlrl import commands
+
+    return commands.evaluate(loaded)

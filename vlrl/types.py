@@ -109,6 +109,10 @@ class Outcome:
 class ScoredGroup(Group):
     outcomes: tuple[Outcome, ...]  # one per completion
 
+    @property
+    def rewards_differ(self) -> bool:
+        return len({outcome.reward for outcome in self.outcomes if not outcome.masked}) > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:

@@ -1,6 +1,5 @@
 """YAML and overrides in, a checked Config out, and back again."""
 
-import copy
 import os
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,15 +49,20 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     return config
 
 
-def dump_config(config: Config) -> str:
-    """Every key as YAML that `load_config` reads back. Environment references stay as they were written."""
+def public_values(config: Config) -> dict[str, Any]:
+    """Every key, with environment references as they were written, since they may stand for secrets."""
     values = _map_strings(config.model_dump(mode="json"), lambda text: text.replace("${", "\\${"))
     for path, written in config._from_environment.items():
         parent, key = values, path[0]
         for inner in path[1:]:
             parent, key = parent[key], inner
         parent[key] = written
-    return OmegaConf.to_yaml(OmegaConf.create(values))
+    return values
+
+
+def dump_config(config: Config) -> str:
+    """YAML that `load_config` reads back as the same config."""
+    return OmegaConf.to_yaml(OmegaConf.create(public_values(config)))
 
 
 def read_yaml(path: Path) -> DictConfig:
@@ -126,7 +130,7 @@ def _map_strings(value: Any, change: typing.Callable[[str], str]) -> Any:
         return {key: _map_strings(inner, change) for key, inner in value.items()}
     if isinstance(value, list):
         return [_map_strings(inner, change) for inner in value]
-    return change(value) if isinstance(value, str) else copy.copy(value)
+    return change(value) if isinstance(value, str) else value
 
 
 def _environment_references(written: Any) -> dict[KeyPath, str]:

@@ -327,3 +327,16 @@ class Config(Section):
         if rollout.replicas != "auto":
             return rollout.replicas
         return max(1, self.train.ranks // rollout.parallel.tensor) if rollout.on_trainer_devices else 1
+
+    @property
+    def beside_vllm(self) -> bool:
+        return self.rollout.engine == "vllm" and self.rollout.colocate
+
+    @property
+    def train_offload(self) -> str:
+        return self.train.offload if self.train.offload != "auto" else "all" if self.beside_vllm else "none"
+
+    @property
+    def offloads_reference(self) -> bool:
+        offload = self.reference.offload
+        return offload == "all" or (offload == "auto" and self.beside_vllm and self.reference.colocate)

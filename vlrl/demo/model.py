@@ -56,6 +56,7 @@ def vision_token_ids(tokenizer: Any) -> dict[str, int]:
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path, image_settings: dict[str, Any] | None) -> None:
+    transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if image_settings:

@@ -1,8 +1,9 @@
 """Hugging Face model folders: finding them, reading parts of their weights, and writing new ones."""
 
 import json
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,23 +48,29 @@ class StoredWeights:
     def __init__(self, folder: Path, module_name: Callable[[str], str]) -> None:
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
+        self.count = 0  # of single weights
         shards = set(read_json(folder / INDEX_NAME).get("weight_map", {}).values()) or {"model.safetensors"}
         for path in (folder / shard for shard in sorted(shards)):
             try:
                 with safe_open(path, "pt") as file:
-                    self._places |= {module_name(stored): (path, stored) for stored in file.keys()}  # noqa: SIM118
+                    for stored in file.keys():  # noqa: SIM118
+                        self._places[module_name(stored)] = path, stored
+                        self.count += math.prod(file.get_slice(stored).get_shape())
             except (OSError, SafetensorError) as error:
                 raise UserError(f"{path}: cannot be read as safetensors weights: {error}") from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
 
-    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
+    def read(self, name: str, shape: Sequence[int], index: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
         if name not in self._places:
             raise UserError(f"{self._folder}: the weights lack {name}, which config.json calls for")
         path, stored = self._places[name]
         with safe_open(path, "pt") as file:
-            return file.get_slice(stored)[index]
+            tensor = file.get_slice(stored)
+            if tensor.get_shape() != list(shape):
+                raise UserError(f"{path}: {stored} is {tensor.get_shape()}, but config.json calls for {list(shape)}")
+            return tensor[index]
 
 
 def buckets(weights: NamedTensors, max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
@@ -78,6 +85,11 @@ def buckets(weights: NamedTensors, max_bytes: int) -> Iterator[dict[str, torch.T
         size_bytes += tensor.nbytes
     if bucket:
         yield bucket
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """The sum of the bit patterns: exact, and the shards of a tensor add up to it in any order."""
+    return int(tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int32).sum(dtype=torch.int64))
 
 
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,10 @@ from torch import Tensor, nn
 
 from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.family import Family, VisionFamily
-from vlrl.models.files import StoredWeights
 from vlrl.models.head import Head, TokenScores
 from vlrl.models.layers import LayerRunner
 from vlrl.models.pack import Pack
+from vlrl.models.spec import ModelSpec
 from vlrl.types import Prompt
 
 LayerAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -37,16 +36,11 @@ def materialise(module: nn.Module, device: torch.device) -> None:
     made: dict[nn.Parameter, nn.Parameter] = {}
     for part in module.modules():
         for name, old in list(part.named_parameters(recurse=False)):
-            if old not in made:
-                made[old] = nn.Parameter(torch.empty_like(old, device=device), old.requires_grad)
-            setattr(part, name, made[old])
+            if old.is_meta:
+                if old not in made:
+                    made[old] = nn.Parameter(torch.empty_like(old, device=device), old.requires_grad)
+                setattr(part, name, made[old])
     module.to(device)
-
-
-def barred_flags(barred_ids: Sequence[int], family: Family, device: torch.device) -> Tensor:
-    flags = torch.zeros(family.text.vocab_size, dtype=torch.bool)
-    flags[list(barred_ids)] = True
-    return flags.to(device)
 
 
 def encode_images(family: Family, model: nn.Module, images: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
@@ -70,16 +64,14 @@ class Network(nn.Module):
             family.tune_vision(model, runner)
 
     @classmethod
-    def load(
-        cls, family: Family, folder: Path, dtype: torch.dtype, runner: LayerRunner, device: torch.device
-    ) -> "Network":
+    def load(cls, spec: ModelSpec, runner: LayerRunner) -> "Network":
         """A whole copy of the model, for inference."""
-        model = empty_model(family, dtype).requires_grad_(False)
-        materialise(model, device)
-        stored = StoredWeights(folder, family.module_name)
+        model = empty_model(spec.family, spec.dtype).requires_grad_(False)
+        materialise(model, spec.device)
+        stored = spec.stored_weights()
         for name, weight in model.named_parameters():
-            weight.copy_(stored.read(name))
-        return cls(family, model, runner, device)
+            weight.copy_(stored.read(name, weight.shape))
+        return cls(spec.family, model, runner, spec.device)
 
     @property
     def decoder(self) -> Any:

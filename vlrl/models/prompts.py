@@ -96,6 +96,11 @@ class PromptFormat:
             ids.pop()
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True)
 
+    def without_stop(self, text: str) -> str:
+        """Text that was decoded elsewhere, as `decode` would have given it."""
+        stops = (self.tokenizer.decode([token]) for token in self.stop_ids)
+        return next((text.removesuffix(stop) for stop in stops if stop and text.endswith(stop)), text)
+
     def collapsed(self, token_ids: NDArray[Any]) -> list[int]:
         """The ids with one bare placeholder per image, for engines that expand them themselves."""
         if not self.pixels:

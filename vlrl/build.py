@@ -1,0 +1,168 @@
+"""Config -> parts. The only file that knows every implementation, and imports each only when it is chosen."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from vlrl.config import Config
+from vlrl.errors import UserError, require_extra
+from vlrl.models.files import model_folder
+from vlrl.models.prompts import PromptFormat
+from vlrl.models.spec import ModelSpec
+from vlrl.placement.layout import Layout, check_model_fits, plan_layout
+from vlrl.placement.local import Factory, LocalPlacement, Parts
+from vlrl.placement.replicas import Replica, Replicas
+from vlrl.placement.transfer import Route, WeightSender, WeightSync, choose_route
+from vlrl.protocols import Team
+from vlrl.rewards import Router, check_rewards, score_group
+from vlrl.rollout.collector import Collector
+from vlrl.runs.checkpoint import Checkpoint
+from vlrl.training.backend import BackendSpec, layer_runner
+from vlrl.types import Group, ScoredGroup
+
+
+class Placement(Protocol):
+    def team(self, role: str, name: str, factory: Factory, *arguments: Any) -> Team: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is settled before any weights are read."""
+
+    config: Config
+    prompt_format: PromptFormat
+    layout: Layout
+
+    @classmethod
+    def make(cls, config: Config, trains: bool) -> "Plan":
+        check_rewards(config)
+        if config.rollout.engine == "vllm":
+            require_extra("vllm", "vllm", "rollout.engine: vllm")
+        if trains and config.model.lora:
+            require_extra("peft", "lora", "model.lora")
+        if config.tracking.wandb:
+            require_extra("wandb", "wandb", "tracking.wandb")
+        layout = plan_layout(config, trains)
+        prompt_format = PromptFormat.load(config.model.path, config.data.min_pixels, config.data.max_pixels)
+        check_model_fits(config, prompt_format.family, trains)
+        if trains:
+            choose_route(config, layout.device_type)
+        return cls(config, prompt_format, layout)
+
+    def model(self) -> ModelSpec:
+        """Downloads the weights, once, before any worker starts."""
+        dtype, device_type = self.config.model.dtype, self.layout.device_type
+        dtype_name = dtype if dtype != "auto" else "bfloat16" if device_type == "cuda" else "float32"
+        return ModelSpec(model_folder(self.config.model.path), self.prompt_format, device_type, dtype_name)
+
+    def reference_model(self, model: ModelSpec) -> ModelSpec:
+        if not (path := self.config.reference.path) or not self.config.grpo.kl_coef:
+            return model
+        own = PromptFormat.load(path, self.config.data.min_pixels, self.config.data.max_pixels)
+        if (
+            own.tokenizer.get_vocab() != self.prompt_format.tokenizer.get_vocab()
+            or own.pixels != self.prompt_format.pixels
+        ):
+            raise UserError(f"reference.path: {path} must have the tokenizer and image grid of model.path")
+        return replace(model, folder=model_folder(path), prompt_format=own)
+
+
+@dataclass(frozen=True)
+class Trainer:
+    policy: Team
+    reference: Team | None
+    collector: Collector
+
+
+@contextmanager
+def start_trainer(
+    plan: Plan, model: ModelSpec, reference_model: ModelSpec, start: Checkpoint | None, folder: Path
+) -> Iterator[Trainer]:
+    config = plan.config
+    with ExitStack() as stack:
+        shared_paths = [folder, model.folder, reference_model.folder, *([start.folder] if start else [])]
+        placement, router = _start_processes(plan, shared_paths, stack)
+        spec = BackendSpec(config, model, trains=True, ranks=config.train.ranks)
+        if start and config.model.lora:
+            spec = replace(spec, adapter=start.folder / "adapter")
+        elif start:
+            spec = replace(spec, model=replace(model, folder=start.folder / "model"))
+        policy = placement.team("policy", "policy", _backend, spec)
+        if start and (start.folder / "optimizer").exists():
+            policy.call("load_optimizer", start.folder / "optimizer")
+        reference = policy if config.grpo.kl_coef else None
+        if reference and (config.reference.path or not config.model.lora):
+            reference_spec = BackendSpec(config, reference_model, trains=False, ranks=config.reference_ranks)
+            reference = placement.team("reference", "reference", _backend, reference_spec)
+            if config.offloads_reference:
+                reference.call("offload_weights")
+        route = choose_route(config, model.device_type)
+        senders = placement.team("policy", "sender", WeightSender, route, folder / "weights")
+        if config.beside_vllm and config.train_offload == "all":  # vLLM claims its share of the GPU as it starts
+            policy.call("offload_optimizer")
+            policy.call("offload_weights")
+        engines = placement.team("engine", "engine", _engine, config, model, route)
+        replicas = Replicas(engines, WeightSync(config, route, policy, senders))
+        yield Trainer(policy, reference, _collector(plan, replicas, router, stack))
+
+
+@contextmanager
+def start_generator(plan: Plan, model: ModelSpec, folder: Path) -> Iterator[Collector]:
+    """Engines and rewards, with no trainer."""
+    with ExitStack() as stack:
+        placement, router = _start_processes(plan, [folder, model.folder], stack)
+        engines = placement.team("engine", "engine", _engine, plan.config, model, None)
+        yield _collector(plan, Replicas(engines, None), router, stack)
+
+
+def _start_processes(plan: Plan, shared_paths: list[Path], stack: ExitStack) -> tuple[Placement, Any]:
+    """The reward workers load first: a mistake in a user's reward should not wait for a model."""
+    placement: Placement
+    if plan.layout.uses_ray:
+        from vlrl.placement.cluster import RayPlacement
+
+        placement = cluster = stack.enter_context(closing(RayPlacement(plan.config, plan.layout, shared_paths)))
+        router: Any = cluster.router()
+    else:
+        placement = stack.enter_context(closing(LocalPlacement()))
+        router = stack.enter_context(Router(plan.config.domains))
+    router.wait_ready()
+    return placement, router
+
+
+def _collector(plan: Plan, replicas: Replicas, router: Any, stack: ExitStack) -> Collector:
+    def score(group: Group, progress: float) -> Future[ScoredGroup]:
+        return score_group(router, group, plan.prompt_format.decode, plan.prompt_format.family.box_frame, progress)
+
+    return stack.enter_context(closing(Collector(plan.config, replicas, score)))
+
+
+def _backend(parts: Parts, spec: BackendSpec) -> Any:
+    if (spec.config.train.backend if spec.trains else spec.config.reference_backend) == "megatron":
+        from vlrl.training.megatron import MegatronBackend
+
+        return MegatronBackend(spec)
+    from vlrl.training.torch_backend import TorchBackend
+
+    policy = parts.get("policy")
+    same_tower = isinstance(policy, TorchBackend) and not spec.config.reference.path
+    return TorchBackend(spec, policy.network.frozen_features if same_tower else None)  # type: ignore[union-attr]
+
+
+def _engine(parts: Parts, config: Config, model: ModelSpec, route: Route | None) -> Replica:
+    """With no route there is no trainer, and the engine generates with `model` as it is stored."""
+    if config.rollout.engine == "vllm":
+        from vlrl.rollout.vllm_engine import VllmEngine
+
+        return Replica(VllmEngine(config, model, route))
+    if config.rollout.engine == "vllm_server":
+        from vlrl.rollout.vllm_client import VllmServerEngine
+
+        return Replica(VllmServerEngine(config, model, route))
+    from vlrl.rollout.embedded import EmbeddedEngine
+
+    shared = parts["policy"].network if route == "shared" else None
+    return Replica(EmbeddedEngine(model, layer_runner(config, model.device_type), shared))

@@ -1,0 +1,119 @@
+"""The command line. Commands import what they need, so that help and config errors answer without torch."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+import vlrl
+from vlrl.config import load_config
+from vlrl.errors import RunError, UserError
+
+Arguments = argparse.Namespace
+
+
+def _demo(arguments: Arguments) -> None:
+    from vlrl.demo import run_demo
+
+    given = [arguments.dir, *arguments.overrides]
+    has_folder = "=" not in given[0]
+    run_demo(Path(given[0] if has_folder else "output/demo"), given[has_folder:])
+
+
+def _train(arguments: Arguments) -> None:
+    from vlrl.runs.summary import run_summary
+
+    print(run_summary(vlrl.train(arguments.config, arguments.overrides)))
+
+
+def _eval(arguments: Arguments) -> None:
+    summary = vlrl.evaluate(arguments.config, arguments.overrides)
+    from vlrl.evaluation import format_summary
+
+    print(format_summary(summary))
+
+
+def _check(arguments: Arguments) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    from vlrl.inspection import check
+
+    check(config, arguments.json)
+
+
+def _score(arguments: Arguments) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    from vlrl.evaluation import format_summary
+    from vlrl.inspection import score
+
+    print(format_summary(score(config, arguments.responses)))
+
+
+def _export(arguments: Arguments) -> None:
+    from vlrl.runs.checkpoint import export
+
+    export(arguments.checkpoint, arguments.dir, arguments.adapter)
+    print(arguments.dir)
+
+
+def _serve(arguments: Arguments) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    from vlrl.rollout.vllm_server import serve
+
+    serve(config)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("vlrl", description="GRPO for vision-language models, from verifiable rewards.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, run: Callable[[Arguments], None], job: str, configured: bool = True
+    ) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=job, description=job)
+        own.set_defaults(run=run)
+        if configured:
+            own.add_argument("config", metavar="CONFIG", help="a YAML file")
+            own.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="as in train.steps=10")
+        return own
+
+    demo = command("demo", _demo, "make a toy data set and a tiny model, and train it", configured=False)
+    demo.add_argument("dir", metavar="DIR", nargs="?", default="output/demo", help="default: output/demo")
+    demo.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="as in seed=1")
+    command("train", _train, "train")
+    command("eval", _eval, "evaluate model.path on data.eval")
+    check = command("check", _check, "check the config and every row, loading no weights")
+    check.add_argument("--json", action="store_true", help="print the findings as JSON")
+    score = command("score", _score, "score ready-made responses to rows of data.eval")
+    score.add_argument(
+        "--responses", metavar="FILE", type=Path, required=True, help="JSON Lines of file, row, response"
+    )
+    export = command("export", _export, "write a checkpoint as a Hugging Face model folder", configured=False)
+    export.add_argument("checkpoint", metavar="CHECKPOINT", type=Path)
+    export.add_argument("dir", metavar="DIR", type=Path)
+    export.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model")
+    command("serve", _serve, "start the vLLM rollout server")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest:  # argparse stops collecting overrides at the first flag
+        if not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        arguments.overrides = [*arguments.overrides, *rest]
+    log = logging.getLogger("vlrl")
+    log.setLevel(logging.INFO)
+    try:
+        with logging_redirect_tqdm([log]):
+            arguments.run(arguments)
+    except (UserError, RunError, OSError) as error:
+        print(f"vlrl: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("vlrl: interrupted", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,92 @@
+"""The training loop. Every engine, backend, layout and lag runs these same lines."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from vlrl.config import Config
+from vlrl.errors import RunError
+from vlrl.metrics import Guards, step_metrics
+from vlrl.rollout.collector import Collector, Stopped
+from vlrl.runs.checkpoint import Saver
+from vlrl.runs.records import Records
+from vlrl.training.learner import Learner
+from vlrl.types import Prompt
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    finished_steps: int
+    total_steps: int
+    draw: Callable[[int, int], list[Prompt]]  # the prompts of a step and attempt
+    evaluate: Callable[[int], None]  # does nothing for a step that has its results
+    collector: Collector
+    learner: Learner
+    guards: Guards
+    records: Records
+    saver: Saver
+
+
+def train(run: Run) -> None:
+    config, collector = run.config, run.collector
+    whole_step: int | None = run.finished_steps  # what the trainer's state stands for; None within an update
+    quiet_seconds = 0.1 if sys.stderr.isatty() else 20
+    bar = tqdm(desc="train", total=run.total_steps, initial=run.finished_steps, unit="step", mininterval=quiet_seconds)
+    try:
+        for step in range(run.finished_steps + 1, run.total_steps + 1):
+            sync_seconds = _publish(run, step - 1)
+            started = time.perf_counter() - sync_seconds
+            rollout = collector.take(step, run.total_steps, run.draw)
+            collector.release()
+            whole_step = None
+            trained, advantages = run.learner.train(rollout.groups, step)
+            seconds = {"sync": sync_seconds, **rollout.seconds, "step": time.perf_counter() - started}
+            metrics = step_metrics(step, rollout.drawn, trained, seconds)
+            run.records.step(metrics, rollout.groups, advantages)
+            whole_step = step
+
+            rewards = {name: f"{metrics[key]:.2f}" for name in config.domains if (key := f"reward/{name}") in metrics}
+            bar.set_postfix(rewards, refresh=False)
+            bar.update()
+            if verdict := run.guards.verdict(metrics, rollout.drawn):
+                raise RunError(f"stopped at step {step}: {verdict}")
+            if step == run.total_steps or _due(step, config.checkpoint.every_steps):
+                run.saver.checkpoint(step)
+        run.saver.model(run.records.folder, run.total_steps)
+        _publish(run, run.total_steps)
+    except (Stopped, RunError) as error:
+        reason = "stopped by a signal" if collector.stop.is_set() else str(error)
+        raise RunError(reason + (_rescue(run, whole_step) if whole_step else "")) from error.__cause__
+    finally:
+        bar.close()
+
+
+def _due(step: int, every_steps: int | None) -> bool:
+    return bool(every_steps and step % every_steps == 0)
+
+
+def _publish(run: Run, step: int) -> float:
+    """Give the engines the weights after `step`, and evaluate them if it is time. Returns the sync's seconds."""
+    started, own = time.perf_counter(), run.config.eval
+    run.collector.sync(step)
+    seconds = time.perf_counter() - started
+    due = step == run.total_steps or _due(step, own.every_steps) if step else own.before_training
+    if due and own.every_steps != 0:
+        run.evaluate(step)
+    return seconds
+
+
+def _rescue(run: Run, step: int) -> str:
+    """Keep the steps since the last checkpoint, if the trainer still lives. The caller reports the first failure."""
+    run.collector.stop.set()
+    with suppress(RunError):
+        run.collector.release()
+    with suppress(RunError):
+        if saved := run.saver.checkpoint(step):
+            return f"\nSaved {saved}; the same command resumes from it."
+    return ""

@@ -1,0 +1,93 @@
+"""A step's figures, and the guards that stop a run when one of them stays wrong."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+
+from vlrl.config import Config
+from vlrl.types import ScoredGroup
+
+# Mean absolute gaps that rounding alone stays under. GPU kernels may use TF32 in a float32 model.
+_ROUNDING_GAP = {("cpu", "float32"): 1e-3, ("cuda", "float32"): 1e-2}
+_BFLOAT16_GAP = 0.15
+_GAP_PER_LAG_STEP = 0.25
+
+
+def step_metrics(
+    step: int, drawn: Sequence[ScoredGroup], trained: Mapping[str, float], seconds: Mapping[str, float]
+) -> dict[str, float]:
+    """Rewards are over all groups drawn, so that dynamic sampling does not bias their curves."""
+    means: dict[str, list[float]] = defaultdict(list)
+    for group in drawn:
+        domain = group.prompt.domain
+        means["groups/equal_share"].append(not group.rewards_differ)
+        for completion, outcome in zip(group.completions, group.outcomes, strict=True):
+            means["length/mean"].append(len(completion.token_ids))
+            means["length/truncated_share"].append(completion.finish_reason == "length")
+            means[f"error_rate/{domain}"].append(outcome.error is not None)
+            if not outcome.masked:
+                means["reward/mean"].append(outcome.reward)
+                means[f"reward/{domain}"].append(outcome.reward)
+                for name, value in outcome.parts.items():
+                    means[f"reward/{domain}/{name}"].append(value)
+    versions = [completion.weights_version for group in drawn for completion in group.completions]
+    generated = sum(means["length/mean"])
+    return {
+        "step": step,
+        "reward/mean": 0.0,
+        **{name: fmean(values) for name, values in sorted(means.items())},
+        "reward/errors": sum(outcome.error is not None for group in drawn for outcome in group.outcomes),
+        "groups/drawn": len(drawn),
+        "length/max": max(means["length/mean"]),
+        "tokens/generated": generated,
+        "lag_steps": step - 1 - min(versions),
+        **trained,
+        **{f"time/{stage}": value for stage, value in seconds.items()},
+        "tokens_per_second/generate": generated / seconds["generate"],
+        "tokens_per_second/update": trained["tokens/trained"] / trained["time/update"],
+        "tokens_per_second/step": generated / seconds["step"],
+    }
+
+
+class Guards:
+    def __init__(self, config: Config, device_type: str, dtype_name: str) -> None:
+        self._config = config.guards
+        gap = config.guards.max_logprob_gap
+        if gap == "auto":
+            gap = _ROUNDING_GAP.get((device_type, dtype_name), _BFLOAT16_GAP)
+            gap += _GAP_PER_LAG_STEP * config.rollout.max_lag_steps
+        self._max_gap = gap
+        self._streaks: dict[str, list[str]] = defaultdict(list)
+
+    def verdict(self, metrics: Mapping[str, float], drawn: Sequence[ScoredGroup]) -> str | None:
+        """Why the run must stop, once a fault has lasted `patience` steps. A domain counts the steps it is in."""
+        for guard, fault in self._faults(metrics, drawn):
+            self._streaks[guard] = streak = [*self._streaks[guard], fault] if fault else []
+            if len(streak) >= self._config.patience:
+                return f"for {len(streak)} steps in a row (guards.patience), {streak[0]}"
+        return None
+
+    def _faults(self, metrics: Mapping[str, float], drawn: Sequence[ScoredGroup]) -> Iterator[tuple[str, str | None]]:
+        reason = (
+            "the gradient was not finite. Those updates were skipped; check the rewards' scale and the learning rate"
+        )
+        yield "gradient", reason if metrics["updates/non_finite"] else None
+
+        gap = metrics["logprob_gap"]
+        reason = (
+            f"logprob_gap ({gap:.3g}) was above guards.max_logprob_gap ({self._max_gap}): the engine samples from "
+            "stale or wrong weights, or sees another prompt than the trainer does"
+        )
+        yield "gap", reason if self._max_gap and gap > self._max_gap else None
+
+        limit = self._config.max_reward_error_rate
+        for domain in dict.fromkeys(group.prompt.domain for group in drawn):
+            rate, fault = metrics[f"error_rate/{domain}"], None
+            if limit is not None and rate > limit:
+                own = (group for group in drawn if group.prompt.domain == domain)
+                prompt, error = next((g.prompt, outcome.error) for g in own for outcome in g.outcomes if outcome.error)
+                fault = (
+                    f"rewards of domain {domain} failed on {rate:.0%} of samples, above guards.max_reward_error_rate "
+                    f"({limit}). The first, for {prompt.file} row {prompt.row}:\n{error}"
+                )
+            yield f"errors/{domain}", fault

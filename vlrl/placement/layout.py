@@ -1,0 +1,133 @@
+"""Which role runs on which device, and whether that can work, found before anything is loaded."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from vlrl.config.schema import Config, Parallel
+from vlrl.errors import UserError, require_extra
+from vlrl.models.family import Family
+
+_CPU_PROCESS_BYTES = 800 << 20  # what importing torch and transformers takes, before any model
+
+
+@dataclass(frozen=True)
+class Layout:
+    device_type: str
+    hosts: dict[str, list[range]]  # role -> the devices of each of its processes
+    guests: dict[str, str]  # role -> the role whose processes it lives in
+    uses_ray: bool
+
+    @property
+    def device_count(self) -> int:
+        return _device_count(self.hosts)
+
+    def describe(self) -> str:
+        lines = [f"Placement ({'on Ray' if self.uses_ray else 'in one process'}):"]
+        for role, hosts in self.hosts.items():
+            first, last = hosts[0].start, hosts[-1].stop - 1
+            devices = f"{self.device_type} {first}" + (f"-{last}" if last > first else "")
+            lines.append(f"  {role:<10} {devices}: {len(hosts)} process(es) with {len(hosts[0])} device(s) each")
+        return "\n".join(lines + [f"  {role:<10} inside the {host}" for role, host in self.guests.items()])
+
+
+def plan_layout(config: Config, trains: bool) -> Layout:
+    rollout, ranks = config.rollout, config.train.ranks if trains else 0
+    hosts = {"policy": _spans(0, ranks)} if trains else {}
+    guests = {}
+    if trains and config.grpo.kl_coef:
+        # Megatron's parallel state is global, so a process holds one Megatron layout.
+        clashes = config.train.backend == config.reference_backend == "megatron" and (
+            config.reference_parallel.model_dump(exclude={"sequence"})
+            != config.train.parallel.model_dump(exclude={"sequence"})
+        )
+        if config.reference.colocate and config.reference_ranks == ranks and not clashes:
+            guests["reference"] = "policy"
+        else:
+            hosts["reference"] = _spans(0 if config.reference.colocate else ranks, config.reference_ranks)
+    if rollout.engine != "vllm_server":
+        replicas, tensor = config.engine_replicas, rollout.parallel.tensor
+        if trains and rollout.colocate and replicas * tensor > ranks:
+            raise UserError(
+                f"rollout.replicas x rollout.parallel.tensor = {replicas} x {tensor} = {replicas * tensor} devices, but "
+                f"a colocated engine has train.ranks = {ranks}; lower them or set rollout.colocate: false"
+            )
+        if trains and rollout.colocate and (rollout.engine == "embedded" or ranks == 1):
+            guests["engine"] = "policy"
+        else:
+            hosts["engine"] = _spans(0 if rollout.colocate else _device_count(hosts), replicas, tensor)
+    processes = sum(map(len, hosts.values()))
+    uses_ray = processes > 1 or bool(processes and config.placement.ray_address)
+    device_type = config.placement.device
+    if device_type == "auto":
+        wants_gpus = _device_count(hosts) > 1 or config.placement.ray_address or torch.cuda.is_available()
+        device_type = "cuda" if wants_gpus else "cpu"
+    return Layout(device_type, hosts, guests, uses_ray)
+
+
+def check_devices(config: Config, layout: Layout) -> None:
+    """Against this machine. A cluster is counted when it is joined."""
+    if not config.placement.ray_address:
+        if layout.device_type == "cuda":
+            require_gpus(layout, torch.cuda.device_count(), "this machine")
+        processes, memory = sum(map(len, layout.hosts.values())), psutil.virtual_memory().total
+        if layout.device_type == "cpu" and processes * _CPU_PROCESS_BYTES > memory:
+            raise UserError(
+                f"this layout needs {processes} CPU processes x {_CPU_PROCESS_BYTES / 2**30:.1f} GiB, and this "
+                f"machine has {memory / 2**30:.0f} GiB; rehearse it with fewer train.ranks"
+            )
+    if layout.uses_ray:
+        require_extra("ray", "ray", "a run of several processes")
+
+
+def require_gpus(layout: Layout, found: int, where: str) -> None:
+    if layout.device_count > found:
+        firsts = {hosts[0].start: role for role, hosts in reversed(layout.hosts.items())}
+        terms = " + ".join(f"{sum(map(len, layout.hosts[role]))} for the {role}" for _, role in sorted(firsts.items()))
+        raise UserError(
+            f"this config needs {layout.device_count} GPU(s) ({terms}), and {where} has {found}. Lower train.ranks or "
+            "rollout.replicas, join a cluster with placement.ray_address, or rehearse with placement.device: cpu"
+        )
+
+
+def check_model_fits(config: Config, family: Family, trains: bool) -> None:
+    """Refuse a backend that lacks the model, and a layout that does not divide it."""
+    roles = [("train", config.train.backend, config.train.parallel)] if trains else []
+    if trains and config.grpo.kl_coef:
+        roles.append(("reference", config.reference_backend, config.reference_parallel))
+    for key, backend, parallel in roles:
+        if backend == "megatron":
+            require_extra("megatron", "megatron", f"{key}.backend: megatron")
+            _check_megatron(key, parallel, family)
+    tensor, heads = config.rollout.parallel.tensor, family.text.num_attention_heads
+    if heads % tensor:
+        raise UserError(f"rollout.parallel.tensor ({tensor}) does not divide the model's {heads} attention heads")
+
+
+def _check_megatron(key: str, parallel: Parallel, family: Family) -> None:
+    text = family.text
+    if not family.runs_on_megatron:
+        raise UserError(f"{key}.backend: megatron does not run {family.config.model_type} models; use torch")
+    if text.rope_parameters["rope_type"] not in ("default", "mrope") or getattr(text, "attention_bias", False):
+        raise UserError(f"{key}.backend: megatron does not run models with scaled RoPE or attention_bias; use torch")
+    for name, parts, what, count in (
+        ("tensor", parallel.tensor, "attention heads", text.num_attention_heads),
+        ("tensor", parallel.tensor, "key-value heads", text.num_key_value_heads),
+        ("tensor", parallel.tensor, "MLP columns", text.intermediate_size),
+        ("pipeline", parallel.pipeline, "layers", text.num_hidden_layers),
+    ):
+        if count % parts:
+            fits = ", ".join(str(n) for n in range(1, min(count, 16) + 1) if count % n == 0)
+            raise UserError(
+                f"{key}.parallel.{name} ({parts}) does not divide the model's {count} {what}: "
+                f"{count} / {parts} = {count / parts:.3g}; choose from {fits}"
+            )
+
+
+def _spans(first: int, count: int, width: int = 1) -> list[range]:
+    return [range(first + i * width, first + (i + 1) * width) for i in range(count)]
+
+
+def _device_count(hosts: dict[str, list[range]]) -> int:
+    return max((spans[-1].stop for spans in hosts.values()), default=0)

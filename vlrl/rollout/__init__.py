@@ -1,0 +1,1 @@
+"""Where completions come from: the engines, and the collector that feeds them to rewards."""

@@ -1,0 +1,121 @@
+"""Checkpoints: `model/` as Hugging Face safetensors, `state.json`, and the backend's own `optimizer/`."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vlrl.atomic import new_folder, remove_folder
+from vlrl.config import Config
+from vlrl.errors import RunError, UserError
+from vlrl.protocols import Team
+from vlrl.runs.settings import Settings
+
+FORMAT_VERSION = 1
+PROGRESS_FILE = "vlrl.json"  # in a trained model's folder, for rewards that depend on the training progress
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def by_step(folder: Path) -> dict[int, Path]:
+    """A folder's `step-N` entries, in order."""
+    numbered = ((path.stem.removeprefix("step-"), path) for path in folder.glob("step-*"))
+    return dict(sorted((int(number), path) for number, path in numbered if number.isdecimal()))
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_text())
+        version = int(stored["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path.parent} was not written by vlrl, or is damaged: {path.name}: {error}") from None
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path.parent} has format version {version}, and this vlrl reads {FORMAT_VERSION}; upgrade it")
+    return stored
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    settings: Settings
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        state = read_versioned(folder / "state.json")
+        return cls(folder.absolute(), state["step"], state["settings"])
+
+
+def export(checkpoint: Path, target: Path, adapter: bool) -> None:
+    source = Checkpoint.open(checkpoint).folder / ("adapter" if adapter else "model")
+    if not source.is_dir():
+        raise UserError(f"{checkpoint} has no {source.name}/" + ("; it was not trained with LoRA" if adapter else ""))
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not empty; export to a new folder")
+    with new_folder(target.resolve()) as partial:
+        shutil.copytree(source, partial, dirs_exist_ok=True)
+
+
+def checkpoints_folder(config: Config) -> Path:
+    return Path(config.checkpoint.dir or Path(config.output_dir) / "checkpoints").expanduser().absolute()
+
+
+def check_free_space(config: Config, output: Path, weight_count: int, bytes_per_weight: int) -> None:
+    """An old checkpoint goes only when the new one is whole, so `keep` + 1 must fit, and then the final model."""
+    own, folder = config.checkpoint, checkpoints_folder(config)
+    model_bytes = weight_count * bytes_per_weight
+    optimizer_bytes = 0 if config.model.lora else 12 * weight_count  # two moments and the exact weight, in float32
+    each = model_bytes + (optimizer_bytes if own.optimizer else 0)
+    count = 0 if own.every_steps == 0 else max(1, own.keep + 1 - len(by_step(folder)))
+    needs = {output: model_bytes}
+    if count:
+        where = output if folder.stat().st_dev == output.stat().st_dev else folder
+        needs[where] = needs.get(where, 0) + count * each
+    for where, needed in needs.items():
+        if (free := shutil.disk_usage(where).free) < needed:
+            raise UserError(
+                f"{where} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB ({count} checkpoints x "
+                f"{each / 1e9:.3g} GB, and the final model). Free some space, lower checkpoint.keep, set "
+                "checkpoint.optimizer: false, or point checkpoint.dir elsewhere"
+            )
+
+
+class Saver:
+    def __init__(
+        self, config: Config, policy: Team, model_files: Callable[[Path], None], settings: Settings, total_steps: int
+    ) -> None:
+        """`model_files(folder)` writes all of a model folder but the weights."""
+        self._config, self._policy, self._model_files = config, policy, model_files
+        self._settings, self._total_steps = settings, total_steps
+
+    def checkpoint(self, step: int) -> Path | None:
+        """Save the state after `step`, unless it is saved or checkpoints are off. Returns the checkpoint."""
+        own, folder = self._config.checkpoint, checkpoints_folder(self._config)
+        if own.every_steps == 0 or not step:
+            return None
+        if not (target := folder / step_name(step)).exists():
+            try:
+                with new_folder(target) as partial:
+                    self.model(partial, step)
+                    if own.optimizer:
+                        self._policy.call("save_optimizer", partial / "optimizer")
+                    state = {"format_version": FORMAT_VERSION, "step": step, "settings": self._settings}
+                    (partial / "state.json").write_text(json.dumps(state, indent=1))
+            except OSError as error:
+                raise RunError(f"could not save {target}, and earlier checkpoints are intact: {error}") from None
+        for old in list(by_step(folder).values())[: -own.keep]:
+            remove_folder(old)
+        return target
+
+    def model(self, parent: Path, step: int) -> None:
+        if self._config.model.lora:
+            with new_folder(parent / "adapter") as partial:
+                self._policy.call("save_adapter", partial)
+        with new_folder(parent / "model") as partial:
+            self._policy.call("save_weights", partial)
+            self._model_files(partial)
+            (partial / PROGRESS_FILE).write_text(json.dumps({"step": step, "progress": step / self._total_steps}))

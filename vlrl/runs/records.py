@@ -1,0 +1,62 @@
+"""Writing a run's metrics, rollouts and evaluations."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vlrl.atomic import write_file
+from vlrl.config import Config
+from vlrl.evaluation import sample_records, write_evaluation
+from vlrl.runs.checkpoint import step_name
+from vlrl.thumbnails import Thumbnails
+from vlrl.types import ScoredGroup
+
+
+class Records:
+    def __init__(self, config: Config, folder: Path) -> None:
+        self.folder = folder
+        self._config = config
+        self._thumbnails = Thumbnails(folder)
+
+    def step(
+        self, metrics: Mapping[str, float], groups: Sequence[ScoredGroup], advantages: Mapping[tuple[int, int], float]
+    ) -> None:
+        step, wanted = int(metrics["step"]), self._config.tracking.rollout_groups_per_step
+        records = []
+        for number in _spread_over_domains(groups)[: None if wanted == "all" else wanted]:
+            found = sample_records(groups[number], self._thumbnails.save(groups[number].prompt))
+            for index, record in enumerate(found):
+                advantage = advantages.get((number, index), math.nan)
+                records.append(
+                    {**record, "group": number, "advantage": advantage if math.isfinite(advantage) else None}
+                )
+        if records:
+            (self.folder / "rollouts").mkdir(exist_ok=True)
+            lines = "".join(json.dumps(record) + "\n" for record in records)
+            write_file(self.folder / "rollouts" / f"{step_name(step)}.jsonl", lines)
+        with (self.folder / "metrics.jsonl").open("a") as file:
+            file.write(
+                json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()}) + "\n"
+            )
+            file.flush()
+            os.fsync(file.fileno())  # on disk before a checkpoint can claim this step
+
+    def has_evaluation(self, step: int) -> bool:
+        return (self.folder / "eval" / step_name(step)).exists()
+
+    def evaluation(
+        self, step: int, groups: Iterable[ScoredGroup], settings: Mapping[str, Any], skipped_rows: int
+    ) -> dict[str, Any]:
+        folder = self.folder / "eval" / step_name(step)
+        return write_evaluation(
+            groups, folder, thumbnails=self._thumbnails, settings=settings, skipped_rows=skipped_rows
+        )
+
+
+def _spread_over_domains(groups: Sequence[ScoredGroup]) -> list[int]:
+    """Each domain's first group, then each one's second, and so on."""
+    domains = [group.prompt.domain for group in groups]
+    return sorted(range(len(groups)), key=lambda number: domains[:number].count(domains[number]))

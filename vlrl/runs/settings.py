@@ -1,0 +1,83 @@
+"""The settings that say which run a folder or a checkpoint belongs to."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from vlrl.config import Config
+from vlrl.config.files import public_values
+
+Settings = dict[str, Any]
+
+# How and where the run executes, and what it writes: a resumed run may change these.
+_FREE = (
+    "name output_dir model.path data.train.* data.eval.* data.workers data.cache_dir data.on_* "
+    "domains.*.workers domains.*.concurrency domains.*.timeout_seconds domains.*.retries "
+    "rollout.engine rollout.colocate rollout.replicas rollout.parallel.* rollout.weight_transfer rollout.vllm.* "
+    "rollout.server.* rollout.max_lag_steps train.ranks train.parallel.* train.steps train.epochs train.master_weights "
+    "train.max_tokens_per_pack train.recompute train.offload train.compile "
+    "reference.* placement.* eval.* checkpoint.* tracking.* guards.*"
+)
+# What the stored weights, optimizer state and step count mean. No continuation may change these.
+_FIXED = (
+    "seed model.* data.train data.m??_pixels domains domains.*.probability rollout.prompts_per_step "
+    "train.backend train.schedule train.steps train.updates_per_step train.passes_per_step"
+)
+
+
+def _matches(key: str, patterns: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns.split())
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    whole = key.endswith((".rewards", ".lora", ".chat_template_args", ".overlong_buffer", ".tags", ".betas"))
+    if isinstance(value, dict | list) and not whole:
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flat(inner, f"{key}.{name}" if key else name)
+    else:
+        yield key, value
+
+
+def _digest(content: bytes) -> str:
+    return f"content {hashlib.sha256(content).hexdigest()[:12]}"
+
+
+def _weights_digest(folder: Path) -> str:
+    """From samples of each file, which tell models apart without reading gigabytes."""
+    samples = b""
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for sixteenths in range(16):
+                file.seek(path.stat().st_size * sixteenths // 16)
+                samples += file.read(1 << 14)
+    return _digest(samples)
+
+
+def run_settings(
+    config: Config, *, model: Path, reference: Path, dtype: str, data_fingerprint: str, total_steps: int
+) -> Settings:
+    """Files count by their content, so that a run can move to another machine."""
+    settings = {key: value for key, value in _flat(public_values(config)) if not _matches(key, _FREE)}
+    for key, value in _flat(config.model_dump(mode="json")):
+        if key.endswith("system_prompt_file") and value:
+            settings[key] = _digest(Path(value).expanduser().read_bytes())
+    return settings | {
+        "model.path": _weights_digest(model),
+        "model.dtype": dtype,
+        "reference.path": _weights_digest(reference) if config.reference.path else None,
+        "data.train": f"rows {data_fingerprint[:12]}",
+        "domains": list(config.domains),
+        # Only a constant schedule stays the same when a run is made longer.
+        "train.steps": None if config.train.schedule == "constant" else total_steps,
+    }
+
+
+def differences(stored: Mapping[str, Any], current: Settings, *, only_fixed: bool = False) -> list[str]:
+    """A key that one side lacks came with another release, or with a domain, which `domains` reports."""
+    return [
+        f"  {key}: was {stored[key]}, is now {value}"
+        for key, value in current.items()
+        if key in stored and stored[key] != value and (not only_fixed or _matches(key, _FIXED))
+    ]

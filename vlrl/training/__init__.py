@@ -1,0 +1,1 @@
+"""Turning scored groups into updates: the learner, and the backends that it drives."""

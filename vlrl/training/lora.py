@@ -1,0 +1,87 @@
+"""LoRA through PEFT: adapters injected into the model's own modules."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from vlrl.config.schema import Config
+from vlrl.errors import UserError, suggest
+from vlrl.models.family import Family
+from vlrl.models.files import write_tensors
+
+_ADAPTER = "default"
+_FILE = "adapter_model.safetensors"
+
+
+class Lora:
+    def __init__(self, model: nn.Module, family: Family, config: Config, resume_from: Path | None) -> None:
+        lora = config.model.lora
+        assert lora
+        linears = [
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear)
+            and name != "lm_head"
+            and not (config.model.freeze_vision and family.is_vision(name))
+        ]
+        if lora.targets != "all-linear":
+            for target in lora.targets:
+                if not any(f".{name}".endswith(f".{target}") for name in linears):
+                    fix = suggest(target, {name.rpartition(".")[2] for name in linears})
+                    raise UserError(f"model.lora.targets: no trainable linear layer is called {target}; {fix}")
+            linears = [name for name in linears if f".{name}".endswith(tuple(f".{t}" for t in lora.targets))]
+        self._settings = peft.LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, target_modules=linears, base_model_name_or_path=config.model.path
+        )
+        peft.inject_adapter_in_model(self._settings, model, _ADAPTER)
+        self._layers: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, LoraLayer)}
+        self._stored = load_file(resume_from / _FILE) if resume_from else None
+        self._seed = config.seed
+
+    @staticmethod
+    def base_name(name: str) -> str | None:
+        """A weight's name in the model without adapters; None for an adapter's own."""
+        return None if ".lora_" in name else name.replace(".base_layer.", ".")
+
+    def initial(self, name: str, shape: torch.Size) -> Tensor:
+        """A whole adapter matrix, the same on every rank."""
+        if self._stored is not None:
+            return self._stored[_stored_name(name)]
+        if ".lora_B." in name:
+            return torch.zeros(shape)
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}{name}".encode()))
+        return (2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5
+
+    def merged(self, name: str, weight: Tensor, whole: Callable[[Tensor], Tensor]) -> Tensor:
+        layer = self._layers.get(name.removesuffix(".weight"))
+        if layer is None:
+            return weight
+        down, up = (whole(matrices[_ADAPTER].weight).float() for matrices in (layer.lora_A, layer.lora_B))
+        return torch.addmm(weight.float(), up, down, alpha=layer.scaling[_ADAPTER]).to(weight.dtype)
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        # By scale: PEFT's own switch also clears requires_grad, which FSDP reads only once.
+        for layer in self._layers.values():
+            layer.set_scale(_ADAPTER, 0.0)
+        try:
+            yield
+        finally:
+            for layer in self._layers.values():
+                layer.set_scale(_ADAPTER, 1.0)
+
+    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
+        self._settings.save_pretrained(str(folder))
+        write_tensors({_stored_name(name): weight for name, weight in weights.items()}, folder / _FILE)
+
+
+def _stored_name(name: str) -> str:
+    return "base_model.model." + name.replace(f".{_ADAPTER}.", ".")

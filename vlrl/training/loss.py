@@ -1,0 +1,57 @@
+"""One pack's part of an update's loss. The learner builds it; every backend calls it."""
+
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlrl import grpo
+from vlrl.config.schema import GrpoConfig
+from vlrl.models.head import TokenScores
+from vlrl.training.work import Logprobs, Response
+
+
+@dataclass(frozen=True)
+class GrpoLoss:
+    config: GrpoConfig
+    importance_cap: float | None
+    old: Sequence[Logprobs]  # from each rank; empty while the weights are still those before the step
+    reference: Sequence[Logprobs]
+
+    def __call__(self, scores: TokenScores, responses: Sequence[Response]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and sums over the pack's tokens for the metrics."""
+        counts = [response.token_count for response in responses]
+
+        def joined(arrays: Sequence[Any]) -> Tensor:
+            return torch.as_tensor(np.concatenate(arrays, axis=-1, dtype=np.float32), device=scores.logprobs.device)
+
+        def stored(by_rank: Sequence[Logprobs]) -> Tensor:
+            found = ChainMap(*by_rank)
+            return joined([found[response.key] for response in responses])
+
+        per_response = [(response.advantage, response.weight, i) for i, response in enumerate(responses)]
+        advantages, weights, sequence = joined([np.repeat(per_response, counts, axis=0).T])
+        old, old_raw = stored(self.old) if self.old else (scores.logprobs.detach(), scores.raw_logprobs)
+        engine = joined([response.completion.logprobs for response in responses])
+        losses = grpo.token_losses(
+            scores.logprobs,
+            old,
+            stored(self.reference)[0] if self.reference else None,
+            advantages,
+            sequence.long(),
+            self.config,
+            grpo.importance_weights(old_raw, engine, self.importance_cap) if self.importance_cap else 1.0,
+        )
+        loss = ((losses.loss - self.config.entropy_coef * scores.entropy) * weights).sum()
+        per_token = {
+            "tokens": torch.ones_like(weights),
+            "kl": losses.kl,
+            "clip_share": losses.clipped,
+            "entropy": scores.entropy,
+            "logprob_gap": (old_raw - engine).abs(),
+        }
+        return loss, {"loss": loss.detach(), **{name: values.detach().sum() for name, values in per_token.items()}}

@@ -1,0 +1,121 @@
+"""AdamW for the torch backend, over whole or FSDP-sharded weights, that loses no small update to bfloat16."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
+
+from vlrl.config.schema import TrainConfig
+
+
+def local(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class AdamW:
+    """A bfloat16 weight has either a float32 `master`, or a bfloat16 `residue`: what its rounding dropped."""
+
+    def __init__(self, weights: dict[str, nn.Parameter], config: TrainConfig, compensated: bool, rounded: bool) -> None:
+        """`rounded` says that exported weights are bfloat16, so that a checkpoint needs the exact ones too."""
+        self._weights, self._config, self._rounded = weights, config, rounded
+        self._steps = 0
+        self._state: dict[str, dict[str, Tensor]] = {}
+        for name, weight in weights.items():
+            own = local(weight)
+            state = {key: torch.zeros_like(own, dtype=torch.float32) for key in ("exp_avg", "exp_avg_sq")}
+            if own.dtype != torch.float32 and compensated:
+                # The second moment stays float32: its 0.1% decay is below bfloat16's resolution.
+                state |= {"exp_avg": torch.zeros_like(own), "residue": torch.zeros_like(own)}
+            elif own.dtype != torch.float32:
+                state["master"] = own.float()
+            self._state[name] = state
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for state in self._state.values() for tensor in state.values()]
+
+    def step(self, learning_rate: float) -> float:
+        config = self._config
+        norm = self._gradient_norm()
+        if not math.isfinite(norm):
+            return norm
+        scale = min(1.0, config.max_grad_norm / (norm + 1e-6)) if config.max_grad_norm else 1.0
+        for name, weight in self._weights.items():
+            state, exact = self._state[name], self._exact(name)
+            if not exact.numel():
+                continue
+            # No gradient counts as zero, as it does on several ranks, where a text-only step still runs the tower.
+            gradient = torch.zeros_like(exact) if weight.grad is None else local(weight.grad).float().mul_(scale)
+            average = state["exp_avg"].float()
+            adamw(
+                [exact],
+                [gradient.contiguous()],
+                [average],
+                [state["exp_avg_sq"]],
+                [],
+                [torch.full((), float(self._steps), device=exact.device)],
+                fused=True,
+                amsgrad=False,
+                maximize=False,
+                beta1=config.betas[0],
+                beta2=config.betas[1],
+                lr=learning_rate,
+                eps=config.adam_eps,
+                weight_decay=config.weight_decay if weight.ndim > 1 or config.decay_norms_and_biases else 0.0,
+            )
+            state["exp_avg"].copy_(average)
+            local(weight).copy_(exact)
+            self._keep(name, exact)
+        self._steps += 1
+        return norm
+
+    def save(self, folder: Path) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        dcp.save(self._portable(), checkpoint_id=folder, no_dist=not self._sharded)
+
+    def load(self, folder: Path) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        stored = self._portable()
+        dcp.load(stored, checkpoint_id=folder, no_dist=not self._sharded)
+        self._steps = int(stored["steps"])
+        for name in self._weights if self._rounded else ():
+            self._keep(name, local(stored[f"{name}.master"]))
+
+    @property
+    def _sharded(self) -> bool:
+        return isinstance(next(iter(self._weights.values())), DTensor)
+
+    def _gradient_norm(self) -> float:
+        gradients = [local(weight.grad) for weight in self._weights.values() if weight.grad is not None]
+        squares = torch.stack([torch.linalg.vector_norm(g, dtype=torch.float32) for g in gradients]).square().sum()
+        if self._sharded:
+            dist.all_reduce(squares)
+        return math.sqrt(squares)
+
+    def _exact(self, name: str) -> Tensor:
+        state, own = self._state[name], local(self._weights[name])
+        return own.float() + state["residue"] if "residue" in state else state.get("master", own)
+
+    def _keep(self, name: str, exact: Tensor) -> None:
+        state = self._state[name]
+        if "residue" in state:
+            state["residue"].copy_(exact - local(self._weights[name]))
+
+    def _portable(self) -> dict[str, Any]:
+        """The same keys and shapes for any rank count and either kind of master weights."""
+        portable: dict[str, Any] = {"steps": torch.tensor(self._steps)}
+        for name, weight in self._weights.items():
+            tensors = {key: self._state[name][key] for key in ("exp_avg", "exp_avg_sq")}
+            for key, tensor in (tensors | ({"master": self._exact(name)} if self._rounded else {})).items():
+                if isinstance(weight, DTensor):
+                    layout = {"shape": weight.shape, "stride": weight.stride()}
+                    tensor = DTensor.from_local(tensor, weight.device_mesh, weight.placements, **layout)  # type: ignore[arg-type]
+                portable[f"{name}.{key}"] = tensor
+        return portable

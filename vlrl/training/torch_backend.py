@@ -1,0 +1,163 @@
+"""The torch backend: transformers' modules on one device, or sharded by FSDP2 over several."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from vlrl.models.family import VisionFamily
+from vlrl.models.head import Head
+from vlrl.models.network import FeatureCache, Network, empty_model, materialise
+from vlrl.training.backend import FILLER_PACK, Backend, BackendSpec, Consumer
+from vlrl.training.optimizer import AdamW, local
+from vlrl.training.work import Logprobs, Work
+
+# Bytes per trained weight with float32 masters: the weight, its master, gradient and two moments, and the reference.
+_BYTES_WITH_MASTERS = 20
+
+
+class TorchBackend(Backend):
+    def __init__(self, spec: BackendSpec, frozen_features: FeatureCache | None = None) -> None:
+        """`frozen_features` is the cache of another backend in this process that has the same frozen tower."""
+        super().__init__(spec)
+        config, family = spec.config, self.family
+        model = empty_model(family, spec.model.dtype).requires_grad_(spec.trains)
+        self._lora = None
+        if spec.trains and config.model.lora:
+            from vlrl.training.lora import Lora
+
+            self._lora = Lora(model, family, config, spec.adapter)
+        for name in family.vision_names if config.model.freeze_vision else ():
+            model.get_submodule(name).requires_grad_(False)
+        trains_tower = any(w.requires_grad and family.is_vision(name) for name, w in model.named_parameters())
+        compensated = self._compensates(model)
+
+        self.network = Network(family, model, spec.runner, self.device)
+        if spec.trains and not trains_tower:
+            frozen_features = {}
+        self.network.frozen_features = frozen_features
+        if spec.ranks > 1:
+            self._shard(trains_tower, float32=spec.trains and not compensated)
+        else:
+            materialise(model, self.device)
+        self._load()
+        self._head = Head(spec.model.barred_flags(), config.rollout.temperature, spec.runner.fused)
+        self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        for weight in self._trained.values() if spec.ranks == 1 else ():
+            weight.grad_dtype = torch.float32  # sums over packs would lose their small terms in bfloat16
+        self._optimizer = AdamW(self._trained, config.train, compensated, rounded=spec.model.dtype != torch.float32)
+
+    def data_rank(self) -> int:
+        return self.rank
+
+    def base_logprobs(self, work: Sequence[Work]) -> Logprobs:
+        assert self._lora
+        with self._lora.off():
+            return self.logprobs(work)
+
+    def step(self, learning_rate: float) -> float:
+        norm = self._optimizer.step(learning_rate)
+        self.discard_gradient()
+        return norm
+
+    def discard_gradient(self) -> None:
+        for weight in self._trained.values():
+            weight.grad = None
+
+    def end_step(self) -> int:
+        if self.network.frozen_features:
+            self.network.frozen_features.clear()
+        return super().end_step()
+
+    def save_adapter(self, folder: Path) -> None:
+        assert self._lora
+        self._parked_weights.restore()
+        weights = {name: self._whole(weight) for name, weight in self._trained.items()}
+        if self.rank == 0:
+            self._lora.save(weights, folder)
+
+    def load_optimizer(self, folder: Path) -> None:
+        self._optimizer.load(folder)
+
+    def _save_optimizer(self, folder: Path) -> None:
+        self._optimizer.save(folder)
+
+    def _run(self, packs: Sequence[Sequence[Work]], consume: Consumer) -> None:
+        for pack in [*packs, *[FILLER_PACK] * (self._agree(len(packs), dist.ReduceOp.MAX) - len(packs))]:
+            loss = consume(self.network(self._build(pack), self._head), pack)
+            if loss.requires_grad:
+                loss.backward()
+
+    def _whole(self, weight: Tensor) -> Tensor:
+        weight = weight.detach().to(self.spec.model.dtype)
+        return weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+    def _whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self.network.model.named_parameters():
+            if not self._lora:
+                yield name, self._whole(weight)
+            elif base_name := self._lora.base_name(name):
+                yield base_name, self._lora.merged(base_name, self._whole(weight), self._whole)
+
+    def _weight_tensors(self) -> list[Tensor]:
+        return [local(weight) for weight in self.network.parameters()]
+
+    def _optimizer_tensors(self) -> list[Tensor]:
+        return self._optimizer.tensors()
+
+    def _pending_gradient_bytes(self) -> int:
+        return sum(4 * local(weight).numel() for weight in self._trained.values())
+
+    def _compensates(self, model: nn.Module) -> bool:
+        choice = self.spec.config.train.master_weights
+        if choice != "auto" or self.device.type != "cuda":
+            return choice == "compensated"
+        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad) / self.spec.ranks
+        return _BYTES_WITH_MASTERS * trained > 0.7 * torch.cuda.get_device_properties(self.device).total_memory
+
+    def _shard(self, trains_tower: bool, float32: bool) -> None:
+        """With `float32`, the shards are themselves the master weights, and are rounded as they are gathered."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        network, family = self.network, self.family
+        units = list(network.decoder.layers)
+        kept_whole: set[nn.Parameter] = set()
+        if trains_tower:
+            assert isinstance(family, VisionFamily)
+            units += family.vision_blocks(network.model)
+        for tower in () if trains_tower else map(network.model.get_submodule, family.vision_names):
+            materialise(tower, self.device)  # a whole tower needs no collectives, so ranks can skip or cache it
+            kept_whole |= set(tower.parameters())
+        network.always_run_tower = trains_tower
+        for weight in network.parameters() if float32 else ():
+            if weight not in kept_whole:
+                weight.data = weight.data.float()
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(self.device.type, (self.spec.ranks,)),
+            "mp_policy": MixedPrecisionPolicy(self.spec.model.dtype, torch.float32, cast_forward_inputs=False),
+            "reshard_after_forward": True,
+        }
+        for unit in [*units, network]:
+            sharded: Any = fully_shard(unit, ignored_params=kept_whole, **options)
+            # The loss already holds the whole update's denominators, so ranks add up instead of averaging.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        materialise(network, self.device)
+
+    def _load(self) -> None:
+        """Each rank reads only its own rows."""
+        stored = self.spec.model.stored_weights()
+        for name, weight in self.network.model.named_parameters():
+            own = local(weight)
+            first = -(-len(weight) // self.spec.ranks) * self.rank if isinstance(weight, DTensor) else 0
+            rows = slice(first, first + len(own))
+            base_name = self._lora.base_name(name) if self._lora else name
+            if base_name and len(own):
+                own.copy_(stored.read(base_name, weight.shape, (rows,)))
+            elif self._lora and not base_name:
+                own.copy_(self._lora.initial(name, weight.shape)[rows])

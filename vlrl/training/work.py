@@ -1,0 +1,82 @@
+"""What a backend is given, and how that is shared among ranks and cut into packs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from vlrl.types import Completion, Prompt
+
+Key = tuple[int, int]  # a completion's group within the step, and its place in that group
+Logprobs = dict[Key, NDArray[Any]]  # 2 x tokens: as the loss uses them, and raw
+
+
+@dataclass(frozen=True)
+class Response:
+    key: Key
+    completion: Completion
+    advantage: float = 0.0
+    weight: float = 0.0  # of each of its tokens in the update's loss
+
+    @property
+    def token_count(self) -> int:
+        return len(self.completion.token_ids)
+
+
+@dataclass(frozen=True)
+class Work:
+    """A prompt, and those of its completions that need a pass."""
+
+    prompt: Prompt
+    responses: tuple[Response, ...]
+
+    @property
+    def token_count(self) -> int:
+        return len(self.prompt.token_ids) + sum(response.token_count for response in self.responses)
+
+    @property
+    def unshared_token_count(self) -> int:
+        return self.token_count + (len(self.responses) - 1) * len(self.prompt.token_ids)
+
+    @property
+    def cost(self) -> float:
+        # Qwen2.5-VL's tower spends on 28 x 28 pixels about what a 3B decoder spends on a token.
+        return self.token_count + sum(width * height for width, height in self.prompt.resized_sizes) / 28**2
+
+
+def share(work: Sequence[Work], count: int) -> list[list[Work]]:
+    """Whole groups for each of `count` ranks, dearest first to the least loaded."""
+    shares: list[list[Work]] = [[] for _ in range(count)]
+    loads = [0.0] * count
+    for group in sorted(work, key=lambda group: -group.cost):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(group)
+        loads[lightest] += group.cost
+    return shares
+
+
+def plan_packs(work: Sequence[Work], max_tokens: int) -> list[list[Work]]:
+    """First fit, longest first. A sequence longer than `max_tokens` gets a pack of its own."""
+    packs: list[list[Work]] = []
+    room: list[int] = []
+    for piece in sorted((piece for group in work for piece in _split(group, max_tokens)), key=lambda p: -p.token_count):
+        tokens = piece.token_count
+        place = next((i for i, free in enumerate(room) if tokens <= free), len(packs))
+        if place == len(packs):
+            packs.append([])
+            room.append(max_tokens)
+        packs[place].append(piece)
+        room[place] -= tokens
+    return packs
+
+
+def _split(group: Work, max_tokens: int) -> Iterator[Work]:
+    """A group too long for one pack repeats its prompt in several."""
+    taken: tuple[Response, ...] = ()
+    for response in group.responses:
+        if taken and Work(group.prompt, (*taken, response)).token_count > max_tokens:
+            yield Work(group.prompt, taken)
+            taken = ()
+        taken += (response,)
+    yield Work(group.prompt, taken)
