@@ -27,3 +27,11 @@ def tiny_vl(tiny_model):
 @pytest.fixture(scope="session")
 def tiny_text(tiny_model):
     return tiny_model("qwen3")
+
+
+@pytest.fixture(scope="session")
+def demo_config(tmp_path_factory):
+    """The quick start's config, with its scenes and its model that knows the answer format."""
+    from vlrl.demo import prepare
+
+    return prepare(tmp_path_factory.mktemp("demo"), 42)

@@ -107,6 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.overrides = [*arguments.overrides, *rest]
     log = logging.getLogger("vlrl")
     log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [logging.StreamHandler()], False
     try:
         with logging_redirect_tqdm([log]):
             arguments.run(arguments)

@@ -1,16 +1,20 @@
 """AdamW for the torch backend, over whole or FSDP-sharded weights, that loses no small update to bfloat16."""
 
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from vlrl.config.schema import TrainConfig
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said also when told that there is one process
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -75,13 +79,9 @@ class AdamW:
         return norm
 
     def save(self, folder: Path) -> None:
-        import torch.distributed.checkpoint as dcp
-
         dcp.save(self._portable(), checkpoint_id=folder, no_dist=not self._sharded)
 
     def load(self, folder: Path) -> None:
-        import torch.distributed.checkpoint as dcp
-
         stored = self._portable()
         dcp.load(stored, checkpoint_id=folder, no_dist=not self._sharded)
         self._steps = int(stored["steps"])
