@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 MAX_MATH_CHARS = 2000
-MAX_NESTING = 12  # the LaTeX parser's time explodes with depth
+MAX_NESTING = 9  # the LaTeX parser's time explodes with depth
 TIMEOUT_SECONDS = 5.0
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeout is off
@@ -83,7 +83,8 @@ def is_one_number(text: str) -> bool:
 
 
 def warm_up() -> None:
-    """Load the parser and sympy's simplifier."""
+    """The LaTeX parser builds its tables, and sympy imports its simplifier, on first use."""
     import math_verify
 
-    math_verify.verify(_parse(r"$\frac{x}{2}$"), _parse("The answer is 1/2"), timeout_seconds=None)
+    common = r"$\frac{2\sqrt{3}\pi}{4} \cdot (x + 1)^2 - 5/6$"
+    math_verify.verify(_parse(common), _parse("The answer is 1/2"), timeout_seconds=None)

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 def combine(domain: DomainConfig, sample: Sample, results: Sequence[Score | str]) -> Outcome:
     """`results` holds each reward's score or error, in the config's order."""
-    total, parts = 0.0, {}
+    total = 0.0
+    parts: dict[str, float] = {}
     for reward, result in zip(domain.rewards, results, strict=True):
         label = reward.label
         if isinstance(result, str):
