@@ -1,0 +1,33 @@
+"""Small copies of prompts' images, for the report."""
+
+import os
+import re
+import zlib
+from pathlib import Path
+
+from PIL import Image
+
+from vlrl.types import Prompt
+
+MAX_SIDE_PIXELS = 384
+
+
+class Thumbnails:
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = Path(run_dir) / "images"
+
+    def save(self, prompt: Prompt) -> list[str]:
+        """The file names, in `folder`, of the prompt's images. Each is written once."""
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(prompt.file).stem)[-40:]
+        names = []
+        for index, pixels in enumerate(prompt.images):
+            # The checksum keeps apart files that share a name, and a file that has been rewritten.
+            names.append(f"{stem}-{prompt.row}-{index}-{zlib.crc32(pixels.tobytes()):08x}.jpg")
+            if not (path := self.folder / names[-1]).exists():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                image = Image.fromarray(pixels)
+                image.thumbnail((MAX_SIDE_PIXELS, MAX_SIDE_PIXELS))
+                partial = self.folder / f".{os.getpid()}.partial"
+                image.save(partial, "JPEG", quality=80, subsampling="4:4:4")  # small shapes keep their colour
+                partial.replace(path)
+        return names
