@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from vlrl.config import Config
+from vlrl.data.cache import cache_folder
 from vlrl.errors import UserError, require_extra
 from vlrl.models.files import model_folder
 from vlrl.models.prompts import PromptFormat
@@ -19,7 +20,7 @@ from vlrl.placement.transfer import Route, WeightSender, WeightSync, choose_rout
 from vlrl.protocols import Team
 from vlrl.rewards import Router, check_rewards, score_group
 from vlrl.rollout.collector import Collector
-from vlrl.runs.checkpoint import Checkpoint
+from vlrl.runs.checkpoint import Checkpoint, checkpoints_folder
 from vlrl.training.backend import BackendSpec, layer_runner
 from vlrl.types import Group, ScoredGroup
 
@@ -84,6 +85,7 @@ def start_trainer(
     config = plan.config
     with ExitStack() as stack:
         shared_paths = [folder, model.folder, reference_model.folder, *([start.folder] if start else [])]
+        shared_paths += [] if config.checkpoint.every_steps == 0 else [checkpoints_folder(config)]
         placement, router = _start_processes(plan, shared_paths, stack)
         spec = BackendSpec(config, model, trains=True, ranks=config.train.ranks)
         if start and config.model.lora:
@@ -124,6 +126,7 @@ def _start_processes(plan: Plan, shared_paths: list[Path], stack: ExitStack) -> 
     if plan.layout.uses_ray:
         from vlrl.placement.cluster import RayPlacement
 
+        shared_paths = [*shared_paths, cache_folder(plan.config.data.cache_dir)]  # rewards read images from it
         placement = cluster = stack.enter_context(closing(RayPlacement(plan.config, plan.layout, shared_paths)))
         router: Any = cluster.router()
     else:

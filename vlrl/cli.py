@@ -51,6 +51,12 @@ def _score(arguments: Arguments) -> None:
     print(format_summary(score(config, arguments.responses)))
 
 
+def _report(arguments: Arguments) -> None:
+    from vlrl.report import write_report
+
+    print(write_report(arguments.run_dir))
+
+
 def _export(arguments: Arguments) -> None:
     from vlrl.runs.checkpoint import export
 
@@ -90,6 +96,8 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument(
         "--responses", metavar="FILE", type=Path, required=True, help="JSON Lines of file, row, response"
     )
+    report = command("report", _report, "write RUN_DIR/report.html, also while the run goes on", configured=False)
+    report.add_argument("run_dir", metavar="RUN_DIR", type=Path)
     export = command("export", _export, "write a checkpoint as a Hugging Face model folder", configured=False)
     export.add_argument("checkpoint", metavar="CHECKPOINT", type=Path)
     export.add_argument("dir", metavar="DIR", type=Path)

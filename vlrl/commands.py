@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,8 @@ def train(config: Config) -> Path:
         raise UserError("data.train: list at least one file to train on")
     plan = Plan.make(config, trains=True)
     check_devices(config, plan.layout)
-    with usable_data(config, plan.prompt_format, splits_of(config)) as data:
+    with ExitStack() as stack:
+        data = stack.enter_context(usable_data(config, plan.prompt_format, splits_of(config)))
         sampler = Sampler(data.dataset("train"), config)
         total_steps = count_steps(config, sampler.trainable_rows)
         model = plan.model()
@@ -52,34 +53,32 @@ def train(config: Config) -> Path:
             data_fingerprint=data.dataset("train").fingerprint,
             total_steps=total_steps,
         )
-        with training_folder(config, settings, total_steps) as (folder, start):
-            check_free_space(config, folder, model.stored_weights().count, model.dtype.itemsize)
-            with (
-                start_trainer(plan, model, reference, start, folder) as trainer,
-                _stop_on_signals(trainer.collector.stop),
-            ):
-                records = Records(config, folder)
+        folder, start = stack.enter_context(training_folder(config, settings, total_steps))
+        check_free_space(config, folder, model.stored_weights().count, model.dtype.itemsize)
+        finished_steps = start.step if start else 0
+        trainer = stack.enter_context(start_trainer(plan, model, reference, start, folder))
+        records = stack.enter_context(Records(config, folder, finished_steps))
+        stack.enter_context(_stop_on_signals(trainer.collector.stop))
 
-                def evaluate_step(step: int) -> None:
-                    if "eval" in splits_of(config) and not records.has_evaluation(step):
-                        _evaluate(
-                            plan, model, trainer.collector, data.dataset("eval"), records, step, step / total_steps
-                        )
+        def evaluate_step(step: int) -> None:
+            if "eval" in splits_of(config) and not records.has_evaluation(step):
+                _evaluate(plan, model, trainer.collector, data.dataset("eval"), records, step, step / total_steps)
 
-                model_files = partial(plan.prompt_format.save, dtype=model.dtype_name)
-                run = loop.Run(
-                    config=config,
-                    finished_steps=start.step if start else 0,
-                    total_steps=total_steps,
-                    draw=sampler.prompts,
-                    evaluate=evaluate_step,
-                    collector=trainer.collector,
-                    learner=Learner(config, trainer.policy, trainer.reference, total_steps),
-                    guards=Guards(config, model.device_type, model.dtype_name),
-                    records=records,
-                    saver=Saver(config, trainer.policy, model_files, settings, total_steps),
-                )
-                loop.train(run)
+        model_files = partial(plan.prompt_format.save, dtype=model.dtype_name)
+        loop.train(
+            loop.Run(
+                config=config,
+                finished_steps=finished_steps,
+                total_steps=total_steps,
+                draw=sampler.prompts,
+                evaluate=evaluate_step,
+                collector=trainer.collector,
+                learner=Learner(config, trainer.policy, trainer.reference, total_steps),
+                guards=Guards(config, model.device_type, model.dtype_name),
+                records=records,
+                saver=Saver(config, trainer.policy, model_files, settings, total_steps),
+            )
+        )
     return folder
 
 
@@ -93,8 +92,12 @@ def evaluate(config: Config) -> dict[str, Any]:
     with usable_data(config, plan.prompt_format, ["eval"]) as data:
         model = plan.model()
         progress = read_json(model.folder / PROGRESS_FILE).get("progress", 0.0)
-        with evaluation_folder(config) as folder, start_generator(plan, model, folder) as collector:
-            return _evaluate(plan, model, collector, data.dataset("eval"), Records(config, folder), 0, progress)
+        with (
+            evaluation_folder(config) as folder,
+            start_generator(plan, model, folder) as collector,
+            Records(config, folder) as records,
+        ):
+            return _evaluate(plan, model, collector, data.dataset("eval"), records, 0, progress)
 
 
 def splits_of(config: Config) -> list[Split]:

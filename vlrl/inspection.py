@@ -59,10 +59,10 @@ def score(config: Config, responses_path: Path) -> dict[str, Any]:
                 raise UserError(f"{where}: {error}") from None
             by_row.setdefault((prompt.file, prompt.row), []).append(response)
         router.wait_ready()
-        with evaluation_folder(config) as folder:
+        with evaluation_folder(config) as folder, Records(config, folder) as records:
             settings = {"model": config.model.path, "responses": str(responses_path)}
             groups = _scored(by_row, rows, prompt_format, router)
-            return Records(config, folder).evaluation(0, groups, settings, rows.skipped_rows)
+            return records.evaluation(0, groups, settings, rows.skipped_rows)
 
 
 def _read_responses(path: Path) -> Iterator[tuple[str, str, int, str]]:

@@ -16,10 +16,16 @@ from vlrl.types import ScoredGroup
 
 
 class Records:
-    def __init__(self, config: Config, folder: Path) -> None:
+    def __init__(self, config: Config, folder: Path, finished_steps: int = 0) -> None:
         self.folder = folder
         self._config = config
         self._thumbnails = Thumbnails(folder)
+
+    def __enter__(self) -> "Records":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
     def step(
         self, metrics: Mapping[str, float], groups: Sequence[ScoredGroup], advantages: Mapping[tuple[int, int], float]

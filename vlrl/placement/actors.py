@@ -1,0 +1,131 @@
+"""What runs inside Ray's worker processes, and how calls reach it."""
+
+import asyncio
+import io
+import os
+import pickle
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import ray
+
+from vlrl.config.schema import DomainConfig
+from vlrl.placement.local import Host
+from vlrl.rewards import Router
+from vlrl.types import Outcome, Prompt, Sample
+
+Message = tuple[bytes, list[Any]]  # pickled arguments, and the objects in Ray's store that they refer to
+
+
+@dataclass(frozen=True)
+class Handle:
+    result: Any
+    receipt: Any  # ready, or failed, when the result is
+
+
+class Post:
+    """Packs arguments so that a prompt, with its images, is stored once however many calls and ranks use it."""
+
+    def __init__(self) -> None:
+        self._stored: WeakKeyDictionary[Prompt, Any] = WeakKeyDictionary()
+
+    def pack(self, arguments: Sequence[Any]) -> Message:
+        references: list[Any] = []
+
+        def refer(value: Any) -> int | None:
+            if isinstance(value, Prompt):
+                if value not in self._stored:
+                    self._stored[value] = ray.put(value)
+                references.append(self._stored[value])
+            elif isinstance(value, Handle):
+                references.append(value.result)
+            else:
+                return None
+            return len(references) - 1
+
+        class Pickler(pickle.Pickler):
+            persistent_id = staticmethod(refer)
+
+        Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(arguments)
+        return buffer.getvalue(), references
+
+    @staticmethod
+    def unpack(message: Message) -> Sequence[Any]:
+        objects = ray.get(message[1])
+
+        class Unpickler(pickle.Unpickler):
+            persistent_load = staticmethod(objects.__getitem__)
+
+        return Unpickler(io.BytesIO(message[0])).load()
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a worker takes over from the driver, so that relative paths and the user's modules mean the same."""
+
+    folder: str
+    module_path: list[str]
+
+    def enter(self) -> None:
+        os.dup2(2, 1)  # Ray would print a worker's output among the driver's results
+        if os.path.isdir(self.folder):
+            os.chdir(self.folder)
+        sys.path += [entry for entry in self.module_path if entry not in sys.path]
+
+
+def inspect_device(paths: Sequence[str]) -> tuple[str, str, str, list[str]]:
+    """The node's address and id, the GPU that Ray gave this task, and those of `paths` that the node lacks."""
+    gpu = ",".join(map(str, ray.get_gpu_ids()))
+    missing = [path for path in paths if not os.path.exists(path)]
+    return ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id(), gpu, missing
+
+
+class HostActor:
+    def __init__(self, surroundings: Surroundings, gpus: str) -> None:
+        surroundings.enter()
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus  # set here, since several roles share a GPU that Ray counts once
+        self._host = Host()
+        self._store: Any = None
+
+    @ray.method(num_returns=2)
+    def run(self, method: str, message: Message) -> tuple[Any, None]:
+        return getattr(self._host, method)(*Post.unpack(message)), None
+
+    def open_store(self) -> tuple[str, int]:
+        import torch.distributed as dist
+
+        address = ray.util.get_node_ip_address()
+        self._store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+        return address, self._store.port
+
+    def join(self, store: tuple[str, int], rank: int, ranks: int, on_gpu: bool, timeout_seconds: float) -> None:
+        import torch.distributed as dist
+
+        timeout = timedelta(seconds=timeout_seconds)
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        own = self._store or dist.TCPStore(*store, timeout=timeout)
+        dist.init_process_group(backend, store=own, rank=rank, world_size=ranks, timeout=timeout)
+
+    def ping(self) -> None:
+        pass
+
+
+class RouterActor:
+    """One node's share of the reward workers."""
+
+    def __init__(self, surroundings: Surroundings, domains: Mapping[str, DomainConfig]) -> None:
+        surroundings.enter()
+        self._router = Router(domains)
+
+    async def wait_ready(self) -> None:
+        await asyncio.to_thread(self._router.wait_ready)
+
+    async def score(self, domain: str, samples: Sequence[Sample]) -> tuple[Outcome, ...]:
+        return await asyncio.wrap_future(self._router.submit(domain, samples))
+
+    async def ping(self) -> None:
+        pass

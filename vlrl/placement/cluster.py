@@ -1,0 +1,265 @@
+"""Placement on Ray: one actor per rank or replica, on devices reserved for the whole run."""
+
+import itertools
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from vlrl.config import Config
+from vlrl.errors import RunError, UserError
+from vlrl.placement.actors import Handle, HostActor, Post, RouterActor, Surroundings, inspect_device
+from vlrl.placement.layout import Layout, require_gpus
+from vlrl.placement.local import Factory, Host, LocalTeam
+from vlrl.protocols import Team
+from vlrl.types import Outcome, Sample
+
+_WATCH_SECONDS = 1.0
+_CLOSE_SECONDS = 5.0
+_CONNECT_SECONDS = 10.0
+
+
+class Device(NamedTuple):
+    address: str
+    node: str
+    gpu: str
+    bundle: int  # of the placement group
+
+
+class Watch:
+    """Waits for calls while watching every actor, so that any death ends the wait, and is named as its cause."""
+
+    def __init__(self) -> None:
+        self.actors: dict[str, Any] = {}
+        self._pings: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    def wait(self, handles: Sequence[Any], count: int | None = None) -> list[int]:
+        pending = {handle: index for index, handle in enumerate(handles)}
+        done: list[int] = []
+        while len(done) < (len(handles) if count is None else count):
+            ready, _ = ray.wait(list(pending), timeout=_WATCH_SECONDS)
+            if not ready:
+                self.raise_for_deaths()
+            for handle in ready:
+                try:
+                    ray.get(handle)
+                except RayError as error:
+                    raise self.explained(error) from None
+                done.append(pending.pop(handle))
+        return done
+
+    def explained(self, error: BaseException) -> BaseException:
+        cause = error.cause if isinstance(error, RayTaskError) else None
+        if isinstance(cause, UserError | RunError | OSError):
+            return cause
+        try:  # the peers of a dead rank fail first, with a broken connection
+            for _ in range(2):
+                self.raise_for_deaths()
+                time.sleep(_WATCH_SECONDS)
+            self.raise_for_deaths()
+        except RunError as death:
+            return death
+        return RunError(f"a worker failed: {error}")
+
+    def raise_for_deaths(self) -> None:
+        with self._lock:
+            for name, actor in list(self.actors.items()):
+                try:
+                    if name in self._pings:
+                        ray.get(self._pings[name], timeout=0)
+                except GetTimeoutError:
+                    continue  # busy; the ping fails if it dies meanwhile
+                except RayError as error:
+                    raise RunError(f"{name} died: {error}") from None
+                self._pings[name] = actor.ping.remote()
+
+
+class RayTeam(Team):
+    """A handle is a result and a receipt. The driver waits on the receipt, and reads the result only to `fetch` it."""
+
+    def __init__(self, actors: Sequence[Any], name: str, post: Post, watch: Watch) -> None:
+        self.size, self._actors, self._name, self._post, self._watch = len(actors), actors, name, post, watch
+
+    def submit(self, rank: int, method: str, *arguments: Any) -> Handle:
+        return Handle(*self._actors[rank].run.remote("call", self._post.pack((self._name, method, *arguments))))
+
+    def wait(self, handles: Sequence[Handle], count: int | None = None) -> list[int]:
+        return self._watch.wait([handle.receipt for handle in handles], count)
+
+    def fetch(self, handles: Sequence[Handle]) -> list[Any]:
+        self.wait(handles)
+        return ray.get([handle.result for handle in handles])
+
+
+class RayRouter:
+    """Each domain's reward workers, spread over the run's nodes. Groups go round in proportion to the workers."""
+
+    def __init__(self, actors: Sequence[Any], turns: dict[str, list[Any]], watch: Watch) -> None:
+        self._actors, self._watch = actors, watch
+        self._turns = {domain: itertools.cycle(own) for domain, own in turns.items()}
+
+    def wait_ready(self) -> None:
+        self._watch.wait([actor.wait_ready.remote() for actor in self._actors])
+
+    def submit(self, domain: str, samples: Sequence[Sample]) -> Future[tuple[Outcome, ...]]:
+        scored: Future[tuple[Outcome, ...]] = Future()
+
+        def finish(call: Future[Any]) -> None:
+            if error := call.exception():
+                scored.set_exception(RunError(f"the reward workers of domain {domain} failed: {error}"))
+            else:
+                scored.set_result(call.result())
+
+        next(self._turns[domain]).score.remote(domain, samples).future().add_done_callback(finish)
+        return scored
+
+
+class RayPlacement:
+    def __init__(self, config: Config, layout: Layout, shared_paths: Sequence[Path]) -> None:
+        self._config, self._layout = config, layout
+        self._post, self._watch, self._driver = Post(), Watch(), Host()
+        self._surroundings = Surroundings(os.getcwd(), [os.path.abspath(entry) for entry in sys.path])
+        self._hosts: dict[str, list[Any]] = {}
+        self._group: Any = None
+        self._started_ray = not ray.is_initialized()
+        try:
+            self._connect()
+            self._devices = self._reserve(shared_paths)
+            self._start_hosts()
+        except BaseException:
+            self.close()
+            raise
+
+    def router(self) -> RayRouter:
+        nodes = list({device.node: device for device in self._devices}.values())
+        counts = [
+            {name: len(range(i, own.workers, len(nodes))) for name, own in self._config.domains.items()}
+            for i in range(len(nodes))
+        ]
+        actors, turns = [], defaultdict(list)
+        for device, own in zip(nodes, counts, strict=True):
+            domains = {n: d.model_copy(update={"workers": own[n]}) for n, d in self._config.domains.items() if own[n]}
+            if domains:
+                actors.append(
+                    self._start(
+                        f"the reward router on {device.address} ({device.node:.8})", RouterActor, device, domains
+                    )
+                )
+                for name in domains:
+                    turns[name] += [actors[-1]] * own[name]
+        return RayRouter(actors, turns, self._watch)
+
+    def team(self, role: str, name: str, factory: Factory, *arguments: Any) -> Team:
+        role = self._layout.guests.get(role, role)
+        if role not in self._hosts:  # a server's client
+            self._driver.build(name, factory, *arguments)
+            return LocalTeam(self._driver, name)
+        actors = self._hosts[role]
+        if name == "engine" and role == "policy":
+            actors = actors[: self._config.engine_replicas]
+        self._watch.wait(
+            [actor.run.remote("build", self._post.pack((name, factory, *arguments)))[1] for actor in actors]
+        )
+        return RayTeam(actors, name, self._post, self._watch)
+
+    def close(self) -> None:
+        self._driver.close()
+        hosts = [actor for actors in self._hosts.values() for actor in actors]
+        if hosts:  # a chance to tidy up, which one that waits for a dead peer will not take
+            closing = [actor.run.remote("close", self._post.pack(()))[1] for actor in hosts]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+        for actor in self._watch.actors.values():
+            ray.kill(actor)
+        if self._group:
+            remove_placement_group(self._group)
+        if self._started_ray:
+            ray.shutdown(wait_for_processes=True)
+
+    def _connect(self) -> None:
+        address = self._config.placement.ray_address
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # the first failure is reported, not its echoes
+        if not self._started_ray:
+            return
+        if not address:
+            ray.init("local", num_cpus=self._layout.device_count, include_dashboard=False, logging_level=logging.ERROR)
+            return
+        try:
+            if address != "auto":  # Ray itself would retry for many minutes
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
+            ray.init(address, logging_level=logging.ERROR)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"placement.ray_address: no Ray cluster at {address} (auto, or host:port): {error}"
+            ) from None
+
+    def _reserve(self, shared_paths: Sequence[Path]) -> list[Device]:
+        """In order of node and GPU, so that neighbouring ranks, which talk most, share a machine."""
+        layout, kind = self._layout, "GPU" if self._layout.device_type == "cuda" else "CPU"
+        found = int(ray.cluster_resources().get(kind, 0))
+        if kind == "GPU":
+            require_gpus(layout, found, "the Ray cluster")
+        elif layout.device_count > found:
+            raise UserError(f"this config needs {layout.device_count} CPUs, and the Ray cluster has {found}")
+        self._group = placement_group([{kind: 1}] * layout.device_count, strategy="PACK")
+        if not self._group.wait(seconds := self._config.placement.timeout_seconds):
+            raise RunError(
+                f"{layout.device_count} {kind}s were not free within placement.timeout_seconds ({seconds:g})"
+            )
+        probe = ray.remote(num_cpus=0, num_gpus=int(kind == "GPU"))(inspect_device)
+        paths = [str(path) for path in shared_paths]
+        probes = [probe.options(scheduling_strategy=self._on(i)).remote(paths) for i in range(layout.device_count)]
+        self._watch.wait(probes)
+        devices = []
+        for bundle, (address, node, gpu, missing) in enumerate(ray.get(probes)):
+            if missing:
+                raise UserError(
+                    f"the node at {address} cannot see {missing[0]}. All nodes need the run's folder, the model (for a "
+                    "hub name, HF_HOME) and the data cache on a shared file system, under the same paths"
+                )
+            devices.append(Device(address, node, gpu, bundle))
+        return sorted(devices)
+
+    def _on(self, bundle: int) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self._group, bundle)
+
+    def _start(self, name: str, kind: type, device: Device, *arguments: Any) -> Any:
+        remote = ray.remote(num_cpus=0, scheduling_strategy=self._on(device.bundle))(kind)
+        self._watch.actors[name] = remote.remote(self._surroundings, *arguments)
+        return self._watch.actors[name]
+
+    def _start_hosts(self) -> None:
+        on_gpu, seconds = self._layout.device_type == "cuda", self._config.placement.timeout_seconds
+        for role, spans in self._layout.hosts.items():
+            self._hosts[role] = []
+            for rank, span in enumerate(spans):
+                devices = [self._devices[index] for index in span]
+                if len({device.node for device in devices}) > 1:
+                    raise UserError(f"rollout.parallel.tensor ({len(span)}) would put one replica on two nodes")
+                gpus = ",".join(device.gpu for device in devices) if on_gpu else ""
+                self._hosts[role].append(
+                    self._start(f"{role} rank {rank} on {devices[0].address}", HostActor, devices[0], gpus)
+                )
+        ranked = [actors for role, actors in self._hosts.items() if role != "engine" and len(actors) > 1]
+        stores = [actors[0].open_store.remote() for actors in ranked]
+        self._watch.wait(
+            [
+                actor.join.remote(store, rank, len(actors), on_gpu, seconds)
+                for actors, store in zip(ranked, stores, strict=True)
+                for rank, actor in enumerate(actors)
+            ]
+        )

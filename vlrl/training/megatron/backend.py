@@ -1,0 +1,127 @@
+"""One rank of a policy or reference under Megatron's schedules."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from vlrl.errors import UserError
+from vlrl.models.head import Head
+from vlrl.models.network import empty_model
+from vlrl.training.backend import Backend, BackendSpec, Consumer
+from vlrl.training.megatron import weights
+from vlrl.training.megatron.optimizer import Optimizer
+from vlrl.training.megatron.stage import Stage
+from vlrl.training.work import Work
+
+
+class MegatronBackend(Backend):
+    def __init__(self, spec: BackendSpec) -> None:
+        super().__init__(spec)
+        self._joined_alone = not dist.is_initialized()
+        self._started_megatron = not parallel_state.model_parallel_is_initialized()
+        self._join()
+        model = empty_model(self.family, spec.model.dtype)
+        self._shapes = {name: weight.shape for name, weight in model.named_parameters()}
+        self._stage = self._runnable = stage = Stage(spec, model).train(spec.trains)
+        weights.load(stage, self.family, self._shapes, spec.model.stored_weights())
+        tensor_rank = parallel_state.get_tensor_model_parallel_rank()
+        self.reports = stage.post_process and not tensor_rank and not parallel_state.get_context_parallel_rank()
+        self._head = Head(
+            spec.model.barred_flags(),
+            spec.config.rollout.temperature,
+            spec.runner.fused,
+            first_id=tensor_rank * stage.gpt.vocab_size // spec.parallel.tensor,
+            group=parallel_state.get_tensor_model_parallel_group(),
+        )
+        if spec.trains:
+            settings = DistributedDataParallelConfig(
+                use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=True
+            )
+            self._runnable = DistributedDataParallel(stage.config, settings, stage)
+            stage.config.no_sync_func = self._runnable.no_sync
+            stage.config.finalize_model_grads_func = self._finish_gradients
+            self._optimizer = Optimizer(self._runnable, spec.config.train)
+
+    def data_rank(self) -> int:
+        return parallel_state.get_data_parallel_rank()
+
+    def step(self, learning_rate: float) -> float:
+        norm = self._optimizer.step(learning_rate)
+        self.discard_gradient()
+        return norm
+
+    def discard_gradient(self) -> None:
+        self._runnable.zero_grad_buffer()
+        self._optimizer.zero_grad()
+
+    def load_optimizer(self, folder: Path) -> None:
+        self._optimizer.load(folder)
+
+    def close(self) -> None:
+        """Leave the process as it was, for a later run in another layout."""
+        if self._started_megatron:
+            parallel_state.destroy_model_parallel()
+        if self._joined_alone:
+            dist.destroy_process_group()
+
+    def _join(self) -> None:
+        on_gpu, parallel = self.device.type == "cuda", self.spec.parallel
+        if not on_gpu and torch.cuda.is_available():
+            raise UserError("Megatron runs on a CPU only where it sees no GPU; set CUDA_VISIBLE_DEVICES to nothing")
+        if self._joined_alone:
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1
+            )
+        if self._started_megatron:
+            parallel_state.initialize_model_parallel(
+                parallel.tensor,
+                parallel.pipeline,
+                context_parallel_size=parallel.context,
+                distributed_timeout_minutes=self.spec.config.placement.timeout_seconds / 60,
+            )
+            tensor_parallel.model_parallel_cuda_manual_seed(0)  # nothing is random, but recomputation forks it
+
+    def _finish_gradients(self, model: Any, _token_count: Tensor, **options: Any) -> None:
+        finalize_model_grads(model, None, **options)
+        self._stage.sum_tower_gradients()
+
+    def _run(self, packs: Sequence[Sequence[Work]], consume: Consumer) -> None:
+        parallel = self.spec.parallel
+
+        def forward(remaining: Iterator[Sequence[Work]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            work = next(remaining)
+            pack = self._build(work, multiple=2 * parallel.context * parallel.tensor)
+
+            def loss(hidden: Tensor) -> tuple[Tensor, int, dict[str, Any]]:
+                return consume(self._stage.scores(hidden, pack, self._head), work), 0, {}
+
+            return model(pack), loss
+
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(packs),
+            model=[self._runnable],
+            num_microbatches=len(packs),
+            seq_length=1,  # unused: the stages tell one another each pack's length
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+
+    def _whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return weights.gather(self._stage, self.family, self._shapes)
+
+    def _save_optimizer(self, folder: Path) -> None:
+        self._optimizer.save(folder)
+
+    def _weight_tensors(self) -> list[Tensor]:
+        return list(self._stage.parameters())
+
+    def _optimizer_tensors(self) -> list[Tensor]:
+        return [*self._optimizer.tensors(), *(buffer.grad_data for buffer in self._runnable.buffers)]

@@ -1,0 +1,206 @@
+"""One rank's part of the model: Megatron's GPT layers with prefix attention, and the vision tower on the first stage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from vlrl.models.attention import AttentionPlan, attend
+from vlrl.models.family import VisionFamily
+from vlrl.models.head import Head, TokenScores
+from vlrl.models.network import encode_images, materialise
+from vlrl.models.pack import Pack
+from vlrl.training.backend import BackendSpec
+
+
+class _Norm(nn.RMSNorm):
+    """Megatron's own refuses sequence parallelism without Apex."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class _PrefixAttention(nn.Module):
+    """The plan arrives as `attention_bias`, which Megatron hands through untouched, also when it recomputes."""
+
+    def __init__(self, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self._context_group = pg_collection.cp
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, attention_bias: Any, **__: Any) -> Tensor:
+        if self._context_group.size() > 1:
+            both = tensor_parallel.gather_from_sequence_parallel_region(
+                torch.cat([key, value], 1), group=self._context_group
+            )
+            key, value = both.chunk(2, dim=1)
+        return attend(query[:, 0], key[:, 0], value[:, 0], attention_bias).flatten(1)[:, None]
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup, copies: int) -> Tensor:
+        """`copies` of the group's ranks get the same gradient; the others get their own tokens' part."""
+        ctx.group, ctx.copies = group, copies
+        dist.all_reduce(total := rows.clone(), group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        dist.all_reduce(total := gradient.contiguous() / ctx.copies, group=ctx.group)
+        return total, None, None
+
+
+def _transformer_config(spec: BackendSpec) -> Any:
+    family, parallel, runner = spec.model.family, spec.parallel, spec.runner
+    text, is_qwen3 = family.text, family.text.model_type == "qwen3"
+    recompute: dict[str, Any] = {"recompute_granularity": runner.recompute} if runner.recompute != "none" else {}
+    if runner.recompute == "full":
+        recompute |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        num_layers=text.num_hidden_layers,
+        hidden_size=text.hidden_size,
+        ffn_hidden_size=text.intermediate_size,
+        num_attention_heads=text.num_attention_heads,
+        num_query_groups=text.num_key_value_heads,
+        kv_channels=family.head_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=text.rms_norm_eps,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        bias_activation_fusion=runner.compile and spec.model.device_type == "cuda",
+        add_bias_linear=False,
+        add_qkv_bias=not is_qwen3,
+        qk_layernorm=is_qwen3,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        perform_initialization=False,
+        use_cpu_initialization=spec.model.device_type == "cpu",
+        bf16=spec.model.dtype == torch.bfloat16,
+        params_dtype=spec.model.dtype,
+        pipeline_dtype=spec.model.dtype,
+        tensor_model_parallel_size=parallel.tensor,
+        pipeline_model_parallel_size=parallel.pipeline,
+        context_parallel_size=parallel.context,
+        sequence_parallel=parallel.sequence and parallel.tensor > 1,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
+        calculate_per_token_loss=True,  # so that nothing is averaged: the loss brings its own denominators
+        **recompute if spec.trains else {},
+    )
+
+
+class Stage(MegatronModule):
+    def __init__(self, spec: BackendSpec, model: Any) -> None:
+        """`model` is the empty transformers model, which lends its vision tower and rotary embedding."""
+        config = _transformer_config(spec)
+        super().__init__(config)
+        self._spec, self._family, self._lender = spec, spec.model.family, [model]  # in a list: not a submodule
+        layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
+        attention = layer.submodules.self_attention.submodules
+        attention.core_attention = _PrefixAttention
+        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _Norm
+        if config.qk_layernorm:
+            attention.q_layernorm = attention.k_layernorm = _Norm
+        ranks = spec.parallel.tensor
+        self.gpt = GPTModel(
+            config,
+            TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=_Norm),
+            vocab_size=-(-self._family.text.vocab_size // ranks) * ranks,
+            max_sequence_length=self._family.text.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=self._family.config.tie_word_embeddings,
+            position_embedding_type="none",  # the angles come from the family
+            scatter_embedding_sequence_parallel=False,  # images are merged in first
+        ).to(spec.model.device)
+        for name in ("pre_process", "post_process", "model_type", "set_input_tensor"):
+            setattr(self, name, getattr(self.gpt, name))
+        self.share_embeddings_and_output_weights = self.gpt.share_embeddings_and_output_weights
+        self.shared_embedding_or_output_weight = self.gpt.shared_embedding_or_output_weight
+        self.rotary = model.get_submodule(self._family.decoder_name).rotary_emb.to(spec.model.device)
+        self.towers = nn.ModuleList(map(model.get_submodule, self._family.vision_names if self.pre_process else ()))
+        materialise(self.towers, spec.model.device)
+        if isinstance(self._family, VisionFamily):
+            self._family.tune_vision(model, spec.runner)
+        self.requires_grad_(spec.trains)
+        self._trains_tower = bool(self.towers) and spec.trains and not spec.config.model.freeze_vision
+        self.towers.requires_grad_(self._trains_tower)
+
+    def forward(self, pack: Pack) -> Tensor:
+        held, order = self._context_split(len(pack.token_ids))
+        device = pack.token_ids.device
+        own = torch.as_tensor(np.concatenate(held), device=device)
+        hidden = None
+        if self.pre_process:
+            hidden = self.gpt.embedding(pack.token_ids[None], None)
+            if len(pack.image_slots) or self._trains_tower:
+                hidden = hidden.index_copy(0, pack.image_slots, self._features(pack))
+            hidden = hidden.index_select(0, own)
+            if self.config.sequence_parallel:
+                hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden)
+        cos, sin = self._family.rotation(self.rotary, torch.empty(0, device=device), pack.positions[:, own])
+        plan = AttentionPlan.prefixed(pack.segments, device, held, np.argsort(order))
+        return self.gpt.decoder(hidden, None, rotary_pos_emb=torch.atan2(sin, cos)[:, None, None], attention_bias=plan)
+
+    def scores(self, hidden: Tensor, pack: Pack, head: Head) -> TokenScores:
+        """The whole pack's, on every rank of the last stage, with a gradient only for this rank's tokens."""
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.gpt.output_layer.weight
+        _, order = self._context_split(len(pack.token_ids))
+        places = torch.as_tensor(np.argsort(order), device=hidden.device)[pack.sources]
+        places -= parallel_state.get_context_parallel_rank() * len(hidden)
+        mine = torch.nonzero((places >= 0) & (places < len(hidden)))[:, 0]
+        real_rows = weight[: self._family.text.vocab_size - head.first_id]
+        own = torch.stack(head(hidden[:, 0].index_select(0, places[mine]), real_rows, pack.targets[mine]))
+        whole = own.new_zeros(3, len(places)).index_copy(1, mine, own)
+        if self.config.context_parallel_size > 1:
+            dist.all_reduce(total := whole.detach().clone(), group=parallel_state.get_context_parallel_group())
+            whole = whole + (total - whole.detach())
+        return TokenScores(whole[0], whole[1], whole[2].detach())
+
+    def sum_tower_gradients(self) -> None:
+        """Tensor-parallel ranks ran different images. Megatron's DDP has summed over the other ranks."""
+        for weight in self.towers.parameters() if self._trains_tower and self._spec.parallel.tensor > 1 else ():
+            dist.all_reduce(weight.main_grad, group=parallel_state.get_tensor_model_parallel_group())  # type: ignore[attr-defined]
+
+    def _context_split(self, tokens: int) -> tuple[Sequence[range], NDArray[Any]]:
+        """This rank's tokens, and all tokens in rank order. An early chunk pairs with a late one to even the work."""
+        ranks = self.config.context_parallel_size
+        size = tokens // (2 * ranks)
+        chunks = [[range(c * size, (c + 1) * size) for c in (rank, 2 * ranks - 1 - rank)] for rank in range(ranks)]
+        return chunks[parallel_state.get_context_parallel_rank()], np.array(chunks).flatten()
+
+    def _features(self, pack: Pack) -> Tensor:
+        """Each image is encoded by one of the ranks that share the pack."""
+        group = parallel_state.get_tensor_and_context_parallel_group()
+        images = [image for prompt in pack.prompts for image in prompt.images]
+        rule = self._spec.model.prompt_format.pixels
+        assert rule
+        counts = [rule.token_count((image.shape[1], image.shape[0])) for image in images]
+        owners, loads = np.zeros(len(images), int), np.zeros(group.size(), int)
+        for index in np.argsort(counts, kind="stable")[::-1]:
+            owners[index] = loads.argmin()
+            loads[owners[index]] += counts[index]
+        own = [image for image, owner in zip(images, owners, strict=True) if owner == group.rank()]
+        features = encode_images(self._family, self._lender[0], own, pack.token_ids.device)
+        if group.size() == 1 or not images:
+            return features
+        rows = torch.as_tensor(np.flatnonzero(np.repeat(owners, counts) == group.rank()), device=features.device)
+        spread = features.new_zeros(sum(counts), *features.shape[1:]).index_copy(0, rows, features)
+        return _SumOverRanks.apply(spread, group, self._spec.parallel.tensor)
