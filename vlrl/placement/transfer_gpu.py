@@ -1,0 +1,117 @@
+"""The two routes on which weights never leave the GPUs. Their parcels are plain JSON, so nothing is unpickled."""
+
+import math
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from vlrl.protocols import Parcel
+
+_FIRST_HANDLE_FIELD = 7  # of rebuild_cuda_tensor's arguments; those before it describe the tensor and its device
+
+
+def _layout(bucket: Mapping[str, Tensor]) -> dict[str, list[Any]]:
+    """In the terms of vLLM's update requests."""
+    return {
+        "names": list(bucket),
+        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+        "shapes": [list(tensor.shape) for tensor in bucket.values()],
+    }
+
+
+def _gpu_id(device: torch.device) -> str:
+    """Processes number the same GPU differently."""
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def flatten(bucket: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, list[Any]]]:
+    """A bucket as one run of bytes, so that one handle shares it and the trainer's own tensors stay private."""
+    return torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in bucket.values()]), _layout(bucket)
+
+
+def unflatten(flat: Tensor, layout: Mapping[str, list[Any]]) -> Iterator[tuple[str, Tensor]]:
+    """Copies, since vLLM keeps the first parts of a fused matrix until a later bucket brings the rest."""
+    start = 0
+    for name, dtype_name, shape in zip(layout["names"], layout["dtype_names"], layout["shapes"], strict=True):
+        dtype = getattr(torch, dtype_name)
+        end = start + math.prod(shape) * dtype.itemsize
+        yield name, flat[start:end].clone().view(dtype).view(shape)
+        start = end
+
+
+class IpcSender:
+    """Shares each bucket with the one vLLM worker on this rank's GPU."""
+
+    def __init__(self) -> None:
+        self._shared: Tensor | None = None
+
+    def send(self, bucket: Mapping[str, Tensor]) -> Parcel:
+        self._shared, layout = flatten(bucket)
+        torch.cuda.synchronize()
+        fields = reduce_tensor(self._shared)[1][_FIRST_HANDLE_FIELD:]
+        handle = [field.hex() if isinstance(field, bytes) else field for field in fields]
+        return {"layout": layout, "bytes": len(self._shared), "handles": {_gpu_id(self._shared.device): handle}}
+
+    def settle(self) -> None:
+        """The engines have taken the last bucket."""
+        self._shared = None
+        torch.cuda.ipc_collect()
+
+
+def open_shared(parcel: Parcel, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """The worker's side of `IpcSender`."""
+    if (handle := parcel["handles"].get(_gpu_id(device))) is None:
+        raise ValueError("no trainer rank shares this vLLM worker's GPU; set rollout.weight_transfer: files")
+    fields = [bytes.fromhex(field) if isinstance(field, str) else field for field in handle]
+    size = (parcel["bytes"],)
+    flat = rebuild_cuda_tensor(Tensor, size, (1,), 0, torch.TypedStorage, torch.uint8, device.index, *fields)
+    yield from unflatten(flat, parcel["layout"])
+    torch.cuda.synchronize(device)  # the sender may reuse the bytes once `flat` is gone
+
+
+class NcclSender:
+    """Rank 0 of a group with every vLLM worker. It sends in the background, while the driver tells them to receive."""
+
+    def __init__(self, worker_count: int) -> None:
+        from vllm.utils.network_utils import get_ip
+
+        host = get_ip()
+        with socket.create_server((host, 0)) as probe:
+            port = probe.getsockname()[1]
+        self._group = {"master_address": host, "master_port": port, "world_size": 1 + worker_count}
+        self._communicator: Any = None
+        self._sending: Future[None] | None = None
+
+    def send(self, bucket: Mapping[str, Tensor]) -> Parcel:
+        tensors = [tensor.contiguous() for tensor in bucket.values()]
+        torch.cuda.synchronize()
+        self._sending = Future()
+        # A daemon, since a broadcast to an engine that has died never returns.
+        threading.Thread(target=self._broadcast, args=(tensors, self._sending), daemon=True).start()
+        return {"layout": _layout(bucket), "group": self._group}
+
+    def settle(self) -> None:
+        """Also keeps this group's collectives apart from the trainer's, which could deadlock with them."""
+        sending, self._sending = self._sending, None
+        if sending:
+            sending.result()
+
+    def _broadcast(self, tensors: list[Tensor], sending: Future[None]) -> None:
+        from vllm.distributed.weight_transfer.nccl_common import trainer_init
+
+        try:
+            torch.cuda.set_device(tensors[0].device)
+            self._communicator = self._communicator or trainer_init(self._group)
+            stream = torch.cuda.current_stream()
+            for tensor in tensors:
+                self._communicator.broadcast(tensor, src=0, stream=stream)
+            stream.synchronize()
+            sending.set_result(None)
+        except Exception as error:
+            sending.set_exception(error)
