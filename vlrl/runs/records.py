@@ -1,6 +1,7 @@
-"""Writing a run's metrics, rollouts and evaluations."""
+"""Writing a run's metrics, rollouts and evaluations, to its folder and its trackers, and at the end its report."""
 
 import json
+import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,9 +11,13 @@ from typing import Any
 from vlrl.atomic import write_file
 from vlrl.config import Config
 from vlrl.evaluation import sample_records, write_evaluation
+from vlrl.report import write_report
 from vlrl.runs.checkpoint import step_name
+from vlrl.runs.tracking import Trackers
 from vlrl.thumbnails import Thumbnails
 from vlrl.types import ScoredGroup
+
+log = logging.getLogger("vlrl")
 
 
 class Records:
@@ -20,12 +25,19 @@ class Records:
         self.folder = folder
         self._config = config
         self._thumbnails = Thumbnails(folder)
+        self._trackers = Trackers(config, folder, finished_steps)
 
     def __enter__(self) -> "Records":
+        self._trackers.open()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        pass
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            write_report(self.folder)  # first, since a tracker may wait for the network
+        except Exception as error:
+            log.warning("could not write the report (`vlrl report` tries again): %s: %s", type(error).__name__, error)
+        finally:
+            self._trackers.close(failed=failure is not None)
 
     def step(
         self, metrics: Mapping[str, float], groups: Sequence[ScoredGroup], advantages: Mapping[tuple[int, int], float]
@@ -49,6 +61,7 @@ class Records:
             )
             file.flush()
             os.fsync(file.fileno())  # on disk before a checkpoint can claim this step
+        self._trackers.step(metrics, records)
 
     def has_evaluation(self, step: int) -> bool:
         return (self.folder / "eval" / step_name(step)).exists()
@@ -57,9 +70,11 @@ class Records:
         self, step: int, groups: Iterable[ScoredGroup], settings: Mapping[str, Any], skipped_rows: int
     ) -> dict[str, Any]:
         folder = self.folder / "eval" / step_name(step)
-        return write_evaluation(
+        summary = write_evaluation(
             groups, folder, thumbnails=self._thumbnails, settings=settings, skipped_rows=skipped_rows
         )
+        self._trackers.evaluation(step, summary)
+        return summary
 
 
 def _spread_over_domains(groups: Sequence[ScoredGroup]) -> list[int]:
