@@ -14,6 +14,7 @@ _MAX_POINTS = 300
 _SMOOTHED_POINTS = 50
 _HELD_OUT_COLOUR = "#d9480f"
 _COLOURS = ("#1c64c8", "#0c8f6b", "#9c36b5", "#b08900", "#1098ad", "#d6336c", "#868e96")
+_STYLE = {"font.size": 9, "axes.formatter.limits": (-3, 5), "axes.formatter.useoffset": False}
 _HEALTH = {
     "KL": ("Distance from the reference model, per token", ["kl"]),
     "Entropy": ("How varied the sampled tokens are", ["entropy"]),
@@ -65,13 +66,12 @@ def _means(series: Series, count: int) -> tuple[list[float], list[float]]:
 
 def _chart(title: str, note: str, lines: Mapping[str, Series], held_out: _HeldOut) -> Chart:
     # Imported here, since it takes a second and an evaluation has no curves.
-    from matplotlib import rc_context, rcParamsDefault
+    from matplotlib import style
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     legend = dict(zip(lines, cycle(_COLOURS)))
-    style = {key: rcParamsDefault[key] for key in ("text.usetex", "svg.fonttype")}  # whatever the user's matplotlibrc
-    with rc_context(style | {"font.size": 9, "axes.formatter.limits": (-3, 5), "axes.formatter.useoffset": False}):
+    with style.context(_STYLE, after_reset=True):  # whatever the user's matplotlibrc says
         figure = Figure(figsize=(4.2, 2.1))
         axes = figure.add_axes((0.13, 0.12, 0.84, 0.79))
         for name, series in lines.items():
