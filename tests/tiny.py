@@ -17,7 +17,7 @@ SMOL_TEMPLATE = (
 )
 
 
-def write_model(folder, model_type, seed=0, tied=True):
+def write_model(folder, model_type, seed=0, tied=True, **shape):
     """Biases and norms are perturbed, and the head is wider than the tokenizer, so that mistakes show."""
     tokenizer = byte_tokenizer()
     text = {
@@ -32,6 +32,7 @@ def write_model(folder, model_type, seed=0, tied=True):
         "bos_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,
         "tie_word_embeddings": tied,
+        **shape,
     }
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
     vision = {"hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.08}

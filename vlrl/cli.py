@@ -71,6 +71,12 @@ def _serve(arguments: Arguments) -> None:
     serve(config)
 
 
+def _import(arguments: Arguments) -> None:
+    from vlrl.recipes import import_recipe
+
+    print(import_recipe(arguments.framework, arguments.words), end="")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vlrl", description="GRPO for vision-language models, from verifiable rewards.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -103,6 +109,11 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("dir", metavar="DIR", type=Path)
     export.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model")
     command("serve", _serve, "start the vLLM rollout server")
+    translate = command("import", _import, "print another framework's config as a vlrl config", configured=False)
+    translate.add_argument("framework", choices=["roll", "swift", "verl", "chatlearn"])
+    translate.add_argument(
+        "words", metavar="ARGS", nargs=argparse.REMAINDER, help="ROLL's file, or a launcher's arguments"
+    )
     return parser
 
 
@@ -115,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.overrides = [*arguments.overrides, *rest]
     log = logging.getLogger("vlrl")
     log.setLevel(logging.INFO)
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.addHandler(handler := logging.StreamHandler())
     try:
         with logging_redirect_tqdm([log]):
             arguments.run(arguments)
@@ -125,4 +136,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("vlrl: interrupted", file=sys.stderr)
         return 1
+    finally:
+        log.removeHandler(handler)
     return 0

@@ -10,6 +10,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from vlrl.config.rules import conflicts
 from vlrl.config.schema import Config
@@ -161,10 +162,10 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
 
 
-def schema_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+def schema_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key, with list indices and domain names left out."""
     for name, field in section.model_fields.items():
-        yield prefix + name
+        yield prefix + name, field
         if inner := _section_in(field.annotation):
             yield from schema_keys(inner, f"{prefix}{name}.")
 
@@ -191,7 +192,7 @@ def _explain(error: ValidationError) -> str:
         key, section = _locate(problem["loc"])
         if problem["type"] == "extra_forbidden":
             name = key.rpartition(".")[2]
-            elsewhere = [known for known in schema_keys() if known.endswith(f".{name}")]
+            elsewhere = [known for known, _ in schema_keys() if known.endswith(f".{name}")]
             fix = suggest(name, section.model_fields)
             if elsewhere and not fix.startswith("did"):
                 fix = f"did you mean {' or '.join(elsewhere)}?"

@@ -80,8 +80,9 @@ def training_folder(config: Config, settings: Settings, total_steps: int) -> Ite
         if start and start.step > total_steps:
             raise UserError(f"{start.folder} is at step {start.step}, past train.steps ({total_steps})")
         if start:
-            fresh = "" if (start.folder / "optimizer").exists() else ", which has no optimizer state: Adam starts anew"
-            log.info("resuming from %s%s", start.folder, fresh)
+            log.info("resuming from %s", start.folder)
+        if start and not (start.folder / "optimizer").exists():
+            log.warning("that checkpoint has no optimizer state, so Adam starts anew")
         _mark(folder, config, "train", settings)
         _rewind(folder, start.step if start else None)
         yield folder, start

@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 
 # About Megatron's own defaults and calls, which no user can change.
 warnings.filterwarnings("ignore", module=r"megatron\.")
-warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated|Please use DTensor")
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # a page of advice to install Transformer Engine and Apex, which are not needed

@@ -42,7 +42,11 @@ class MegatronBackend(Backend):
         )
         if spec.trains:
             settings = DistributedDataParallelConfig(
-                use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=True
+                use_distributed_optimizer=True,
+                grad_reduce_in_fp32=True,
+                overlap_grad_reduce=True,
+                # Megatron's default, but several even for a small model: saving holds a few copies of one bucket.
+                bucket_size=min(40_000_000, sum(weight.numel() for weight in stage.parameters()) // 16),
             )
             self._runnable = DistributedDataParallel(stage.config, settings, stage)
             stage.config.no_sync_func = self._runnable.no_sync

@@ -18,6 +18,10 @@ def _without_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.T
 
 
 def patch_torch() -> None:
+    # `with torch.device(...)` lists torch's factories on first use. It must list the real ones, or it would pass them
+    # by, and transformers would then load later models with their rotary frequencies unset.
+    with torch.device("meta"):
+        torch.empty(0)
     plain_type = torch.Tensor.type
 
     def cuda_type(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:

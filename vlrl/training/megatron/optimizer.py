@@ -70,7 +70,8 @@ class Optimizer:
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         torch.distributed.barrier()
-        dist_checkpointing.save(self._state(loading=False), str(folder), _SaveInProcess("torch_dist", 1))
+        state = {key: value for key, value in self._state(loading=False).items() if value is not None}
+        dist_checkpointing.save(state, str(folder), _SaveInProcess("torch_dist", 1))
 
     def load(self, folder: Path) -> None:
         self._sharded.load_state_dict(dist_checkpointing.load(self._state(loading=True), str(folder)))
