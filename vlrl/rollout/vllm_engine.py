@@ -64,8 +64,10 @@ class VllmEngine:
                 self._call("add", request.slot, token_ids, request.prompt.images, arguments)
                 yield []
             while owed:
-                finished = self._call("poll")
-                yield [make_group(owed.pop(slot), sampling, *output, self._version) for slot, *output in finished]
+                yield [
+                    make_group(owed.pop(slot), sampling, seen_ids, choices, self._version)
+                    for slot, seen_ids, choices in self._call("poll")
+                ]
         finally:
             if owed:
                 with suppress(RunError):  # the first failure is the one to report

@@ -39,7 +39,8 @@ class Core:
 
     def poll(self) -> list[tuple[int, list[int], list[Any]]]:
         """The slot, expanded prompt and choices of each group that has finished."""
-        deadline, finished = time.monotonic() + _POLL_SECONDS, []
+        deadline = time.monotonic() + _POLL_SECONDS
+        finished: list[tuple[int, list[int], list[Any]]] = []
         while not finished and time.monotonic() < deadline:
             for output in self._engine.step():
                 self._unfinished.remove(output.request_id)

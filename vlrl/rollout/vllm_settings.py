@@ -75,6 +75,7 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
         sequence_bytes = token_bytes * (arguments["max_model_len"] + 256)  # rounded up to whole blocks
         cache_bytes = max(sequence_bytes, min(_CPU_CACHE_BYTES, _CPU_CACHED_SEQUENCES * sequence_bytes))
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
+        arguments["enable_chunked_prefill"] = False  # on a CPU, vLLM crashes when it splits a seeded request's prompt
     for written, value in own.args.items():
         name = written.replace("-", "_")
         if name in _OWN_KEYS:
@@ -96,7 +97,7 @@ def check_installed_vllm(arguments: Mapping[str, Any], device_type: str) -> None
     if current_platform.device_type != device_type:
         raise UserError(
             f"this run's device is {device_type}, and the installed vLLM runs on "
-            f"{current_platform.device_type or 'no device of this machine'}; without a GPU, use rollout.engine: embedded"
+            f"{current_platform.device_type or 'no device here'}; without a GPU, use rollout.engine: embedded"
         )
 
 
@@ -122,7 +123,7 @@ def worker_fault(text: str) -> str | None:
 def sampling_arguments(prompt_format: PromptFormat, request: Request, sampling: Sampling) -> dict[str, Any]:
     return {
         "n": sampling.completions_per_prompt if sampling.temperature else 1,  # vLLM refuses several greedy ones
-        "seed": request.seed,  # vLLM adds each completion's index
+        "seed": request.seed ^ request.seed >> 32,  # a CPU reads only 32 bits; vLLM adds each completion's index
         "max_tokens": sampling.max_completion_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -149,7 +149,7 @@ def _checksum_before_packing(method: Any, layer: Any) -> None:
     _pack(method, layer)
 
 
-_CALLS = {
+_CALLS: dict[str, Callable[[Any, Any], Any]] = {
     "describe": _describe,
     "begin": _begin,
     "receive": lambda worker, parcel: worker.update_weights(parcel),
