@@ -44,7 +44,7 @@ class Core:
         while not finished and time.monotonic() < deadline:
             for output in self._engine.step():
                 self._unfinished.remove(output.request_id)
-                choices = [(list(c.token_ids), c.logprobs.logprobs, c.finish_reason) for c in output.outputs]
+                choices = [(list(c.token_ids), list(c.logprobs.logprobs), c.finish_reason) for c in output.outputs]
                 finished.append((int(output.request_id), output.prompt_token_ids, choices))
         return finished
 
