@@ -67,7 +67,7 @@ def plain_pass(folder, work):
     return logprobs, {name: torch.zeros_like(weight) if weight.grad is None else weight.grad for name, weight in named}
 
 
-# With these, one AdamW step moves each weight by -1000 x its gradient, so any backend shows its gradient in its weights.
+# With these, one AdamW step moves each weight by -1000 x its gradient, so the weights show any backend's gradient.
 GRADIENT_PROBE = ["train.betas=[0,0]", "train.adam_eps=1e7", "train.max_grad_norm=null"]
 
 

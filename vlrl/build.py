@@ -92,13 +92,13 @@ def start_trainer(
             spec = replace(spec, adapter=start.folder / "adapter")
         elif start:
             spec = replace(spec, model=replace(model, folder=start.folder / "model"))
-        policy = placement.team("policy", "policy", _backend, spec)
+        policy = placement.team("policy", "policy", make_backend, spec)
         if start and (start.folder / "optimizer").exists():
             policy.call("load_optimizer", start.folder / "optimizer")
         reference = policy if config.grpo.kl_coef else None
         if reference and (config.reference.path or not config.model.lora):
             reference_spec = BackendSpec(config, reference_model, trains=False, ranks=config.reference_ranks)
-            reference = placement.team("reference", "reference", _backend, reference_spec)
+            reference = placement.team("reference", "reference", make_backend, reference_spec)
             if config.offloads_reference:
                 reference.call("offload_weights")
         route = choose_route(config, model.device_type)
@@ -143,7 +143,7 @@ def _collector(plan: Plan, replicas: Replicas, router: Any, stack: ExitStack) ->
     return stack.enter_context(closing(Collector(plan.config, replicas, score)))
 
 
-def _backend(parts: Parts, spec: BackendSpec) -> Any:
+def make_backend(parts: Parts, spec: BackendSpec) -> Any:
     if (spec.config.train.backend if spec.trains else spec.config.reference_backend) == "megatron":
         from vlrl.training.megatron import MegatronBackend
 

@@ -40,8 +40,9 @@ def advantages(
         result.append(_clipped(centred, config.reward_clip))
     if config.whiten:
         assert lengths is not None
-        for domain in set(domains or [None]):
-            members = [i for i in range(len(result)) if domains is None or domains[i] == domain]
+        domains = domains or [""] * len(result)
+        for domain in set(domains):
+            members = [i for i, own in enumerate(domains) if own == domain]
             tokens = torch.cat([result[i].repeat_interleave(lengths[i]) for i in members])
             if len(tokens) > 1:
                 for i in members:

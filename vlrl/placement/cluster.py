@@ -149,7 +149,8 @@ class RayPlacement:
             {name: len(range(i, own.workers, len(nodes))) for name, own in self._config.domains.items()}
             for i in range(len(nodes))
         ]
-        actors, turns = [], defaultdict(list)
+        actors = []
+        turns: dict[str, list[Any]] = defaultdict(list)
         for device, own in zip(nodes, counts, strict=True):
             domains = {n: d.model_copy(update={"workers": own[n]}) for n, d in self._config.domains.items() if own[n]}
             if domains:

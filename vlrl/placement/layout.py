@@ -50,8 +50,8 @@ def plan_layout(config: Config, trains: bool) -> Layout:
         replicas, tensor = config.engine_replicas, rollout.parallel.tensor
         if trains and rollout.colocate and replicas * tensor > ranks:
             raise UserError(
-                f"rollout.replicas x rollout.parallel.tensor = {replicas} x {tensor} = {replicas * tensor} devices, but "
-                f"a colocated engine has train.ranks = {ranks}; lower them or set rollout.colocate: false"
+                f"rollout.replicas x rollout.parallel.tensor = {replicas} x {tensor} = {replicas * tensor} devices, "
+                f"but colocation has train.ranks = {ranks}; lower them or set rollout.colocate: false"
             )
         if trains and rollout.colocate and (rollout.engine == "embedded" or ranks == 1):
             guests["engine"] = "policy"

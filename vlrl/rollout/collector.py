@@ -104,7 +104,7 @@ class Collector:
 
         def run() -> list[Future[ScoredGroup]]:
             requests = [Request(slot=i, prompt=prompt, seed=seed(i)) for i, prompt in enumerate(prompts, first_slot)]
-            scoring = {}
+            scoring: dict[int, Future[ScoredGroup]] = {}
             with closing(self._engines.generate(requests, sampling)) as stream:
                 for groups in stream:
                     if self.stop.is_set():

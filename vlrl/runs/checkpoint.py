@@ -78,8 +78,8 @@ def check_free_space(config: Config, output: Path, weight_count: int, bytes_per_
     for where, needed in needs.items():
         if (free := shutil.disk_usage(where).free) < needed:
             raise UserError(
-                f"{where} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB ({count} checkpoints x "
-                f"{each / 1e9:.3g} GB, and the final model). Free some space, lower checkpoint.keep, set "
+                f"{where} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB ({count} checkpoints "
+                f"x {each / 1e9:.3g} GB, and the final model). Free some space, lower checkpoint.keep, set "
                 "checkpoint.optimizer: false, or point checkpoint.dir elsewhere"
             )
 

@@ -35,7 +35,7 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     whole = key.endswith((".rewards", ".lora", ".chat_template_args", ".overlong_buffer", ".tags", ".betas"))
     if isinstance(value, dict | list) and not whole:
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flat(inner, f"{key}.{name}" if key else name)
+            yield from _flat(inner, f"{key}.{name}" if key else str(name))
     else:
         yield key, value
 

@@ -90,7 +90,8 @@ class Backend(ABC):
             if pack is FILLER_PACK:
                 return 0 * scores.logprobs.sum()
             value, reported = loss(scores, _responses(pack))
-            for name, amount in {**reported, "packed_tokens": sum(group.token_count for group in pack)}.items():
+            sums["packed_tokens"] += sum(group.token_count for group in pack)
+            for name, amount in reported.items():
                 sums[name] = sums[name] + amount
             return value
 

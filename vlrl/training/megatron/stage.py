@@ -1,4 +1,4 @@
-"""One rank's part of the model: Megatron's GPT layers with prefix attention, and the vision tower on the first stage."""
+"""One rank's part of the model: Megatron's GPT layers with prefix attention, and on the first stage the tower."""
 
 from collections.abc import Sequence
 from typing import Any

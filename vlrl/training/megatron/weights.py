@@ -80,7 +80,7 @@ def load(stage: Any, family: Family, shapes: Mapping[str, torch.Size], stored: S
         own[: len(found)] = found
         shard.view.copy_(own.view_as(shard.view))
         # Megatron sets this flag only when it initialises a weight; the gradient's norm depends on it.
-        (shard.view if shard.view._base is None else shard.view._base).tensor_model_parallel = True  # type: ignore[union-attr]
+        (shard.view if shard.view._base is None else shard.view._base).tensor_model_parallel = True  # type: ignore[attr-defined]
 
 
 @torch.no_grad()

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# One thread a process: the tests' models are tiny, and two test processes run at once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+GPU_CHECK := import sys, torch, vllm; sys.exit(not torch.cuda.is_available())
+
+.PHONY: demo install test test-slow test-vllm test-oldest test-wheel lint
+
+demo: .venv/.installed
+	$(BIN)/vlrl demo
+
+install: .venv/.installed-dev
+
+test: install
+	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
+
+test-slow: install
+	$(PYTEST) -n 2 --dist loadfile -m slow
+
+test-vllm: install
+	if $(BIN)/python -c '$(GPU_CHECK)' 2>/dev/null; then \
+		scripts/offline.sh $(BIN)/python -m pytest -m vllm; \
+	else \
+		scripts/vllm-env.sh && scripts/offline.sh .venv-vllm/bin/python -m pytest -m "vllm and not gpu"; \
+	fi
+
+test-oldest: install
+	scripts/test-oldest.sh
+
+test-wheel: install
+	scripts/test-wheel.sh
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@ .venv/.installed

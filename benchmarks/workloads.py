@@ -1,0 +1,111 @@
+"""The three workloads, and a model of Qwen2.5-VL-3B's shape (scaled down on a CPU) with random weights."""
+
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from vlrl.demo.model import CHAT_TEMPLATE, IMAGE_SETTINGS, SPECIAL_TOKENS, save_model, vision_token_ids
+
+ON_GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", "bfloat16") if ON_GPU else ("cpu", "float32")
+GROUP_SIZE = 8
+_TEMPLATE_TOKENS = 7  # what the chat template adds around one image and its text
+
+
+@dataclass(frozen=True)
+class Workload:
+    image_size: tuple[int, int]
+    text_tokens: int  # of the prompt, besides the image's
+    completion_tokens: int
+
+    def image(self, seed: int) -> Image.Image:
+        coarse = np.random.default_rng(seed).integers(0, 256, (24, 32, 3), np.uint8)
+        return Image.fromarray(coarse).resize(self.image_size)
+
+    def question(self, seed: int) -> str:
+        return " ".join(
+            f"w{i}" for i in np.random.default_rng(seed).integers(1, 1000, self.text_tokens - _TEMPLATE_TOKENS)
+        )
+
+
+WORKLOADS = {
+    "clevr": Workload((476, 308), 112, 128),
+    "detection": Workload((896, 672), 128, 192),
+    "math": Workload((448, 448), 160, 768),
+}
+
+
+def write_model(folder: Path) -> Path:
+    """It has no stop token, so every completion has the full length."""
+    if (folder / "preprocessor_config.json").exists():
+        return folder
+    # On a CPU: an eighth as wide and 4 layers deep, with a vocabulary that keeps the head near its share of the work.
+    narrower, vocabulary, layers, depth = (1, 151_936, 36, 32) if ON_GPU else (8, 2048, 4, 4)
+    words = [f"w{i}" for i in range(vocabulary - len(SPECIAL_TOKENS))] + SPECIAL_TOKENS
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="w0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<|endoftext|>")
+    tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    config = transformers.Qwen2_5_VLConfig(
+        text_config={
+            "vocab_size": vocabulary,
+            "hidden_size": 2048 // narrower,
+            "intermediate_size": 11008 // narrower,
+            "num_hidden_layers": layers,
+            "num_attention_heads": 16 // narrower,
+            "num_key_value_heads": 2 if ON_GPU else 1,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+            "bos_token_id": None,
+            "eos_token_id": None,
+        },
+        vision_config={
+            "depth": depth,
+            "hidden_size": 1280 // narrower,
+            "intermediate_size": 3420 // narrower,
+            "num_heads": 16 // narrower,
+            "out_hidden_size": 2048 // narrower,
+            "fullatt_block_indexes": [7, 15, 23, 31] if ON_GPU else [3],
+        },
+        tie_word_embeddings=True,
+        **vision_token_ids(tokenizer),
+    )
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, DTYPE))
+    save_model(model, tokenizer, folder, IMAGE_SETTINGS)
+    return folder
+
+
+def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    """After one run to warm up."""
+    seconds = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        work()
+        if ON_GPU:
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds[1:])
+
+
+def print_results(results: dict[str, dict[str, float | None]], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(results, indent=1))
+        return
+    hardware = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} {platform.machine()} threads"
+    print(f"{hardware}, {DTYPE}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(" " * 28 + "".join(f"{name:>12}" for name in results))
+    for key in next(iter(results.values())):
+        cells = ("-" if own.get(key) is None else f"{own[key]:.4g}" for own in results.values())
+        print(f"{key:28}" + "".join(f"{cell:>12}" for cell in cells))

@@ -1,0 +1,2 @@
+def letters(sample):
+    return sum(map(ord, sample.response)) % 5

@@ -1,0 +1,160 @@
+"""`vlrl train` and `vlrl eval` on real Ray, rehearsed on CPU processes in a loopback-only network."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+
+import psutil
+import pytest
+
+import vlrl
+from tests.support import BRIEF, OFFLINE, VLRL, read_lines, read_metrics, read_summary, run_cli
+
+MEGATRON = "train.backend=megatron train.ranks=2 rollout.replicas=1"
+LAYOUTS = {
+    "megatron-1-beside-a-torch-reference": "train.backend=megatron reference.backend=torch train.offload=all",
+    "tp-sp-with-a-reference-in-another-layout": f"{MEGATRON} train.parallel.tensor=2 train.parallel.sequence=true "
+    "reference.ranks=1 reference.parallel.tensor=1 reference.offload=all",
+    "pp": f"{MEGATRON} train.parallel.pipeline=2",
+    "cp": f"{MEGATRON} train.parallel.context=2",
+    "torch-beside-a-megatron-reference": "train.ranks=2 reference.backend=megatron reference.parallel.tensor=2",
+}
+# Starts a cluster of two one-CPU nodes, and runs its arguments against it.
+TWO_NODES = """
+import subprocess, sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+try:
+    cluster.add_node(num_cpus=1)
+    command = [*sys.argv[1:], f"placement.ray_address={cluster.address}"]
+    codes = [subprocess.run(command + extra).returncode for extra in (["train.ranks=3"], [])]
+finally:
+    cluster.shutdown()
+sys.exit(codes != [2, 0])
+"""
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """Marks every process of the run, so that none can be left behind unseen."""
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # Ray then looks for no cloud
+    mark = uuid.uuid4().hex
+    yield {**os.environ, "HOME": str(tmp_path), "VLRL_TEST_RUN": mark}
+    deadline = time.monotonic() + 20
+    while (left := marked(mark)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    for process in left:
+        process.kill()
+    assert not left
+
+
+def marked(mark):
+    described = psutil.process_iter(["environ", "status"])
+    return [
+        p for p in described if (p.info["environ"] or {}).get("VLRL_TEST_RUN") == mark and p.info["status"] != "zombie"
+    ]
+
+
+@pytest.fixture(scope="module")
+def one_process(demo_config, tmp_path_factory):
+    return read_metrics(vlrl.train(demo_config, [*BRIEF, f"output_dir={tmp_path_factory.mktemp('one')}"]))
+
+
+def arguments(demo_config, tmp_path, *overrides):
+    return ["train", str(demo_config), *BRIEF, "placement.device=cpu", f"output_dir={tmp_path}/run", *overrides]
+
+
+def assert_same_training(run, expected):
+    found = read_metrics(run)
+    for own, alone, tolerance in zip(found, expected, (1e-3, 1e-2, 1e-2), strict=True):
+        assert [own["grad_norm"], own["kl"]] == pytest.approx(
+            [alone["grad_norm"], alone["kl"]], rel=tolerance, abs=1e-9
+        )
+        assert own["logprob_gap"] < 1e-4
+    assert found[-1]["kl"] > 1e-5
+    assert (run / "model" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_trains_as_one_process_does(demo_config, tmp_path, environment, one_process, layout):
+    overrides = LAYOUTS[layout].split()
+    result = run_cli(*arguments(demo_config, tmp_path, *overrides), offline=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("Model:")
+    assert_same_training(tmp_path / "run", one_process)
+
+
+def test_fsdp_resumes_a_single_process_run_on_two_nodes(demo_config, tmp_path, environment, one_process):
+    # A guard that always trips stops the single process after its first step, with a checkpoint.
+    with pytest.raises(vlrl.RunError, match="Saved"):
+        vlrl.train(demo_config, [*BRIEF, f"output_dir={tmp_path}/run", "guards={patience: 1, max_logprob_gap: 1e-12}"])
+    command = [*VLRL, *arguments(demo_config, tmp_path, "train.ranks=2", "domains.counting.workers=2")]
+    result = subprocess.run(
+        [OFFLINE, sys.executable, "-c", TWO_NODES, *command],
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "needs 3 CPUs, and the Ray cluster has 2" in result.stderr
+    assert_same_training(tmp_path / "run", one_process)
+
+
+def test_lag_overlaps_generation_and_a_dead_worker_ends_the_run(demo_config, tmp_path, environment):
+    overrides = ["train.steps=100000", "rollout.colocate=false", "rollout.max_lag_steps=2", "checkpoint.every_steps=0"]
+    command, metrics = (
+        [OFFLINE, *VLRL, *arguments(demo_config, tmp_path, *overrides)],
+        tmp_path / "run" / "metrics.jsonl",
+    )
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while not metrics.exists() or metrics.read_text().count("\n") < 8:
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.1)
+            family = psutil.Process(process.pid).children(recursive=True)
+            next(child for child in family if "HostActor" in " ".join(child.cmdline())).kill()
+            errors = process.communicate(timeout=90)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 1
+    assert "rank 0 on" in errors
+    assert "died" in errors
+    assert not psutil.wait_procs(family, timeout=20)[1]
+    lines = read_metrics(tmp_path / "run")
+    assert 1 <= max(line["lag_steps"] for line in lines) <= 2
+    assert all((line["logprob_gap"] > 1e-5) == (line["lag_steps"] > 0) for line in lines)
+
+
+def test_two_replicas_evaluate_as_one_does(demo_config, tmp_path, environment):
+    files = [
+        {"path": f"{demo_config.parent}/scenes/{tag}-test.parquet", "limit": n}
+        for tag, n in (("math", 6), ("detection", 7))
+    ]
+    options = [
+        f"data.eval={json.dumps(files)}",
+        "eval.temperature=1",
+        "eval.completions_per_prompt=2",
+        "placement.device=cpu",
+    ]
+    alone = vlrl.evaluate(demo_config, [*options, f"output_dir={tmp_path}/one"])
+    result = run_cli(
+        "eval", demo_config, *options, "rollout.replicas=2", f"output_dir={tmp_path}/two", offline=True, env=environment
+    )
+    assert result.returncode == 0, result.stderr
+    assert read_summary(tmp_path / "two") == alone
+    one, two = (read_lines(tmp_path / name / "eval" / "step-000000" / "samples.jsonl") for name in ("one", "two"))
+    assert one == two
+    assert len(one) == 26
+
+
+def test_an_absent_cluster_is_refused(demo_config, tmp_path, environment):
+    result = run_cli(
+        *arguments(demo_config, tmp_path, "placement.ray_address=127.0.0.1:1"), offline=True, env=environment
+    )
+    assert result.returncode == 2
+    assert "no Ray cluster at 127.0.0.1:1" in result.stderr
