@@ -1,5 +1,7 @@
 """The packed, prefix-sharing pass against plain transformers, one sequence at a time."""
 
+import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -17,10 +19,12 @@ from tests.backends import (
     prompt_format_of,
     worst_gradient_error,
 )
+from tests.support import read_weights
 from tests.tiny import Plain, make_prompt, noise_image
 from vlrl.errors import UserError
 from vlrl.models import head as head_module
 from vlrl.models.attention import AttentionPlan, Segment, attend
+from vlrl.models.files import model_folder, write_weights
 from vlrl.models.head import Head
 from vlrl.models.prompts import PromptFormat
 from vlrl.training.work import plan_packs
@@ -184,8 +188,6 @@ def test_an_unsupported_model_is_refused_by_name(tmp_path):
 
 
 def test_pretrained_smolvlm_matches_transformers():
-    from vlrl.models.files import model_folder
-
     folder = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
     described, plain = prompt_format_of(folder), Plain(folder)
     plain.processor.image_processor.do_image_splitting = False
@@ -196,3 +198,52 @@ def test_pretrained_smolvlm_matches_transformers():
     found = make_backend(folder, trains=False).logprobs([replace(group, prompt=prompt, responses=(response,))])
     with torch.no_grad():
         assert found[response.key][1] == pytest.approx(plain.logprobs(prompt, ids).numpy(), abs=1e-4)
+
+
+def test_a_model_in_the_hubs_own_older_layout_loads_and_exports(tiny_vl, tmp_path):
+    """Published Qwen2.5-VL has a flat config, `rope_scaling`, and its image template in chat_template.json."""
+    folder = shutil.copytree(tiny_vl, tmp_path / "published")
+    config = json.loads((folder / "config.json").read_text())
+    text = {k: v for k, v in config.pop("text_config").items() if k not in ("model_type", "layer_types", "dtype")}
+    rope = text.pop("rope_parameters")
+    older = {
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]},
+    }
+    older |= {"sliding_window": 32768, "use_sliding_window": False, "torch_dtype": config.pop("dtype")}
+    (folder / "config.json").write_text(json.dumps(text | config | older))
+    (folder / "chat_template.json").write_text(
+        json.dumps({"chat_template": (folder / "chat_template.jinja").read_text()})
+    )
+    (folder / "chat_template.jinja").unlink()
+    assert any(name.startswith("visual.") for name in read_weights(folder))
+    assert_parity(folder)
+    backend = make_backend(folder)
+    backend.save_weights(tmp_path / "exported")
+    backend.spec.model.prompt_format.save(tmp_path / "exported", "float32")
+    assert_parity(tmp_path / "exported")
+
+
+def test_weights_written_in_several_shards_load_in_transformers(tiny_text, tmp_path):
+    backend = make_backend(tiny_text)
+    write_weights(backend.weights(), tmp_path, shard_bytes=200_000)
+    backend.spec.model.prompt_format.save(tmp_path, "float32")
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 3
+    assert_parity(tmp_path)
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_an_automatic_pack_fits_the_memory_that_it_was_sized_for(tiny_vl, recompute):
+    backend, kept = make_backend(tiny_vl, f"train.recompute={recompute}"), {}
+    work, weights = make_work(tiny_vl)[2:], {weight.data_ptr() for weight in backend.network.parameters()}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        backend.forward_backward(work, on_policy_loss(backend))
+    used_per_token = sum(size for address, size in kept.items() if address not in weights) / work[0].token_count
+    room = 100 << 20
+    tokens = backend.tokens_that_fit(work, (4 << 30) + room)
+    assert room / 10 < tokens * used_per_token < room

@@ -45,13 +45,14 @@ class Watch:
         self.actors: dict[str, Any] = {}
         self._pings: dict[str, Any] = {}
         self._lock = threading.Lock()
+        self._checked = 0.0
 
     def wait(self, handles: Sequence[Any], count: int | None = None) -> list[int]:
         pending = {handle: index for index, handle in enumerate(handles)}
         done: list[int] = []
         while len(done) < (len(handles) if count is None else count):
             ready, _ = ray.wait(list(pending), timeout=_WATCH_SECONDS)
-            if not ready:
+            if time.monotonic() - self._checked > _WATCH_SECONDS:
                 self.raise_for_deaths()
             for handle in ready:
                 try:
@@ -76,6 +77,7 @@ class Watch:
 
     def raise_for_deaths(self) -> None:
         with self._lock:
+            self._checked = time.monotonic()
             for name, actor in list(self.actors.items()):
                 try:
                     if name in self._pings:

@@ -200,7 +200,7 @@ class Backend(ABC):
             depth = getattr(tower, "depth", None) or tower.num_hidden_layers
             layers = 0 if config.model.freeze_vision else depth
             per_patch = values_per_token(tower.hidden_size, tower.intermediate_size, max(1, layers))
-            values += pixels / tower.patch_size**2 * per_patch
+            values += pixels * (per_patch / tower.patch_size**2 + 12)  # the pixels too: 3 channels, 2 frames, 2 copies
         head_bytes = 4 << 30  # a chunk of logits, and the head's gradient
         usable = 0.85 * (free - head_bytes - (self._pending_gradient_bytes() if torch.is_grad_enabled() else 0))
         per_device = min(_MAX_AUTO_PACK_TOKENS, usable / (values * self.spec.model.dtype.itemsize))
