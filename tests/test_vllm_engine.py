@@ -22,6 +22,7 @@ from tests.test_vllm_support import (
     config_tree,
     few_eval_rows,
     generate,
+    living,
     model_spec,
     noise_in,
     requests_for,
@@ -36,16 +37,6 @@ from vlrl.training.torch_backend import TorchBackend
 
 pytestmark = pytest.mark.vllm
 ON_VLLM = ["rollout.engine=vllm", *SHARED_DEVICE, *FEW_STEPS]
-
-
-def living(processes, seconds=20):
-    """Those that have not ended within the time."""
-    deadline = time.monotonic() + seconds
-    while True:
-        psutil.wait_procs(processes, timeout=0.2)
-        left = [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
-        if not left or time.monotonic() > deadline:
-            return left
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "idefics3"])

@@ -1,7 +1,5 @@
 """`vlrl serve` and `rollout.engine: vllm_server`, against one real server. Its last test kills it."""
 
-import os
-import signal
 import threading
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,6 +20,7 @@ from tests.test_vllm_support import (
     config_tree,
     few_eval_rows,
     generate,
+    living,
     model_spec,
     noise_in,
     requests_for,
@@ -174,9 +173,12 @@ def test_a_run_notices_when_another_takes_the_server(on_server, demo_model, tmp_
 def test_a_server_that_hangs_or_dies_gives_an_error(server, on_server, demo_model, tmp_path):
     with closing(Rig(demo_model, tmp_path / "weights", [*on_server, "rollout.server.timeout_seconds=6"])) as rig:
         requests = requests_for(mixed_prompts(rig.prompt_format))
-        os.killpg(server[1].pid, signal.SIGSTOP)
+        process = psutil.Process(server[1].pid)
+        descendants = process.children(recursive=True)
+        process.suspend()
         with pytest.raises(RunError, match=r"gave no answer in 6 s \(rollout.server.timeout_seconds\)"):
             generate(rig.engine, requests)
-        os.killpg(server[1].pid, signal.SIGKILL)
+        process.kill()
         with pytest.raises(RunError, match=r"the vLLM server at http://127.0.0.1:\d+ has died"):
             generate(rig.engine, requests)
+    assert descendants and not living(descendants, 40)

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager, suppress
 
 import httpx
 import numpy as np
+import psutil
 import torch
 
 from tests.support import VLRL, read_lines, read_weights
@@ -102,7 +103,7 @@ class Rig:
         self.replicas.sync(0)
 
     def _backend(self, parts, spec):
-        self.backend = build._backend(parts, spec)
+        self.backend = build.make_backend(parts, spec)
         return self.backend
 
     def _engine(self, parts, *arguments):
@@ -127,6 +128,16 @@ def noise_in(part, seed):
     """A change for `Rig.update`: large, to the weights whose names hold `part`."""
     generator = torch.Generator().manual_seed(seed)
     return lambda name, weight: weight + 0.05 * torch.randn(weight.shape, generator=generator) * (part in name)
+
+
+def living(processes, seconds=20):
+    """Those that have not ended within the time."""
+    deadline = time.monotonic() + seconds
+    while True:
+        psutil.wait_procs(processes, timeout=0.2)
+        left = [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+        if not left or time.monotonic() > deadline:
+            return left
 
 
 def free_port():

@@ -17,7 +17,7 @@ from vlrl.models.files import model_folder
 from vlrl.models.prompts import PromptFormat
 from vlrl.models.spec import ModelSpec
 from vlrl.rollout.vllm_http import server_token, server_url
-from vlrl.rollout.vllm_settings import check_installed_vllm, engine_arguments, environment
+from vlrl.rollout.vllm_settings import SERVER_PID_VARIABLE, check_installed_vllm, engine_arguments, environment
 
 _TOKEN_VARIABLE = "VLRL_REQUIRED_TOKEN"  # how the token reaches the guard, which vLLM builds
 
@@ -48,6 +48,7 @@ def serve(config: Config) -> None:
     arguments = engine_arguments(served, model) | {"data_parallel_size": served.engine_replicas}
     os.environ |= environment(model.device_type)
     os.environ |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_RUST_FRONTEND": "0"}  # the latter would skip the guard
+    os.environ[SERVER_PID_VARIABLE] = str(os.getpid())
     os.environ.pop("VLLM_API_KEY", None)  # a second key, which the client does not send
     os.dup2(2, 1)  # vLLM logs to standard output
     check_installed_vllm(arguments, model.device_type)

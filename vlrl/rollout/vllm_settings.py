@@ -17,6 +17,7 @@ from vlrl.models.spec import ModelSpec
 from vlrl.types import Completion, Group, Request, Sampling
 
 TRANSFER_BACKEND = "vlrl"
+SERVER_PID_VARIABLE = "VLRL_SERVER_PID"
 _CPU_CACHE_BYTES = 1 << 30
 _CPU_CACHED_SEQUENCES = 256
 _BARRED_BIAS = -1e9  # JSON has no infinity

@@ -1,13 +1,17 @@
 """vlrl's code inside vLLM's workers: it takes buckets of weights, and checks what the model then holds."""
 
 import json
+import os
 import re
+import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
@@ -20,7 +24,7 @@ from vllm.platforms import current_platform
 from vlrl.placement.transfer import matrix_checksum
 from vlrl.placement.transfer_gpu import open_shared
 from vlrl.protocols import Parcel
-from vlrl.rollout.vllm_settings import TRANSFER_BACKEND, architecture
+from vlrl.rollout.vllm_settings import SERVER_PID_VARIABLE, TRANSFER_BACKEND, architecture
 
 
 class Receiver(NCCLWeightTransferEngine):
@@ -149,6 +153,14 @@ def _checksum_before_packing(method: Any, layer: Any) -> None:
     _pack(method, layer)
 
 
+def _exit_with(server: psutil.Process) -> None:
+    """The workers of a server that was killed would keep its GPUs. vLLM's other processes end with them."""
+    with suppress(psutil.NoSuchProcess):
+        while server.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
+    os._exit(1)
+
+
 _CALLS: dict[str, Callable[[Any, Any], Any]] = {
     "describe": _describe,
     "begin": _begin,
@@ -160,3 +172,5 @@ WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, Receiver)
 _pack = UnquantizedLinearMethod.process_weights_after_loading
 if current_platform.is_cpu():  # there, vLLM packs each matrix for its kernels and keeps no readable copy
     UnquantizedLinearMethod.process_weights_after_loading = _checksum_before_packing
+if server_pid := os.environ.get(SERVER_PID_VARIABLE):
+    threading.Thread(target=_exit_with, args=(psutil.Process(int(server_pid)),), daemon=True).start()
