@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Usage, from the repository's root on a shared file system, with vlrl's environment active:
+#   sbatch --nodes 4 pipelines/slurm.sh CONFIG [key=value ...]
+# Starts Ray on the job's nodes and trains on it. Five minutes before the time limit the run saves a checkpoint and
+# ends; submit it again to resume.
+#   RAY_PORT   the head's port (default: 6379)
+#SBATCH --job-name=vlrl
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --signal=B:TERM@300
+set -euo pipefail
+
+if [[ $# -eq 0 || -z ${SLURM_JOB_NODELIST:-} ]]; then
+    echo "usage: sbatch --nodes N pipelines/slurm.sh CONFIG [key=value ...]" >&2
+    exit 2
+fi
+cluster=$PWD/pipelines/ray_cluster.sh  # Slurm runs a copy of this script from elsewhere
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+head_ip=$(getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 { print $1 }')
+address=$head_ip:${RAY_PORT:-6379}
+
+# Slurm ends these steps with the job.
+role="head"
+for node in "${nodes[@]}"; do
+    srun --nodes 1 --ntasks 1 --nodelist "$node" --cpus-per-task "$SLURM_CPUS_ON_NODE" \
+        "$cluster" "$role" "$address" &
+    role="worker"
+done
+exec "$cluster" train "$address" "${#nodes[@]}" "$@"
