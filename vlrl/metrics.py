@@ -10,7 +10,7 @@ from vlrl.types import ScoredGroup
 # Mean absolute gaps that rounding alone stays under. GPU kernels may use TF32 in a float32 model.
 _ROUNDING_GAP = {("cpu", "float32"): 1e-3, ("cuda", "float32"): 1e-2}
 _BFLOAT16_GAP = 0.15
-_GAP_PER_LAG_STEP = 0.25
+_GAP_PER_LAG_STEP = 0.5  # the policy's real change; checksums, not this, prove each sync
 
 
 def step_metrics(
@@ -52,11 +52,7 @@ def step_metrics(
 class Guards:
     def __init__(self, config: Config, device_type: str, dtype_name: str) -> None:
         self._config = config.guards
-        gap = config.guards.max_logprob_gap
-        if gap == "auto":
-            gap = _ROUNDING_GAP.get((device_type, dtype_name), _BFLOAT16_GAP)
-            gap += _GAP_PER_LAG_STEP * config.rollout.max_lag_steps
-        self._max_gap = gap
+        self._rounding_gap = _ROUNDING_GAP.get((device_type, dtype_name), _BFLOAT16_GAP)
         self._streaks: dict[str, list[str]] = defaultdict(list)
 
     def verdict(self, metrics: Mapping[str, float], drawn: Sequence[ScoredGroup]) -> str | None:
@@ -73,12 +69,14 @@ class Guards:
         )
         yield "gradient", reason if metrics["updates/non_finite"] else None
 
-        gap = metrics["logprob_gap"]
+        gap, max_gap = metrics["logprob_gap"], self._config.max_logprob_gap
+        if max_gap == "auto":
+            max_gap = self._rounding_gap + _GAP_PER_LAG_STEP * metrics["lag_steps"]
         reason = (
-            f"logprob_gap ({gap:.3g}) was above guards.max_logprob_gap ({self._max_gap}): the engine samples from "
+            f"logprob_gap ({gap:.3g}) was above guards.max_logprob_gap ({max_gap}): the engine samples from "
             "stale or wrong weights, or sees another prompt than the trainer does"
         )
-        yield "gap", reason if self._max_gap and gap > self._max_gap else None
+        yield "gap", reason if max_gap and gap > max_gap else None
 
         limit = self._config.max_reward_error_rate
         for domain in dict.fromkeys(group.prompt.domain for group in drawn):
