@@ -4,7 +4,8 @@
 #        pipelines/ray_cluster.sh train  HOST:PORT NODES CONFIG [key=value ...]   on any of them
 # `head` and `worker` stay in the foreground; interrupt one to take its machine out of the cluster.
 # Every machine needs the same environment and a shared file system. Ray runs code for whoever reaches its ports,
-# so use a private network.
+# so use a private network. Recent versions also need a token on every machine: `head` creates ~/.ray/auth_token
+# if there is none. Unless the home folder is shared, copy it to the others, or set RAY_AUTH_TOKEN on all.
 #   PYTHON         the interpreter that has vlrl and Ray (default: python)
 #   WAIT_SECONDS   for the head, and for all NODES to join (default: 600)
 set -euo pipefail
@@ -49,6 +50,8 @@ PYTHON
 
 case $role in
 head)
+    # Older versions of Ray have no such command, and need no token.
+    "$python" -m ray.scripts.scripts get-auth-token --generate >/dev/null || true
     exec "${ray_start[@]}" --head --node-ip-address "$host" --port "$port" --include-dashboard false "$@"
     ;;
 worker)

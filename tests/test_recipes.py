@@ -1,7 +1,6 @@
 """Every shipped config runs, with only its model, data, sizes and rank counts overridden."""
 
 import json
-import socket
 import subprocess
 from fnmatch import fnmatchcase
 
@@ -9,7 +8,7 @@ import pytest
 
 from tests import layouts
 from tests.support import OFFLINE, VLRL, read_lines, read_metrics, read_summary, read_weights
-from tests.test_recipes_support import ROOT, environment, orsta_scenes
+from tests.test_recipes_support import ROOT, environment, free_port, orsta_scenes
 from vlrl.config import load_config
 
 MAY_OVERRIDE = """model.path model.dtype data.train data.eval output_dir placement.device rollout.server.url
@@ -95,8 +94,7 @@ def test_smolvlm(run, name, tiny_model, demo_config):
 @pytest.mark.vllm
 @shipped("clevr_3b_server")
 def test_clevr_with_a_server(run, tmp_path, demo_config):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"http://127.0.0.1:{probe.getsockname()[1]}"
+    url = f"http://127.0.0.1:{free_port()}"
     model, data = demo_config.parent / "tiny-model", layouts.clevr(tmp_path / "clevr")[0]
     devices = {"train.ranks": 1, "rollout.replicas": 1, "rollout.server.url": url}
     folder = run({**TWO_STEPS, **devices, "model.path": model, "data.train": data})

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support import BRIEF, OFFLINE, read_metrics, run_cli
-from tests.test_recipes_support import ROOT, environment
+from tests.test_recipes_support import ROOT, environment, free_port
 from vlrl.rewards.format import Format
 
 PIPELINES = ROOT / "pipelines"
@@ -39,6 +39,7 @@ PUBLISHED = {
 TWO_NODES = """
 cluster=$1 address=127.0.0.1:$2
 shift 2
+export WAIT_SECONDS=90
 "$cluster" head "$address" --num-cpus 1 --object-store-memory 100000000 & head=$!
 "$cluster" worker "$address" --num-cpus 1 --object-store-memory 100000000 & worker=$!
 trap 'kill $worker $head; wait' EXIT
@@ -110,7 +111,17 @@ def test_the_local_launcher_fails_clearly(words, status, message, tmp_path):
 
 def test_the_cluster_launcher_trains_on_two_nodes(demo_config, tmp_path):
     overrides = [*BRIEF, "train.steps=1", "train.ranks=2", "placement.device=cpu", f"output_dir={tmp_path / 'run'}"]
-    command = [OFFLINE, "bash", "-c", TWO_NODES, "bash", PIPELINES / "ray_cluster.sh", "16379", demo_config, *overrides]
+    command = [
+        OFFLINE,
+        "bash",
+        "-c",
+        TWO_NODES,
+        "bash",
+        PIPELINES / "ray_cluster.sh",
+        str(free_port()),
+        demo_config,
+        *overrides,
+    ]
     result = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-5000:]
     assert read_metrics(tmp_path / "run")[0]["grad_norm"] > 0
