@@ -152,6 +152,21 @@ def test_two_replicas_evaluate_as_one_does(demo_config, tmp_path, environment):
     assert len(one) == 26
 
 
+def test_a_path_that_a_node_cannot_see_is_refused(demo_config, environment):
+    script = f"""
+from vlrl.config import load_config
+from vlrl.placement.cluster import RayPlacement
+from vlrl.placement.layout import plan_layout
+config = load_config({str(demo_config)!r}, ["train.ranks=2", "placement.device=cpu"])
+RayPlacement(config, plan_layout(config, True), ["/only/on/the/driver"])
+"""
+    result = subprocess.run(
+        [OFFLINE, sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False
+    )
+    assert "cannot see /only/on/the/driver" in result.stderr
+    assert "shared file system" in result.stderr
+
+
 def test_an_absent_cluster_is_refused(demo_config, tmp_path, environment):
     result = run_cli(
         *arguments(demo_config, tmp_path, "placement.ray_address=127.0.0.1:1"), offline=True, env=environment

@@ -1,6 +1,7 @@
 """The command line. Commands import what they need, so that help and config errors answer without torch."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -124,6 +125,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         arguments.overrides = [*arguments.overrides, *rest]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a tag or a path that the locale lacks loses no result
     log = logging.getLogger("vlrl")
     log.setLevel(logging.INFO)
     log.addHandler(handler := logging.StreamHandler())

@@ -77,11 +77,12 @@ class Surroundings:
         sys.path += [entry for entry in self.module_path if entry not in sys.path]
 
 
-def inspect_device(paths: Sequence[str]) -> tuple[str, str, str, list[str]]:
-    """The node's address and id, the GPU that Ray gave this task, and those of `paths` that the node lacks."""
-    gpu = ",".join(map(str, ray.get_gpu_ids()))
-    missing = [path for path in paths if not os.path.exists(path)]
-    return ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id(), gpu, missing
+class ProbeActor:
+    def inspect(self, paths: Sequence[str]) -> tuple[str, str, str, list[str]]:
+        """The node's address and id, the GPU that Ray gave this actor, and those of `paths` that the node lacks."""
+        gpu = ",".join(map(str, ray.get_gpu_ids()))
+        missing = [path for path in paths if not os.path.exists(path)]
+        return ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id(), gpu, missing
 
 
 class HostActor:

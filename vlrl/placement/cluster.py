@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vlrl.config import Config
 from vlrl.errors import RunError, UserError
-from vlrl.placement.actors import Handle, HostActor, Post, RouterActor, Surroundings, inspect_device
+from vlrl.placement.actors import Handle, HostActor, Post, ProbeActor, RouterActor, Surroundings
 from vlrl.placement.layout import Layout, require_gpus
 from vlrl.placement.local import Factory, Host, LocalTeam
 from vlrl.protocols import Team
@@ -223,10 +223,12 @@ class RayPlacement:
             raise RunError(
                 f"{layout.device_count} {kind}s were not free within placement.timeout_seconds ({seconds:g})"
             )
-        probe = ray.remote(num_cpus=0, num_gpus=int(kind == "GPU"))(inspect_device)
-        paths = [str(path) for path in shared_paths]
-        probes = [probe.options(scheduling_strategy=self._on(i)).remote(paths) for i in range(layout.device_count)]
+        probe = ray.remote(num_cpus=0, num_gpus=int(kind == "GPU"))(ProbeActor)
+        actors = [probe.options(scheduling_strategy=self._on(i)).remote() for i in range(layout.device_count)]
+        probes = [actor.inspect.remote([str(path) for path in shared_paths]) for actor in actors]
         self._watch.wait(probes)
+        for actor in actors:
+            ray.kill(actor)
         devices = []
         for bundle, (address, node, gpu, missing) in enumerate(ray.get(probes)):
             if missing:

@@ -42,12 +42,16 @@ def cache_bytes_per_token(network: Network) -> int:
     return values * network.model.lm_head.weight.element_size()
 
 
+def _rounded_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
 class Decoder:
     """Live sequences fill the cache's first rows. Shapes are rounded up to the steps, so that few graphs serve all."""
 
     def __init__(self, network: Network, barred: Tensor, sequences: int, tokens: int, steps: tuple[int, int]) -> None:
         self._network, self._barred, self._steps = network, barred, steps
-        sequences, tokens = self._rounded(sequences, tokens)
+        tokens = _rounded_up(tokens, steps[1])
         text, like = network.family.text, network.model.lm_head.weight
         shape = (text.num_hidden_layers, 2, sequences, text.num_key_value_heads, tokens, network.family.head_size)
         self.cache = like.new_zeros(shape)
@@ -67,7 +71,8 @@ class Decoder:
     def advance(self, inputs: NDArray[Any], uniforms: NDArray[Any], sampling: Sampling) -> tuple[Tensor, Tensor]:
         """`inputs` has three rows: each sequence's last token, its position, and the tokens cached before it."""
         live = len(uniforms)
-        rows, width = self._rounded(live, int(inputs[2].max()) + 1)
+        rows = min(_rounded_up(live, self._steps[0]), len(self._uniforms))
+        width = _rounded_up(int(inputs[2].max()) + 1, self._steps[1])
         self._inputs[:, :rows] = torch.from_numpy(np.pad(inputs, ((0, 0), (0, rows - live))))
         self._uniforms[:live] = torch.from_numpy(uniforms)
         run: Callable[[], tuple[Tensor, Tensor]] = partial(self._forward, rows, width, sampling)
@@ -81,10 +86,6 @@ class Decoder:
     def move(self, sources: NDArray[Any], targets: NDArray[Any], tokens: int) -> None:
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
             self.cache[:, :, target, :, :tokens] = self.cache[:, :, source, :, :tokens]
-
-    def _rounded(self, sequences: int, tokens: int) -> tuple[int, int]:
-        row_step, token_step = self._steps
-        return -(-sequences // row_step) * row_step, -(-tokens // token_step) * token_step
 
     def _forward(self, rows: int, width: int, sampling: Sampling) -> tuple[Tensor, Tensor]:
         tokens, positions, cached = self._inputs[:, :rows]
