@@ -15,13 +15,14 @@ test: install
 	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: install
-	$(PYTEST) -n 2 --dist loadfile -m slow
+	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder -m slow
 
 test-vllm: install
 	if $(BIN)/python -c '$(GPU_CHECK)' 2>/dev/null; then \
 		scripts/offline.sh $(BIN)/python -m pytest -m vllm; \
 	else \
-		scripts/vllm-env.sh && scripts/offline.sh .venv-vllm/bin/python -m pytest -m "vllm and not gpu"; \
+		scripts/vllm-env.sh && \
+		scripts/offline.sh .venv-vllm/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "vllm and not gpu"; \
 	fi
 
 test-oldest: install

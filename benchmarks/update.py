@@ -6,6 +6,7 @@ transformers forward pass.
 
 import argparse
 import gc
+import math
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
@@ -52,7 +53,7 @@ def make_work(workload: Workload, prompt_format: PromptFormat, uneven: bool) -> 
 
 
 def best(label: str, sizes: Iterable[int], run: Callable[[int], object]) -> tuple[float, int]:
-    """The least seconds per group over rising batch sizes, and that size."""
+    """The least seconds per group over rising batch sizes, and that size. NaN if none fits."""
     found = []
     for size in sizes:
         try:
@@ -62,13 +63,13 @@ def best(label: str, sizes: Iterable[int], run: Callable[[int], object]) -> tupl
         print(f"  {label} at {size}: {1000 * found[-1][0]:.0f} ms per group", file=sys.stderr, flush=True)
     gc.collect()
     torch.cuda.empty_cache()
-    return min(found)
+    return min(found, default=(math.nan, 1))
 
 
 def measure_product(spec: BackendSpec, works: dict[str, list[Work]]) -> dict[str, dict[str, Any]]:
     backend, loss = make_backend({}, spec), GrpoLoss(spec.config.grpo, None, [], [])
 
-    def run(work: list[Work], pack_tokens: int) -> None:
+    def run(work: list[Work], pack_tokens: int | str) -> None:
         train = spec.config.train.model_copy(update={"max_tokens_per_pack": pack_tokens})
         backend.spec = replace(spec, config=spec.config.model_copy(update={"train": train}))
         backend.discard_gradient()
@@ -84,6 +85,8 @@ def measure_product(spec: BackendSpec, works: dict[str, list[Work]]) -> dict[str
             torch.cuda.reset_peak_memory_stats()
         run(work, size)
         results[name] = {"ms_per_group": 1000 * shared, "peak_memory_gib": peak_bytes(spec.model.device) / 2**30}
+        automatic = median_seconds(lambda work=work: run(work, "auto")) / GROUPS
+        results[name]["auto_pack_ms_per_group"] = 1000 * automatic  # what a run gets by default
     for name, work in works.items():  # afterwards: on a CPU the peak is the whole process's
         alone = [Work(group.prompt, (response,)) for group in work for response in group.responses]
         sizes = [n * max(own.token_count for own in alone) for n in (1, 2, 4, 8, 16)]
@@ -144,7 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--backend", choices=["torch", "megatron"], default="torch")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in train.backend=megatron")
     parser.add_argument("--uneven", action="store_true", help="completions of 0.25 to 1.75 times the length")
     parser.add_argument("--model", type=Path, help="a folder in which to keep the random model between runs")
     arguments = parser.parse_args()
@@ -155,7 +158,7 @@ def main() -> None:
         works = {
             name: make_work(WORKLOADS[name], model.prompt_format, arguments.uneven) for name in arguments.workloads
         }
-        spec = BackendSpec(load_config(outline, [f"train.backend={arguments.backend}"]), model, trains=True)
+        spec = BackendSpec(load_config(outline, arguments.overrides), model, trains=True)
         results = measure_product(spec, works)
         gc.collect()
         stock = measure_stock(folder, works)

@@ -101,7 +101,7 @@ def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 def print_results(results: dict[str, dict[str, float | None]], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(results, indent=1))
+        print(json.dumps(results, indent=1).replace("NaN", "null"))
         return
     hardware = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} {platform.machine()} threads"
     print(f"{hardware}, {DTYPE}, torch {torch.__version__}, transformers {transformers.__version__}")

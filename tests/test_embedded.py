@@ -80,7 +80,7 @@ def test_sampling_follows_transformers_distribution(temperature, top_k, top_p):
     sampling = Sampling(
         completions_per_prompt=1, max_completion_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p
     )
-    tokens, logprobs = sample(logits.expand(draws, -1), torch.linspace(0, 1, draws), barred, sampling)
+    tokens, logprobs = sample(logits.expand(draws, -1), torch.linspace(0, 1, draws), barred, sampling, LayerRunner())
     torch.testing.assert_close(torch.bincount(tokens, minlength=30) / draws, scores.softmax(1)[0], atol=2e-4, rtol=0)
     assert scores[0, tokens].isfinite().all()
     torch.testing.assert_close(logprobs, logits.log_softmax(1)[0, tokens])

@@ -7,11 +7,13 @@ import torch
 from tests.backends import GRADIENT_PROBE, make_backend, make_work, on_policy_loss, plain_pass, prompt_format_of
 from tests.support import BRIEF, read_metrics, read_summary, run_cli
 from tests.test_embedded import generate, make_engine, tokens_of
-from tests.test_parity import assert_parity, dense_attention, random_segments
+from tests.test_parity import assert_an_automatic_pack_fits, assert_parity, dense_attention, random_segments
 from tests.tiny import make_prompt, mixed_prompts, noise_image, random_groups
 from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.layers import LayerRunner
+from vlrl.rollout.decoding import sample
 from vlrl.training.work import Response, Work
+from vlrl.types import Sampling
 
 DEVICES = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 BF16 = "model.dtype=bfloat16"
@@ -43,7 +45,7 @@ def test_bfloat16_on_the_flash_path_stays_near_transformers(tiny_model, family):
     (logprobs, gradients), found = plain_pass(folder, work), backend.logprobs(work)
     assert np.mean([np.abs(found[key][0] - logprobs[key]).mean() for key in logprobs]) < 0.05
     backend.forward_backward(work, on_policy_loss(backend))
-    own = torch.cat([weight.grad.flatten().cpu() for weight in backend.network.model.parameters()])
+    own = torch.cat([backend._optimizer.gradients()[name].flatten().cpu() for name in gradients])
     assert torch.cosine_similarity(own, torch.cat([g.flatten() for g in gradients.values()]), 0) > 0.99
 
 
@@ -84,6 +86,15 @@ def test_compiled_decoding_gives_the_trainers_logprobs(tiny_vl, device):
 
 
 @pytest.mark.gpu
+def test_compiled_sampling_takes_a_real_vocabulary():
+    logits, uniforms = 4 * torch.randn(64, 151_936, device="cuda").bfloat16(), torch.rand(64, device="cuda")
+    barred = torch.arange(151_936, device="cuda") >= 151_665
+    sampling = Sampling(completions_per_prompt=1, max_completion_tokens=1, temperature=0.99, top_k=100, top_p=0.99)
+    plain, fused = (sample(logits, uniforms, barred, sampling, LayerRunner(compile=on))[0] for on in (False, True))
+    assert (plain == fused).float().mean() > 0.95
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_megatron_trains_as_the_torch_backend_does(demo_config, tmp_path, dtype):
     for backend in ("torch", "megatron"):
@@ -103,3 +114,8 @@ def test_the_quick_start_learns_on_a_gpu(tmp_path):
     assert result.returncode == 0, result.stderr
     before, after = (read_summary(tmp_path / "run", step)["domains"] for step in (0, 300))
     assert all(after[name]["reward"] >= before[name]["reward"] + 0.2 for name in ("counting", "detection"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_automatic_pack_fits_when_compiled(tiny_vl, device):
+    assert_an_automatic_pack_fits(make_backend(tiny_vl, "train.compile=true", device=device), tiny_vl)

@@ -12,7 +12,6 @@ from tests.backends import (
     make_backend,
     make_config,
     make_work,
-    on_policy_loss,
     prompt_format_of,
     weights_of,
 )
@@ -171,19 +170,27 @@ def test_bfloat16_follows_float32_at_a_learning_rate_of_a_millionth(tiny_text, k
     backend = make_backend(
         tiny_text, "model.dtype=bfloat16", f"train.master_weights={kind}", "train.max_grad_norm=null"
     )
-    weight = backend.network.model.model.layers[0].mlp.up_proj.weight
-    exact = torch.nn.Parameter(weight.detach().float())
-    start, optimizer = exact.detach().clone(), torch.optim.AdamW([exact], 1e-6, weight_decay=0)
+    # A matrix of small weights, and a norm whose weights are so large that a step is a 10,000th of their spacing.
+    weights = [backend.network.model.model.layers[0].mlp.up_proj.weight, backend.network.model.model.norm.weight]
+    exact = [torch.nn.Parameter(weight.detach().float()) for weight in weights]
+    start, optimizer = exact[0].detach().clone(), torch.optim.AdamW(exact, 1e-6, weight_decay=0)
     torch.manual_seed(0)
-    for _ in range(300):
-        exact.grad = 1 + 0.5 * torch.randn_like(exact)
-        weight.grad = exact.grad.clone()
+    for _ in range(600):
+        for weight, twin in zip(weights, exact, strict=True):
+            twin.grad = (1 + 0.5 * torch.randn_like(twin)).bfloat16().float()
+            (weight.float() * twin.grad).sum().backward()
         optimizer.step()
         backend.step(1e-6)
-    assert (weight != start).float().mean() > 0.5
-    assert (weight == exact.bfloat16()).float().mean() > 0.98
-    backend.forward_backward(make_work(tiny_text), on_policy_loss(backend))
-    assert weight.grad.dtype == torch.float32
+    assert (weights[0] != start).float().mean() > 0.5
+    assert (weights[0] == exact[0].bfloat16()).float().mean() > 0.98
+    torch.testing.assert_close(backend._optimizer._exact("model.norm.weight"), exact[1].detach(), atol=2e-5, rtol=0)
+
+
+def test_bfloat16_gradients_add_up_in_float32(tiny_text):
+    backend = make_backend(tiny_text, "model.dtype=bfloat16")
+    for amount in [1.0] + [2.0**-10] * 8:
+        (amount * backend.network.model.model.norm.weight.sum()).backward()
+    assert backend.step(0.0) == pytest.approx((1 + 2**-7) * 128**0.5)
 
 
 @pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])

@@ -234,8 +234,12 @@ def test_weights_written_in_several_shards_load_in_transformers(tiny_text, tmp_p
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
 def test_an_automatic_pack_fits_the_memory_that_it_was_sized_for(tiny_vl, recompute):
-    backend, kept = make_backend(tiny_vl, f"train.recompute={recompute}"), {}
-    work, weights = make_work(tiny_vl)[2:], {weight.data_ptr() for weight in backend.network.parameters()}
+    assert_an_automatic_pack_fits(make_backend(tiny_vl, f"train.recompute={recompute}"), tiny_vl)
+
+
+def assert_an_automatic_pack_fits(backend, folder):
+    kept = {}
+    work, weights = make_work(folder)[2:], {weight.data_ptr() for weight in backend.network.parameters()}
 
     def note(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()

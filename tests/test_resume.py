@@ -132,6 +132,21 @@ def test_a_save_that_fills_the_disk_leaves_the_last_checkpoint(train, tmp_path, 
     assert [path.name for path in folder.iterdir() if path.is_dir()] == ["step-000003"]
 
 
+def test_an_engine_that_runs_out_of_memory_costs_no_finished_step(train, tmp_path, monkeypatch):
+    from vlrl.rollout.embedded import EmbeddedEngine
+
+    def failing(engine, *arguments):
+        if engine._version == 2:
+            raise torch.OutOfMemoryError
+        return plain(engine, *arguments)
+
+    plain = EmbeddedEngine.generate
+    monkeypatch.setattr(EmbeddedEngine, "generate", failing)
+    with pytest.raises(torch.OutOfMemoryError):
+        train()
+    assert list(by_step(tmp_path / "run" / "checkpoints")) == [2]
+
+
 def test_too_little_space_is_found_at_the_start(train):
     with pytest.raises(vlrl.UserError, match=r"GB free, and this run needs.*checkpoint\.keep"):
         train("checkpoint.keep=1000000000")

@@ -144,7 +144,7 @@ def _collector(plan: Plan, replicas: Replicas, router: Any, stack: ExitStack) ->
 
 
 def make_backend(parts: Parts, spec: BackendSpec) -> Any:
-    if (spec.config.train.backend if spec.trains else spec.config.reference_backend) == "megatron":
+    if spec.backend == "megatron":
         from vlrl.training.megatron import MegatronBackend
 
         return MegatronBackend(spec)

@@ -62,6 +62,9 @@ def train(run: Run) -> None:
     except (Stopped, RunError) as error:
         reason = "stopped by a signal" if collector.stop.is_set() else str(error)
         raise RunError(reason + (_rescue(run, whole_step) if whole_step else "")) from error.__cause__
+    except Exception as error:  # such as an engine in this process running out of memory
+        error.add_note(_rescue(run, whole_step).strip() if whole_step else "")
+        raise
     finally:
         bar.close()
 
@@ -84,9 +87,9 @@ def _publish(run: Run, step: int) -> float:
 def _rescue(run: Run, step: int) -> str:
     """Keep the steps since the last checkpoint, if the trainer still lives. The caller reports the first failure."""
     run.collector.stop.set()
-    with suppress(RunError):
+    with suppress(Exception):
         run.collector.release()
-    with suppress(RunError):
+    with suppress(Exception):
         if saved := run.saver.checkpoint(step):
             return f"\nSaved {saved}; the same command resumes from it."
     return ""

@@ -4,9 +4,10 @@ A layer is cut in two around its attention. The halves see only a count of token
 layers and lengths, and the attention between them can be the packed one or a cache.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -16,14 +17,20 @@ from torch.utils.checkpoint import checkpoint
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-@cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    from torch.fx.experimental import _config as shapes
+_compile_once = cache(partial(torch.compile, dynamic=True))
+_this_thread = threading.local()
 
-    # Variants add up (gradients on or off, frozen or not, strides), and past the limit torch stops compiling.
-    torch._dynamo.config.recompile_limit = 64
-    shapes.use_duck_shape = False  # or sizes that happen to be equal at first must stay equal
-    return torch.compile(function, dynamic=True)
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    if not hasattr(_this_thread, "configured"):  # torch keeps these settings by thread
+        from torch._dynamo import config
+        from torch.fx.experimental import _config as shapes
+
+        # Variants add up (gradients on or off, frozen or not, strides), and past the limit torch stops compiling.
+        config.recompile_limit = 64
+        shapes.use_duck_shape = False  # or sizes that happen to be equal at first must stay equal
+        _this_thread.configured = True
+    return _compile_once(function)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """One token for each of a batch of sequences, from a fixed-size cache. On a GPU each shape runs as a CUDA graph."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,29 +11,41 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from vlrl.models.layers import LayerRunner
 from vlrl.models.network import Network
 from vlrl.types import Sampling
 
 
-def sample(logits: Tensor, uniforms: Tensor, barred: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Tokens and their raw log-probs. Inverting each row's own uniform keeps a draw independent of its batch."""
+def _distribution(logits: Tensor, barred: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's weight before top-p, the likeliest token, and the raw log-sum."""
     logits = logits.float()
-    allowed = logits.masked_fill(barred, -torch.inf)
-    tokens = allowed.argmax(1)
-    if sampling.temperature:
-        scaled = allowed / sampling.temperature
-        if sampling.top_k and sampling.top_k < scaled.shape[1]:
-            scaled = scaled.masked_fill(scaled < scaled.topk(sampling.top_k).values[:, -1:], -torch.inf)
-        weights = scaled.softmax(1)
+    scaled = logits.masked_fill(barred, -torch.inf) / (sampling.temperature or 1.0)
+    if sampling.top_k and sampling.top_k < scaled.shape[1]:
+        scaled = scaled.masked_fill(scaled < scaled.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    return scaled.softmax(1), scaled.argmax(1), logits.logsumexp(1)
+
+
+def sample(
+    logits: Tensor, uniforms: Tensor, barred: Tensor, sampling: Sampling, runner: LayerRunner
+) -> tuple[Tensor, Tensor]:
+    """Tokens and their raw log-probs. Inverting each row's own uniform keeps a draw independent of its batch."""
+    weights, tokens, log_total = runner.fused(_distribution)(logits, barred, sampling)
+    if sampling.temperature:  # not compiled: older torch fails on a running sum as long as a real vocabulary
         if sampling.top_p < 1:
             ordered = weights.sort(descending=True).values
             inside = ordered.cumsum(1) - ordered < sampling.top_p
             weights = weights * (weights >= ordered.masked_fill(~inside, 1.0).amin(1, keepdim=True))
         bounds = weights.cumsum(1)
-        drawn = (bounds <= uniforms[:, None] * bounds[:, -1:]).sum(1).clamp(max=weights.shape[1] - 1)
+        drawn = torch.searchsorted(bounds, uniforms[:, None] * bounds[:, -1:], right=True).clamp(max=len(barred) - 1)
         # Rounding in the running sum can land on a token of no weight.
-        tokens = torch.where(weights.gather(1, drawn[:, None])[:, 0] > 0, drawn, tokens)
-    return tokens, logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(1)
+        tokens = torch.where(weights.gather(1, drawn)[:, 0] > 0, drawn[:, 0], tokens)
+    return tokens, logits.gather(1, tokens[:, None])[:, 0] - log_total
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for all graphs: a pool reuses memory only within a stream."""
+    return torch.cuda.Stream()
 
 
 def cache_bytes_per_token(network: Network) -> int:
@@ -66,7 +78,7 @@ class Decoder:
     def pick(self, hidden: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         network = self._network
         logits = network.model.lm_head(network.decoder.norm(hidden))
-        return network.runner.fused(sample)(logits, uniforms, self._barred, sampling)
+        return sample(logits, uniforms, self._barred, sampling, network.runner)
 
     def advance(self, inputs: NDArray[Any], uniforms: NDArray[Any], sampling: Sampling) -> tuple[Tensor, Tensor]:
         """`inputs` has three rows: each sequence's last token, its position, and the tokens cached before it."""
@@ -106,7 +118,7 @@ class Decoder:
 
     def _captured(self, run: Callable[[], tuple[Tensor, Tensor]]) -> Callable[[], tuple[Tensor, Tensor]]:
         """A step writes the same cache cells however often it runs, so warming up on live data is harmless."""
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN's would plan anew for each shape
             with torch.cuda.stream(stream):

@@ -25,7 +25,7 @@ from vlrl.types import Completion, Group, Request, Sampling
 Draw = tuple[Request, int]  # a request, and which of its completions
 
 _CPU_CACHE_BYTES = 1 << 30
-_KEPT_CACHE_BYTES = 6 << 30  # a GPU cache up to this size outlives the rollout, and its CUDA graphs with it
+_KEPT_CACHE_BYTES = 4 << 30  # a GPU cache up to this size outlives the rollout, and its CUDA graphs with it
 _MAX_SEQUENCES = 512
 _PREFILL_TOKENS = 8192
 
@@ -60,11 +60,11 @@ class EmbeddedEngine:
                     yield groups
         finally:
             if self._decoder and (not self._decoder.cache.is_cuda or self._decoder.cache.nbytes > _KEPT_CACHE_BYTES):
-                self._decoder = None
+                self._drop_cache()
 
     def sleep(self) -> None:
         if self._owns_weights and self._network.device.type == "cuda":
-            self._decoder = None  # its graphs hold the weights' addresses
+            self._drop_cache()  # its graphs hold the weights' addresses
             self._parking.park(self._network.parameters())
 
     def begin_update(self) -> None:
@@ -86,7 +86,12 @@ class EmbeddedEngine:
         self._parking.restore()
 
     def close(self) -> None:
+        self._drop_cache()
+
+    def _drop_cache(self) -> None:
+        """Handed back whole. Left to torch, one small lasting tensor inside it would keep all of it from the next."""
         self._decoder = None
+        torch.cuda.empty_cache()
 
     def _waves(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[list[Draw]]:
         """Prompts of like length go together, since every row of the cache is as long as the longest."""
@@ -111,7 +116,7 @@ class EmbeddedEngine:
         limit = sampling.max_completion_tokens
         cached = np.array([len(request.prompt.token_ids) for request, _ in wave])
         if not (self._decoder and self._decoder.holds(len(wave), cached.max() + limit)):
-            self._decoder = None  # freed before its successor is allocated
+            self._drop_cache()
             self._decoder = Decoder(self._network, self._barred, len(wave), int(cached.max()) + limit, self.shape_steps)
         decoder = self._decoder
         uniforms = np.stack([np.random.default_rng([r.seed, i]).random(limit, np.float32) for r, i in wave])

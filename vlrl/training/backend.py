@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vlrl.config.schema import Config, Parallel
+from vlrl.config.schema import BackendName, Config, Parallel
 from vlrl.models.files import write_weights
 from vlrl.models.head import TokenScores
 from vlrl.models.layers import LayerRunner
@@ -45,6 +45,10 @@ class BackendSpec:
     trains: bool  # the reference is a backend with no optimizer
     ranks: int = 1
     adapter: Path | None = None  # LoRA weights to resume from
+
+    @property
+    def backend(self) -> BackendName:
+        return self.config.train.backend if self.trains else self.config.reference_backend
 
     @property
     def parallel(self) -> Parallel:
@@ -187,10 +191,11 @@ class Backend(ABC):
     def tokens_that_fit(self, work: Sequence[Work], free: int) -> int:
         """A pack size for `free` bytes, from an estimate of the activations that each token leaves behind."""
         config, text = self.spec.config, self.family.text
+        fused = self.spec.runner.compile and self.spec.backend == "torch"  # compiled layers keep less
         keeps_all = torch.is_grad_enabled() and config.train.recompute != "full"
 
         def values_per_token(width: int, inner_width: int, layers: int) -> int:
-            layer = 12 * width + 4 * inner_width
+            layer = 7 * width + 3 * inner_width if fused else 12 * width + 4 * inner_width
             return layers * layer if keeps_all else 2 * layer + layers * width
 
         values = float(values_per_token(text.hidden_size, text.intermediate_size, text.num_hidden_layers))

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,29 +24,44 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class AdamW:
-    """A bfloat16 weight has either a float32 `master`, or a bfloat16 `residue`: what its rounding dropped."""
+    """A bfloat16 weight has either a float32 `master`, or a `residue`: the 16 bits that its rounding dropped."""
 
     def __init__(self, weights: dict[str, nn.Parameter], config: TrainConfig, compensated: bool, rounded: bool) -> None:
         """`rounded` says that exported weights are bfloat16, so that a checkpoint needs the exact ones too."""
         self._weights, self._config, self._rounded = weights, config, rounded
         self._steps = 0
+        self._sums: dict[str, Tensor] = {}  # of bfloat16 gradients, in float32, which keeps their small terms
         self._state: dict[str, dict[str, Tensor]] = {}
         for name, weight in weights.items():
             own = local(weight)
             state = {key: torch.zeros_like(own, dtype=torch.float32) for key in ("exp_avg", "exp_avg_sq")}
             if own.dtype != torch.float32 and compensated:
                 # The second moment stays float32: its 0.1% decay is below bfloat16's resolution.
-                state |= {"exp_avg": torch.zeros_like(own), "residue": torch.zeros_like(own)}
+                state |= {"exp_avg": torch.zeros_like(own), "residue": torch.zeros_like(own, dtype=torch.int16)}
             elif own.dtype != torch.float32:
                 state["master"] = own.float()
             self._state[name] = state
+            if own.dtype != torch.float32:
+                weight.register_post_accumulate_grad_hook(partial(self._accumulate, name))
 
     def tensors(self) -> list[Tensor]:
         return [tensor for state in self._state.values() for tensor in state.values()]
 
+    def gradients(self) -> dict[str, Tensor]:
+        """This rank's, in float32."""
+        return {name: local(w.grad) for name, w in self._weights.items() if w.grad is not None} | self._sums
+
+    def zero_grad(self) -> None:
+        self._sums.clear()
+        for weight in self._weights.values():
+            weight.grad = None
+
     def step(self, learning_rate: float) -> float:
-        config = self._config
-        norm = self._gradient_norm()
+        config, gradients = self._config, self.gradients()
+        squares = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients.values()]).square().sum()
+        if self._sharded:
+            dist.all_reduce(squares)
+        norm = math.sqrt(squares)
         if not math.isfinite(norm):
             return norm
         scale = min(1.0, config.max_grad_norm / (norm + 1e-6)) if config.max_grad_norm else 1.0
@@ -54,7 +70,7 @@ class AdamW:
             if not exact.numel():
                 continue
             # No gradient counts as zero, as it does on several ranks, where a text-only step still runs the tower.
-            gradient = torch.zeros_like(exact) if weight.grad is None else local(weight.grad).float().mul_(scale)
+            gradient = gradients[name].mul_(scale) if name in gradients else torch.zeros_like(exact)
             average = state["exp_avg"].float()
             adamw(
                 [exact],
@@ -73,7 +89,6 @@ class AdamW:
                 weight_decay=config.weight_decay if weight.ndim > 1 or config.decay_norms_and_biases else 0.0,
             )
             state["exp_avg"].copy_(average)
-            local(weight).copy_(exact)
             self._keep(name, exact)
         self._steps += 1
         return norm
@@ -92,21 +107,25 @@ class AdamW:
     def _sharded(self) -> bool:
         return isinstance(next(iter(self._weights.values())), DTensor)
 
-    def _gradient_norm(self) -> float:
-        gradients = [local(weight.grad) for weight in self._weights.values() if weight.grad is not None]
-        squares = torch.stack([torch.linalg.vector_norm(g, dtype=torch.float32) for g in gradients]).square().sum()
-        if self._sharded:
-            dist.all_reduce(squares)
-        return math.sqrt(squares)
+    def _accumulate(self, name: str, weight: Tensor) -> None:
+        assert weight.grad is not None
+        gradient, weight.grad = local(weight.grad), None
+        self._sums[name] = self._sums[name].add_(gradient) if name in self._sums else gradient.float()
 
     def _exact(self, name: str) -> Tensor:
         state, own = self._state[name], local(self._weights[name])
-        return own.float() + state["residue"] if "residue" in state else state.get("master", own)
+        if "residue" in state:
+            return own.float().view(torch.int32).add_(state["residue"]).view(torch.float32)
+        return state.get("master", own)
 
     def _keep(self, name: str, exact: Tensor) -> None:
-        state = self._state[name]
+        state, own = self._state[name], local(self._weights[name])
         if "residue" in state:
-            state["residue"].copy_(exact - local(self._weights[name]))
+            bits = exact.view(torch.int32)
+            own.view(torch.int16).copy_((bits + 0x8000) >> 16)  # to the nearest, so that the rest fits with its sign
+            state["residue"].copy_(bits)  # the cast keeps the low 16
+        else:
+            own.copy_(exact)
 
     def _portable(self) -> dict[str, Any]:
         """The same keys and shapes for any rank count and either kind of master weights."""

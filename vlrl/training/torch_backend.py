@@ -47,8 +47,6 @@ class TorchBackend(Backend):
         self._load()
         self._head = Head(spec.model.barred_flags(), config.rollout.temperature, spec.runner.fused)
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        for weight in self._trained.values() if spec.ranks == 1 else ():
-            weight.grad_dtype = torch.float32  # sums over packs would lose their small terms in bfloat16
         self._optimizer = AdamW(self._trained, config.train, compensated, rounded=spec.model.dtype != torch.float32)
 
     def data_rank(self) -> int:
@@ -65,8 +63,7 @@ class TorchBackend(Backend):
         return norm
 
     def discard_gradient(self) -> None:
-        for weight in self._trained.values():
-            weight.grad = None
+        self._optimizer.zero_grad()
 
     def end_step(self) -> int:
         if self.network.frozen_features:

@@ -39,8 +39,11 @@ class Optimizer:
         if isinstance(self._adam, torch.optim.AdamW):
             # Megatron's loader asserts that this state exists, and fails on the `step` within it.
             self._sharded._set_main_param_and_optimizer_states = self._set_state
+            for group in self._adam.param_groups:
+                group["fused"] = True  # the default needs room for another copy of the moments
             for weight in self._sharded.get_parameters():
-                self._adam.state[weight] = {"step": torch.tensor(0.0)} | {k: torch.zeros_like(weight) for k in _MOMENTS}
+                moments = {key: torch.zeros_like(weight) for key in _MOMENTS}
+                self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
 
     def tensors(self) -> list[Tensor]:
         # In float32 the master weights are views of the model's own.
