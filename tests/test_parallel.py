@@ -117,7 +117,7 @@ def run_ranks(folder, ranks, cases):
             for process in processes:
                 process.kill()
                 process.wait()
-    return log.read_text()[-6000:]
+    return log.read_text()[-2000:]
 
 
 @pytest.mark.parametrize("name", PARITY)

@@ -36,6 +36,10 @@ class Optimizer:
         )
         (self._sharded,) = get_megatron_optimizer(settings, [ddp]).chained_optimizers
         self._adam = self._sharded.optimizer
+        # Megatron's checkpoint joins the buckets without their padding, yet finds each weight at its padded offset,
+        # which silently shifts the state of all later weights. Only checkpoints read these sizes.
+        for part in (part for buffer in ddp.buffers for part in (buffer, *buffer.buckets)):
+            part.numel_unpadded = part.grad_data.numel()
         if isinstance(self._adam, torch.optim.AdamW):
             # Megatron's loader asserts that this state exists, and fails on the `step` within it.
             self._sharded._set_main_param_and_optimizer_states = self._set_state
@@ -71,7 +75,7 @@ class Optimizer:
         self._sharded.zero_grad()
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         torch.distributed.barrier()
         state = {key: value for key, value in self._state(loading=False).items() if value is not None}
         dist_checkpointing.save(state, str(folder), _SaveInProcess("torch_dist", 1))
