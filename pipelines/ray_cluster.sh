@@ -20,6 +20,7 @@ role=$1 address=$2 host=${2%:*} port=${2##*:}
 shift 2
 python=${PYTHON:-python}
 deadline=$((SECONDS + ${WAIT_SECONDS:-600}))
+export RAY_worker_niceness=${RAY_worker_niceness:-0}  # at Ray's 15, any busy process starves the trainer
 ray_start=("$python" -m ray.scripts.scripts start --block --disable-usage-stats)
 
 wait_for_head() {

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import time
 
 import peft
 import pyarrow.parquet as pq
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 import vlrl
-from tests.support import BRIEF, read_lines, read_metrics, read_summary, read_weights
+from tests.support import BRIEF, VLRL, read_lines, read_metrics, read_summary, read_weights
 from tests.tiny import Plain
 from vlrl.cli import main
 
@@ -107,6 +109,26 @@ def test_score_needs_no_weights_and_names_a_bad_line(demo_config, tmp_path, caps
         (tmp_path / "responses.jsonl").write_text(f"{lines[0]}\n{bad}\n")
         assert main(command) == 2
         assert "responses.jsonl line 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("content", "message"), [(None, "has no tokenizer.json"), ("version 1", "cannot be read")])
+def test_a_model_without_a_whole_tokenizer_is_refused(demo_config, tmp_path, capsys, content, message):
+    tokenizer = shutil.copytree(demo_config.parent / "tiny-model", tmp_path / "base") / "tokenizer.json"
+    tokenizer.write_text(content) if content else tokenizer.unlink()
+    assert main(["check", str(demo_config), f"model.path={tokenizer.parent}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_terminated_evaluation_leaves_a_report_and_no_partial_results(demo_config, tmp_path):
+    options = [f"output_dir={tmp_path}", "eval.temperature=1", "eval.completions_per_prompt=512"]
+    with subprocess.Popen([*VLRL, "eval", str(demo_config), *options]) as process:
+        while not any(tmp_path.glob("eval/*/samples.jsonl")):
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.terminate()
+    assert process.returncode == 1
+    assert (tmp_path / "report.html").exists()
+    assert not any((tmp_path / "eval").iterdir())
 
 
 def test_the_demo_runs_twice_and_leaves_other_files_alone(tmp_path, demo_config, capsys):

@@ -142,3 +142,14 @@ def test_the_manual_lists_exactly_the_schemas_keys_and_defaults():
             stated = yaml.safe_load(default.strip("`"))
             assert stated == (list(field.default) if isinstance(field.default, tuple) else field.default), key
     assert set(Config.model_fields) == {key.partition(".")[0] for key in documented}
+
+
+def test_overrides_reach_into_shorthands_and_keep_references(path, monkeypatch):
+    monkeypatch.setenv("ROWS", "private.parquet")
+    short = ["domains.math.rewards=[math, format]", "data.train=${oc.env:ROWS}", "data.eval={path: '${oc.env:ROWS}'}"]
+    config = load_config(path, [*short, "domains.math.rewards.1.weight=2", "data.train.0.limit=4"])
+    assert [(reward.type, reward.weight) for reward in config.domains["math"].rewards] == [("math", 1), ("format", 2)]
+    assert (config.data.train[0].path, config.data.train[0].limit) == ("private.parquet", 4)
+    path.write_text(dumped := dump_config(config))
+    assert "private" not in dumped
+    assert load_config(path).model_dump() == config.model_dump()

@@ -169,6 +169,31 @@ def test_a_published_folder_keeps_its_splits_apart(tmp_path):
         splits("train", tmp_path / "*.jsonl")
 
 
+@pytest.mark.parametrize("names", [("shard-0", "shard-1", "test"), ("training", "test"), ("Train", "Test")])
+def test_a_folders_test_file_is_never_trained_on(tmp_path, names):
+    paths = [str(write_jsonl(tmp_path / f"{name}.jsonl", questions(1))) for name in names]
+    for role, expected in (("train", paths[:-1]), ("eval", paths[-1:])):
+        assert [file.name for file in find_files(Source(path=str(tmp_path)), role)] == expected
+
+
+def test_a_held_out_row_counts_once_and_one_that_is_trained_on_is_pointed_out(tmp_path, tiny_text, caplog):
+    path = str(write_jsonl(tmp_path / "rows.jsonl", questions(12)))
+    listed = [{"path": path, "limit": 5}, path, str(tmp_path / "row*.jsonl")]
+    with check(tiny_text, [path, path], splits=("train", "eval"), eval=listed) as result:
+        assert sorted(prompt.row for prompt in all_prompts(result, "eval")) == list(range(12))
+        assert len(result.dataset("train")) == 24
+    assert "rows are not held out" in caplog.text
+
+
+def test_images_that_the_model_would_not_see_are_pointed_out(tmp_path, tiny_vl, caplog):
+    unmapped = write_parquet(tmp_path / "a.parquet", questions(2, img={"bytes": encoded(), "path": None}))
+    holed = write_parquet(tmp_path / "b.parquet", [*questions(2, image=encoded()), *questions(1, image=None)])
+    with check(tiny_vl, [unmapped, holed]) as result:
+        assert [line.split()[6] for line in result.table().splitlines()[1:3]] == ["0", "2"]
+    assert "set columns: {images: img}" in caplog.text
+    assert "b.parquet has images, but not in 1 row, such as row 2" in caplog.text
+
+
 def test_limit_is_a_seeded_subset_of_all_the_entry_s_files(tmp_path, tiny_text):
     for name in "ab":
         write_jsonl(tmp_path / f"{name}.jsonl", questions(30))

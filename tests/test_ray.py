@@ -24,9 +24,10 @@ LAYOUTS = {
 }
 # Starts a cluster of two one-CPU nodes, and runs its arguments against it.
 TWO_NODES = """
-import subprocess, sys
+import os, subprocess, sys
 from ray.cluster_utils import Cluster
 
+os.environ["RAY_worker_niceness"] = "0"
 cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
 try:
     cluster.add_node(num_cpus=1)
@@ -117,7 +118,9 @@ def test_lag_overlaps_generation_and_a_dead_worker_ends_the_run(demo_config, tmp
                 assert process.poll() is None, process.stderr.read()
                 time.sleep(0.1)
             family = psutil.Process(process.pid).children(recursive=True)
-            next(child for child in family if "HostActor" in " ".join(child.cmdline())).kill()
+            host = next(child for child in family if "HostActor" in " ".join(child.cmdline()))
+            assert host.nice() == psutil.Process().nice()
+            host.kill()
             errors = process.communicate(timeout=90)[1]
         finally:
             process.kill()

@@ -168,7 +168,8 @@ def test_a_run_is_never_overwritten_and_differences_are_named(train, tmp_path, d
             [f"checkpoint.resume={checkpoint}", f"output_dir={tmp_path}/b", "model.freeze_vision=true"],
             "model.freeze_vision",
         ),
-        ([f"checkpoint.dir={checkpoint.parent}", f"output_dir={tmp_path}/c", "seed=3"], "seed: was 42"),
+        ([f"checkpoint.dir={checkpoint.parent}", f"output_dir={tmp_path}/c", "train.steps=4"], "of another run"),
+        ([f"checkpoint.resume={checkpoint}", "seed=1"], "seed: was 42"),
         ([f"checkpoint.resume={tmp_path}", f"output_dir={tmp_path}/d"], "state.json"),
     ]:
         with pytest.raises(vlrl.UserError, match=message):
@@ -176,6 +177,72 @@ def test_a_run_is_never_overwritten_and_differences_are_named(train, tmp_path, d
     assert ((run / "metrics.jsonl").read_text(), (run / "config.yaml").read_text()) == before
     branch = train(f"checkpoint.resume={checkpoint}", f"output_dir={tmp_path}/branch", "train.learning_rate=1e-5")
     assert [(line["step"], line["learning_rate"]) for line in read_metrics(branch)] == [(3, pytest.approx(3e-6))]
+
+
+def test_a_users_copies_of_checkpoints_are_neither_resumed_nor_removed(train):
+    options = ["checkpoint.every_steps=1", "checkpoint.keep=1"]
+    folder = train(*options, "train.steps=1") / "checkpoints"
+    shutil.copytree(folder / "step-000001", folder / "step-000001.best")
+    (folder / "step-000002.tar").write_text("mine")
+    train(*options)
+    assert sorted(path.name for path in folder.glob("step-*")) == ["step-000001.best", "step-000002.tar", "step-000003"]
+
+
+def test_values_from_the_environment_count_and_secrets_do_not(train, tmp_path, monkeypatch):
+    (tmp_path / "judge.py").write_text("def judge(sample, key): return len(sample.response)")
+    options = [
+        "seed=${oc.env:SEED}",
+        f"domains.math.rewards=[{{type: '{tmp_path}/judge.py:judge', key: '${{oc.env:KEY}}'}}]",
+    ]
+    monkeypatch.setenv("SEED", "1")
+    for steps in (1, 2):
+        monkeypatch.setenv("KEY", f"hunter{steps}")
+        run = train(*options, f"train.steps={steps}")
+    assert not any("hunter" in path.read_text() for path in run.rglob("*.json"))
+    monkeypatch.setenv("SEED", "2")
+    with pytest.raises(vlrl.UserError, match="seed: was 1, is now 2"):
+        train(*options)
+
+
+def test_a_run_follows_its_checkpoints_from_folder_to_folder(train, tmp_path):
+    places = ["null", tmp_path / "a", tmp_path / "b", "null"]
+    history = []
+    for steps, place in enumerate(places, 1):
+        metrics = read_metrics(train(f"train.steps={steps}", f"checkpoint.dir={place}"))
+        assert metrics[:-1] == history, "earlier steps keep their timings, so they were not taken again"
+        history = metrics
+    assert [list(by_step(tmp_path / name)) for name in ("run/checkpoints", "a", "b")] == [[1, 4], [2], [3]]
+
+
+def test_a_branch_restarts_by_the_same_command_once_its_origin_is_gone(train, tmp_path):
+    origin = train("train.steps=1") / "checkpoints" / "step-000001"
+    branch = [f"checkpoint.resume={origin}", f"output_dir={tmp_path}/branch"]
+    train(*branch, "train.steps=2")
+    with pytest.raises(vlrl.UserError, match="would overwrite the run"):
+        train(f"checkpoint.resume={tmp_path}/branch/checkpoints/step-000002")
+    shutil.rmtree(origin)
+    assert [line["step"] for line in read_metrics(train(*branch))] == [2, 3]
+
+
+def test_damaged_state_is_named(train):
+    run = train("train.steps=1")
+    (metrics := run / "metrics.jsonl").write_text((whole := metrics.read_text()) + "oops\n")
+    with pytest.raises(vlrl.UserError, match=r"metrics\.jsonl has a damaged line"):
+        train()
+    metrics.write_text(whole + "\n")
+    for name in ("__0_0.distcp", ".metadata"):
+        os.truncate(run / "checkpoints" / "step-000001" / "optimizer" / name, 100)
+        with pytest.raises(vlrl.UserError, match="optimizer cannot be read"):
+            train()
+
+
+def test_a_finished_run_says_when_its_evaluation_is_of_other_rows(train, demo_config, caplog):
+    for limit in (2, 2, 3):
+        assert "keeps its evaluation" not in caplog.text
+        rows = f"data.eval=[{{path: {demo_config.parent}/scenes/counting-test.parquet, limit: {limit}}}]"
+        run = train("train.steps=1", "eval.every_steps=null", rows)
+    assert "step 1 keeps its evaluation" in caplog.text
+    assert read_summary(run, 1)["rows"] == 2
 
 
 @pytest.mark.parametrize("kind", ["float32", "compensated"])
@@ -204,6 +271,8 @@ def test_a_stored_run_of_format_1_resumes_evaluates_and_exports(tmp_path, monkey
     # The fourth step's KL depends on the third's update, and so on the stored moments.
     assert [third["grad_norm"], fourth["kl"]] == pytest.approx([expected["grad_norm"], expected["next_kl"]], rel=1e-3)
     checkpoint = "run/checkpoints/step-000002"
+    shutil.rmtree(f"{checkpoint}/optimizer")  # its only pickles, which evaluation and export must not need
+    assert {path.suffix for path in Path(checkpoint).rglob("*.*")} == {".json", ".jinja", ".safetensors"}
     assert (
         vlrl.evaluate("run/config.yaml", [f"model.path={checkpoint}", "output_dir=eval"])["domains"]
         == read_summary("run", 2)["domains"]

@@ -77,6 +77,7 @@ def random_scene(rng):
         *["2 or 3", "3 or 2", "2, 3", "1 2 3", "2 and 3", "between 2 and 3", "maybe 2, maybe 3", "- 2\n- 3", "2; 3"],
         *["two or 3", "3 or four", "3 or more", "x = 2 or x = 3", "The answer is 2 or 3", "2 cubes or 3 cubes"],
         *[r"2 or \boxed{3}", r"\boxed{2} \boxed{3}", "It could be 2. It could be 3.", "3 (or 4)", r"3\pi"],
+        *["Possible answer: 2\nPossible answer: 3", "It could be 2.\nOr the answer could be 3", "2 or\n\\boxed{3}"],
     ],
 )
 def test_accuracy_gives_nothing_for_a_hedge(answer):
@@ -95,14 +96,30 @@ def test_accuracy_gives_nothing_for_a_hedge(answer):
         ("I see 2 cubes and 1 ball.\nThat makes $\\boxed{3}$.", 3),
         ("$(1, 2)$", "$(1,2)$"),
         (r"\sqrt{18}", r"3 \sqrt { 2 }"),
+        *[("(1,2)", "(1, 2)"), ("y + 2x", "2x+y"), ("x = 3", 3), ("3.", 3), ("3 cm", 3), ("3cm", 3), ("**3**", 3)],
+        *[("45°", 45), ("45", "45°"), ("50%", "50"), ("3个", 3), ("A: 3", 3), ("$12", 12), ("3", "There are 3.")],
+        ("Answer: 1 + 2 = 3\nFinal answer: 3", 3),
     ],
 )
 def test_accuracy_accepts_working_and_other_spellings(answer, truth):
     assert score("accuracy", f"<answer>{answer}</answer>", truth) == 1
 
 
-def test_accuracy_does_not_read_bare_latex_as_its_first_number():
-    assert score("accuracy", "<answer>3</answer>", r"3 \sqrt { 2 }") == 0
+@pytest.mark.parametrize(
+    ("part", "whole"),
+    [
+        *[("3", r"3 \sqrt { 2 }"), ("3", "3π"), ("2", "2x+y"), ("5", "x > 5"), ("7", "3, 5, 7")],
+        *[("(5, 2)", "(1, 2)"), ("[9, 9, 9, 40]", "[10, 20, 30, 40]")],
+    ],
+)
+def test_accuracy_does_not_read_a_formula_as_one_of_its_numbers(part, whole):
+    assert score("accuracy", f"<answer>{part}</answer>", whole) == 0
+    assert score("accuracy", f"<answer>{whole}</answer>", part) == 0
+
+
+def test_lenient_detection_reads_a_whole_list_that_prose_follows():
+    boxes = [CAT, CAT | {"bbox_2d": [400, 400, 500, 500]}]
+    assert detect(f"Here: {json.dumps(boxes)} Done [1].", boxes, lenient=True).parts["accuracy"] == 1
 
 
 @pytest.mark.parametrize(
@@ -114,10 +131,11 @@ def test_accuracy_does_not_read_bare_latex_as_its_first_number():
         ("math", "\\boxed{\n\\frac{1}{2}\n}", "0.5"),
         ("math", r"\boxed{\{1, 2\}} and then \boxed{3", r"\{2,1\}"),
         ("math", "Hm. " * 5000 + "The answer is 8.", "8"),
+        ("math", r"\boxed{3}", r"\[3\]"),
         ("gsm8k", "#### 1200", 1200.0),
         ("gsm8k", "#### 1200", "4*300=1200\n#### 1,200"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_truths_and_answers_as_they_come(kind, response, truth):
     assert score(kind, response, truth) == 1

@@ -3,6 +3,7 @@
 import argparse
 import io
 import logging
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -130,6 +131,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("vlrl")
     log.setLevel(logging.INFO)
     log.addHandler(handler := logging.StreamHandler())
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # tidy up as after Ctrl-C
     try:
         with logging_redirect_tqdm([log]):
             arguments.run(arguments)
@@ -141,4 +143,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         log.removeHandler(handler)
+        signal.signal(signal.SIGTERM, on_terminate)
     return 0

@@ -53,7 +53,7 @@ def train(config: Config) -> Path:
             data_fingerprint=data.dataset("train").fingerprint,
             total_steps=total_steps,
         )
-        folder, start = stack.enter_context(training_folder(config, settings, total_steps))
+        folder, run_id, start = stack.enter_context(training_folder(config, settings, total_steps))
         check_free_space(config, folder, model.stored_weights().count, model.dtype.itemsize)
         finished_steps = start.step if start else 0
         trainer = stack.enter_context(start_trainer(plan, model, reference, start, folder))
@@ -61,7 +61,7 @@ def train(config: Config) -> Path:
         stack.enter_context(_stop_on_signals(trainer.collector.stop))
 
         def evaluate_step(step: int) -> None:
-            if "eval" in splits_of(config) and not records.has_evaluation(step):
+            if "eval" in splits_of(config):
                 _evaluate(plan, model, trainer.collector, data.dataset("eval"), records, step, step / total_steps)
 
         model_files = partial(plan.prompt_format.save, dtype=model.dtype_name)
@@ -76,7 +76,7 @@ def train(config: Config) -> Path:
                 learner=Learner(config, trainer.policy, trainer.reference, total_steps),
                 guards=Guards(config, model.device_type, model.dtype_name),
                 records=records,
-                saver=Saver(config, trainer.policy, model_files, settings, total_steps),
+                saver=Saver(config, trainer.policy, model_files, run_id, settings, total_steps),
             )
         )
     return folder
@@ -139,7 +139,12 @@ def _evaluate(
         "min_pixels": pixels and pixels.min_pixels,
         "max_pixels": pixels and pixels.max_pixels,
         "max_prompt_tokens": config.data.max_prompt_tokens,
+        "rows_fingerprint": rows.fingerprint,
     }
+    if stored := records.stored_evaluation(step):
+        if any(stored["settings"].get(key) != settings[key] for key in ("rows_fingerprint", *asdict(sampling))):
+            log.warning("step %d keeps its evaluation, made on other rows or sampling; vlrl eval makes a new one", step)
+        return stored
     # Enough to keep the engines busy, and no more images than a step of training holds.
     groups = collector.evaluate(rows.batches(max(64, config.rollout.prompts_per_step)), progress)
     shown = tqdm(groups, desc="eval", total=len(rows), unit="row", leave=False, disable=None)

@@ -1,6 +1,7 @@
 """From a stream of scored groups to samples.jsonl and summary.json."""
 
 import json
+import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from vlrl.rewards.coco import CocoBoxes
 from vlrl.thumbnails import Thumbnails
 from vlrl.types import Box, Outcome, Prompt, ScoredGroup
 
+log = logging.getLogger("vlrl")
 PICTURED_ROWS_PER_DOMAIN = 24
 MAX_PROMPT_CHARS = 4000
 _Z_95 = NormalDist().inv_cdf(0.975)
@@ -170,6 +172,9 @@ def _write_samples(groups: Iterable[ScoredGroup], path: Path, thumbnails: Thumbn
             prompt = group.prompt
             if not group.outcomes:
                 raise ValueError(f"{prompt.file}, row {prompt.row}: the group has no samples")
+            error = next((outcome.error for outcome in group.outcomes if outcome.error), None)
+            if error and not domains[prompt.domain].errors:
+                log.warning("first reward error of %s, at %s row %d: %s", prompt.domain, prompt.file, prompt.row, error)
             domains[prompt.domain].add(group)
             tags[prompt.tag].add(group)
             pictured = domains[prompt.domain].reward.count <= PICTURED_ROWS_PER_DOMAIN

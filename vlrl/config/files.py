@@ -1,8 +1,9 @@
 """YAML and overrides in, a checked Config out, and back again."""
 
 import os
+import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,14 +51,17 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     return config
 
 
-def public_values(config: Config) -> dict[str, Any]:
+def public_values(config: Config, is_secret: Callable[[KeyPath], bool] = lambda _: True) -> dict[str, Any]:
     """Every key, with environment references as they were written, since they may stand for secrets."""
     values = _map_strings(config.model_dump(mode="json"), lambda text: text.replace("${", "\\${"))
     for path, written in config._from_environment.items():
         parent, key = values, path[0]
         for inner in path[1:]:
             parent, key = parent[key], inner
-        parent[key] = written
+            if isinstance(parent, list) and isinstance(key, str):  # one entry, written without its list
+                parent = parent[0]
+        if is_secret(path):
+            parent[key] = written
     return values
 
 
@@ -110,11 +114,26 @@ def _apply(tree: DictConfig, override: str) -> None:
     try:
         _check_size(text, key)
         value = typing.cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))["value"]
+        _spell_out_entry(tree, key)
         OmegaConf.update(tree, key, value, merge=True)
     except yaml.YAMLError:
         raise UserError(f"{key}: the value {text} is not valid YAML; put it in quotes") from None
     except (ValueError, TypeError, IndexError) as error:
         raise UserError(f"{key}: cannot be set to {text}: {str(error).splitlines()[0]}") from None
+
+
+def _spell_out_entry(tree: DictConfig, key: str) -> None:
+    """So that `rewards.0.weight=2` reaches into `rewards: [math]`, and `train.0.limit=9` into `train: a.parquet`."""
+    found = re.fullmatch(r"(data|domains\.[^.]+)\.(train|eval|rewards)\.(\d+)\..+", key)
+    section = OmegaConf.select(tree, found[1]) if found else None
+    if not found or not isinstance(section, DictConfig) or found[2] not in section:
+        return
+    name, index = found[2], int(found[3])
+    if not OmegaConf.is_list(section[name]):
+        section[name] = [typing.cast(dict[str, Any], OmegaConf.to_container(section))[name]]
+    if isinstance(section[name][index], str):
+        written = typing.cast(list[Any], OmegaConf.to_container(section[name]))[index]
+        section[name][index] = {"type" if name == "rewards" else "path": written}
 
 
 def _take_pixel_limits_from_environment(values: dict[str, Any]) -> None:
@@ -126,7 +145,7 @@ def _take_pixel_limits_from_environment(values: dict[str, Any]) -> None:
             data[key] = int(text)
 
 
-def _map_strings(value: Any, change: typing.Callable[[str], str]) -> Any:
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {key: _map_strings(inner, change) for key, inner in value.items()}
     if isinstance(value, list):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass
@@ -78,10 +79,16 @@ def _select(config: Config, splits: Sequence[Split], pool: WorkerPool, cache: Pa
             build.result()
             bar.update()
     selections = []
+    evaluated: dict[tuple[str, str | None], list[NDArray[np.int64]]] = defaultdict(list)
     for split, source, files in entries:
         stores = [open_store(file, path) or build_store(file, source.columns, path) for file, path in files]
         for store, rows in zip(stores, _limit(source, stores, config.seed), strict=True):
-            selections.append(Selection(split, store, source.tag, rows))
+            earlier = evaluated[store.path, source.tag] if split == "eval" else []
+            if earlier:  # in training, listing a file twice doubles its weight; here a row counts once
+                rows = np.setdiff1d(rows, np.concatenate(earlier))
+            if len(rows) or not earlier:
+                selections.append(Selection(split, store, source.tag, rows))
+            earlier.append(rows)
     return selections
 
 
@@ -140,7 +147,7 @@ def _check_file(selection: Selection, config: Config, loader: Loader, bar: tqdm[
                 row = int(selection.rows[index])
                 verdict, tokens, problem = _judge(found, config, loader)
                 tag, domain = (names.setdefault(name, len(names)) for name in (found.tag or "", found.domain))
-                table[index] = row, verdict, tag, domain, tokens, found.digest
+                table[index] = row, verdict, tag, domain, tokens, len(found.resized_sizes), found.digest
                 if problem:
                     problems[row] = problem
                 index += 1

@@ -22,7 +22,12 @@ class Verdict(IntEnum):
 
 # `tag` and `domain` index CheckedFile.names.
 ROW_FIELDS = np.dtype(
-    [("row", "i8"), ("verdict", "i1"), ("tag", "i4"), ("domain", "i4"), ("tokens", "i4"), ("digest", "<u8")]
+    [
+        ("row", "i8"),
+        ("verdict", "i1"),
+        *((name, "i4") for name in ("tag", "domain", "tokens", "images")),
+        ("digest", "<u8"),
+    ]
 )
 
 

@@ -12,6 +12,7 @@ from vlrl.data.checked import CheckedFile, Verdict
 from vlrl.data.dataset import Dataset
 from vlrl.data.inspection import counted
 from vlrl.data.loading import Loader
+from vlrl.data.rows import looks_like_image
 from vlrl.data.sources import Split
 
 PROBLEMS_IN_TABLE = 20
@@ -39,7 +40,7 @@ class DataCheck:
         self._skipped = {verdict for verdict, key in SKIP_KEYS.items() if getattr(config.data, key) == "skip"}
         self._problems = list(dict.fromkeys([*self._row_problems(), *self._run_problems()]))
         for split, file in self._listings():
-            for line in self._skips(file):
+            for line in (*self._skips(file), *self._doubts(split, file)):
                 logger.warning("data.%s: %s", split, line)
 
     def __enter__(self) -> Self:
@@ -83,18 +84,19 @@ class DataCheck:
         return {"files": files, "problems": problems}
 
     def table(self) -> str:
-        cells = [("split", "file", "rows", "usable", "overlong", "bad", "tokens min/median/max", "tags")]
+        cells = [("split", "file", "rows", "usable", "overlong", "bad", "with images", "tokens min/median/max", "tags")]
         for split, file in self._listings():
             tokens = file.having(Verdict.USABLE)["tokens"]
             lengths = f"{tokens.min()}/{int(np.median(tokens))}/{tokens.max()}" if len(tokens) else "-"
             tags = [f"{tag or '(none)'} {count:,}" for tag, count in file.rows_by_tag().items()]
             shown = ", ".join(tags[:TAGS_IN_TABLE] + ["..."] * (len(tags) > TAGS_IN_TABLE))
             usable, overlong, bad = (f"{len(file.having(verdict)):,}" for verdict in Verdict)
-            cells.append((split, file.name, f"{len(file.rows):,}", usable, overlong, bad, lengths, shown))
+            pictured = f"{np.count_nonzero(file.rows['images']):,}"
+            cells.append((split, file.name, f"{len(file.rows):,}", usable, overlong, bad, pictured, lengths, shown))
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = [
             "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>><", widths, strict=True)
+                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>>><", widths, strict=True)
             ).rstrip()
             for row in cells
         ]
@@ -116,6 +118,22 @@ class DataCheck:
                     f"skipped {counted(len(rows), f'{verdict.name.lower()} row')} of {len(file.rows):,} in "
                     f"{file.name}, leaving {len(file.rows) - len(file.problems):,}. Row {row}: {file.problems[row]}"
                 )
+
+    def _doubts(self, split: Split, file: CheckedFile) -> Iterator[str]:
+        """What may be meant, and is more often a mistake."""
+        for trained in self._files.get("train", []) if split == "eval" else []:
+            if trained.store.path == file.store.path and np.isin(file.rows["row"], trained.rows["row"]).any():
+                yield f"{file.name} is in data.train too, so its rows are not held out"
+                break
+        usable = file.having(Verdict.USABLE)
+        if not self._loader.rules.pixels or not len(plain := usable["row"][usable["images"] == 0]):
+            return
+        if len(plain) < len(usable):
+            yield f"{file.name} has images, but not in {counted(len(plain), 'row')}, such as row {plain[0]}"
+        for name, value in file.store.read(int(plain[0])).columns.items():
+            if looks_like_image(value):
+                fix = f"to show it, set columns: {{images: {name}}}"
+                yield f"{file.name}: the column {name} is not shown to the model; {fix}"
 
     def _row_problems(self) -> Iterator[Problem]:
         for _, file in self._listings():

@@ -85,6 +85,16 @@ def parse_row(record: Any, columns: Columns) -> Row[bytes | str]:
     return Row(messages, images, ground_truth, None if tag is None else str(tag).strip() or None, others)
 
 
+def looks_like_image(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(looks_like_image, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, bytes):
+        return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8"))
+    return isinstance(value, str) and (
+        value.startswith("data:image/") or value.lower().endswith((".jpg", ".jpeg", ".png", ".webp"))
+    )
+
+
 def _without(record: dict[str, Any], names: list[str]) -> dict[str, Any]:
     kept = {key: value for key, value in record.items() if key not in names}
     for outer, _, inner in (name.partition(".") for name in names):

@@ -80,19 +80,22 @@ def _in_folder(folder: Path, source: Source, split: Split) -> list[DataFile]:
 def _of_split(files: list[Path], source: Source, split: Split) -> list[Path]:
     """A published folder holds its test files beside its training files; their paths tell them apart."""
     known = [*([source.split] if source.split else []), *DEFAULT_SPLITS["train"], *DEFAULT_SPLITS["eval"]]
-    word = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, known))})(?![a-z])")
+    word = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, known))})(?![a-z])", re.IGNORECASE)
     root = os.path.commonpath([path.parent for path in files])
     labels = {path: match[1] for path in files if (match := word.search(str(path.relative_to(root))))}
+    labels = {path: label if label == source.split else label.lower() for path, label in labels.items()}
     names = set(labels.values())
-    if not source.split and len(names) < 2:
-        return files
-    if not names:
+    if source.split and not names:
         raise UserError(f"data.{split}: no file of {source.path} is named for a split; remove `split`")
-    chosen = _choose_split(names, source, split)
-    taken = [path for path, label in labels.items() if label == chosen]
-    if not source.split:
-        message = "data.%s: of the %d files in %s, taking the %d named for %s; set `split` or use a glob for others"
-        logging.getLogger("vlrl").warning(message, split, len(files), source.path, len(taken), chosen)
+    if source.split or len(names) > 1 or (split == "eval" and names - {"train"}):
+        chosen = _choose_split(names, source, split)
+        taken, which = [path for path, label in labels.items() if label == chosen], f"named for {chosen}"
+    else:  # at most one split is named, and the other files may be the rest of the data
+        others = names - set(DEFAULT_SPLITS[split])
+        taken, which = [path for path in files if labels.get(path) not in others] or files, "named for no split"
+    if not source.split and len(taken) < len(files):
+        message = "data.%s: of the %d files in %s, taking the %d %s; set `split` or use a glob for others"
+        logging.getLogger("vlrl").warning(message, split, len(files), source.path, len(taken), which)
     return taken
 
 

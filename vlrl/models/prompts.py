@@ -24,11 +24,21 @@ _ESCAPE = "\ud800{}\udfff"
 _ESCAPED = re.compile(_ESCAPE.format(r"(\d+)"))
 
 
+def _load_tokenizer(folder: Path) -> Any:
+    # With no vocabulary, transformers builds an empty tokenizer that turns every prompt into nothing.
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise UserError(f"model {folder}: has no tokenizer.json; save the tokenizer beside the model")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise UserError(f"model {folder}: its tokenizer cannot be read; copy or download it again ({error})") from None
+
+
 class PromptFormat:
     def __init__(self, family: Family, min_pixels: int | None = None, max_pixels: int | None = None) -> None:
         self.family = family
         self.pixels = family.pixel_rule(min_pixels, max_pixels) if isinstance(family, VisionFamily) else None
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(family.folder)
+        self.tokenizer = _load_tokenizer(family.folder)
         # A processor's template knows about images; the tokenizer's own may not.
         processor_template = read_json(family.folder / "chat_template.json").get("chat_template")
         self.tokenizer.chat_template = processor_template or self.tokenizer.chat_template

@@ -195,6 +195,7 @@ class RayPlacement:
         address = self._config.placement.ray_address
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # the first failure is reported, not its echoes
+        os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any busy process starves the trainer
         if not self._started_ray:
             return
         if not address:

@@ -48,7 +48,7 @@ class Selection:
         self._bytes = 0
         self._by_domain: Counter[tuple[str, str]] = Counter()
 
-        training = [_File("training", step, path) for step, path in by_step(run_dir / "rollouts").items()]
+        training = [_File("training", step, path) for step, path in by_step(run_dir / "rollouts", ".jsonl").items()]
         held_out = [_File("held-out", n, run_dir / "eval" / step_name(n) / "samples.jsonl") for n in summaries]
         self._recorded_steps = len(training)
         self._held_out_rows = sum(summary["rows"] for summary in summaries.values())

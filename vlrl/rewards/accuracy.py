@@ -17,6 +17,9 @@ _COUNT = r"(?:\d|\b(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|elev
 _ALTERNATIVES = re.compile(rf"\d\W{{0,4}}or\b|{_COUNT}[^.\n]{{0,40}}\bor\b[^.\n]{{0,40}}{_COUNT}", re.IGNORECASE)
 _CONCLUSION = re.compile(r"\b(?:so|thus|hence|therefore|total|answer)\b(?=\D{0,80}\d)", re.IGNORECASE)
 _BOX = re.compile(r"\\boxed")
+_STATED = re.compile(rf"\banswer\b\D{{0,80}}({_EXPRESSION.pattern})", re.IGNORECASE)
+_OR_BETWEEN_LINES = re.compile(r"\.?\s+or\b\s*", re.IGNORECASE)
+_WORD = re.compile(r"(?<![\w^*/+=])[^\W\d_]{2,}|[^\W\d_]: ")
 _DELIMITED = re.compile(r"\$|\\[\[(]|\\boxed")
 
 
@@ -26,12 +29,18 @@ def _answer(text: str) -> str:
 
 
 def _for_math_verify(text: str) -> str:
-    r"""Bare LaTeX gets delimiters: read as free text, `3 \sqrt{2}` would be 3."""
-    return equality.as_latex(text) if "\\" in text and not _DELIMITED.search(text) else equality.ending(text)
+    r"""A bare formula gets delimiters: read as free text, `3 \sqrt{2}`, `3x + y` and `(1, 3)` would all be 3."""
+    is_formula = "\\" in text or (re.search(r"\d", text) and not _WORD.search(text))
+    if is_formula and not _DELIMITED.search(text):
+        return equality.as_latex(text.strip("*`"))  # Markdown's marks
+    return equality.ending(text)
 
 
 def hedges(answer: str) -> bool:
     """Whether an answer offers alternatives or lists numbers. Working that leads up to a conclusion does neither."""
+    if len({stated.rpartition("=")[2].strip() for stated in _STATED.findall(answer)}) > 1:
+        return True
+    answer = _OR_BETWEEN_LINES.sub(" or ", answer)
     line_start = start = 0
     for marker in (_BOX, _CONCLUSION):
         if found := [match.start() for match in marker.finditer(answer)]:
@@ -47,8 +56,9 @@ class Accuracy(BuiltIn):
         truth, answer = _answer(truth_text(sample.ground_truth)), _answer(sample.response)
         if answer == truth:
             return 1.0
-        truth, answer = _for_math_verify(truth), _for_math_verify(answer)
-        return float(equality.equal(truth, answer) and not (hedges(answer) and _is_one_number(truth)))
+        truth = _for_math_verify(truth)
+        is_equal = equality.equal(truth, _for_math_verify(answer))
+        return float(is_equal and not (hedges(equality.ending(answer)) and _is_one_number(truth)))
 
     def check_truth(self, ground_truth: Any, columns: Mapping[str, Any], image_count: int) -> None:
         if not _answer(truth_text(ground_truth)):

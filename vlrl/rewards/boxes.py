@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,6 +16,7 @@ MAX_LIST_CHARS = 200_000
 MAX_TRUE_BOXES = 1000
 GRID: Size = (1000, 1000)
 _FAR = 1e12  # a box that reaches this far overlaps nothing measurably, and its area cannot overflow
+_LIST_END = re.compile(r"\}[\s,]*\]")
 
 Corners = tuple[float, float, float, float]
 Labelled = tuple[str, Corners]  # in any frame, unlike a Box
@@ -69,6 +71,8 @@ def read_prediction(response: str, lenient: bool) -> list[Labelled]:
         if "```" in block:
             block = block.split("```", 2)[1]
         block = block[max(block.find("["), 0) :]
+        if end := _LIST_END.search(block):
+            block = block[: end.end()]
     return _valid(_repair_and_read(block or "") or [])
 
 

@@ -49,7 +49,10 @@ def within_limits(text: str) -> bool:
 
 
 def as_latex(text: str) -> str:
-    return "$" + text.strip().replace("\n", " ") + "$"  # inline math cannot span lines
+    text = text.strip()
+    if (text[:2], text[-2:]) in ((r"\[", r"\]"), (r"\(", r"\)")) and text.count(text[:2]) == 1:
+        text = text[2:-2].strip()
+    return "$" + text.replace("\n", " ") + "$"  # inline math cannot span lines
 
 
 def ending(text: str) -> str:

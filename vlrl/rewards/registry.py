@@ -126,7 +126,7 @@ def load_reward(kind: str, options: Mapping[str, Any]) -> Callable[[Any], Any]:
         inspect.signature(target, follow_wrapped=False).bind(None, **options)
     except TypeError as error:
         call = ", ".join(["sample", *(f"{key}=…" for key in options)])
-        raise TypeError(f"it cannot be called as {name}({call}): {error}") from None
+        raise UserError(f"it cannot be called as {name}({call}): {error}") from None
     return functools.partial(target if inspect.isroutine(target) else target.__call__, **options)
 
 

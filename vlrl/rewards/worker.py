@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from vlrl.errors import UserError
 from vlrl.rewards.detection import BoxScore
 from vlrl.rewards.protocol import READ_BYTES, Ready, Results, Setup, Task, encode, take_messages, timed_out
 from vlrl.rewards.registry import load_reward
@@ -85,7 +86,8 @@ class Worker:
             try:
                 self.rewards.append(load_reward(kind, options))
             except BaseException as error:
-                self._send(f"cannot load the reward {kind}:\n{_describe(error)}")
+                reason = f" {error}" if isinstance(error, UserError) else f"\n{_describe(error)}"
+                self._send(f"cannot load the reward {kind}:{reason}")
                 return
         is_async = [inspect.iscoroutinefunction(reward) for reward in self.rewards]
         threading.Thread(target=self.loop.run_forever, daemon=True).start()

@@ -1,6 +1,7 @@
 """Checkpoints: `model/` as Hugging Face safetensors, `state.json`, and the backend's own `optimizer/`."""
 
 import json
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,10 +22,10 @@ def step_name(step: int) -> str:
     return f"step-{step:06d}"
 
 
-def by_step(folder: Path) -> dict[int, Path]:
-    """A folder's `step-N` entries, in order."""
-    numbered = ((path.stem.removeprefix("step-"), path) for path in folder.glob("step-*"))
-    return dict(sorted((int(number), path) for number, path in numbered if number.isdecimal()))
+def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
+    """A folder's `step-N` entries, in order. A user's copy, such as `step-000100.best`, is not one of them."""
+    named = ((re.fullmatch(rf"step-(\d{{6,}}){re.escape(suffix)}", path.name), path) for path in folder.glob("step-*"))
+    return dict(sorted((int(match[1]), path) for match, path in named if match))
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -43,14 +44,17 @@ class Checkpoint:
     folder: Path
     step: int
     settings: Settings
+    run_id: str
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         state = read_versioned(folder / "state.json")
-        return cls(folder.absolute(), state["step"], state["settings"])
+        return cls(folder.absolute(), state["step"], state["settings"], state["run_id"])
 
 
 def export(checkpoint: Path, target: Path, adapter: bool) -> None:
+    if (checkpoint / "run.json").exists():
+        raise UserError(f"{checkpoint} is a run; give one of its checkpoints/step-N, or take its final model/ as it is")
     source = Checkpoint.open(checkpoint).folder / ("adapter" if adapter else "model")
     if not source.is_dir():
         raise UserError(f"{checkpoint} has no {source.name}/" + ("; it was not trained with LoRA" if adapter else ""))
@@ -86,11 +90,18 @@ def check_free_space(config: Config, output: Path, weight_count: int, bytes_per_
 
 class Saver:
     def __init__(
-        self, config: Config, policy: Team, model_files: Callable[[Path], None], settings: Settings, total_steps: int
+        self,
+        config: Config,
+        policy: Team,
+        model_files: Callable[[Path], None],
+        run_id: str,
+        settings: Settings,
+        total_steps: int,
     ) -> None:
         """`model_files(folder)` writes all of a model folder but the weights."""
         self._config, self._policy, self._model_files = config, policy, model_files
-        self._settings, self._total_steps = settings, total_steps
+        self._state = {"format_version": FORMAT_VERSION, "run_id": run_id, "settings": settings}
+        self._total_steps = total_steps
 
     def checkpoint(self, step: int) -> Path | None:
         """Save the state after `step`, unless it is saved or checkpoints are off. Returns the checkpoint."""
@@ -103,8 +114,7 @@ class Saver:
                     self.model(partial, step)
                     if own.optimizer:
                         self._policy.call("save_optimizer", partial / "optimizer")
-                    state = {"format_version": FORMAT_VERSION, "step": step, "settings": self._settings}
-                    (partial / "state.json").write_text(json.dumps(state, indent=1))
+                    (partial / "state.json").write_text(json.dumps({"step": step} | self._state, indent=1))
             except OSError as error:
                 raise RunError(f"could not save {target}, and earlier checkpoints are intact: {error}") from None
         for old in list(by_step(folder).values())[: -own.keep]:

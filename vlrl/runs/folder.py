@@ -3,9 +3,11 @@
 import itertools
 import json
 import logging
+import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -16,6 +18,7 @@ from vlrl.runs.checkpoint import FORMAT_VERSION, Checkpoint, by_step, checkpoint
 from vlrl.runs.settings import Settings, differences
 
 log = logging.getLogger("vlrl")
+RunFile = dict[str, Any]  # what run.json holds
 _EVALUATION_ENTRIES = ("config.yaml", "eval", "images", "report.html")
 _ENTRIES = (*_EVALUATION_ENTRIES, "metrics.jsonl", "rollouts", "model", "adapter")
 
@@ -40,7 +43,7 @@ def _locked(*folders: Path) -> Iterator[None]:
         yield
 
 
-def _owner(folder: Path) -> dict | None:
+def _owner(folder: Path) -> RunFile | None:
     if (folder / "run.json").exists():
         return read_versioned(folder / "run.json")
     if taken := [name for name in _ENTRIES if (folder / name).exists()]:
@@ -48,8 +51,8 @@ def _owner(folder: Path) -> dict | None:
     return None
 
 
-def _mark(folder: Path, config: Config, kind: str, settings: Settings) -> None:
-    write_file(folder / "run.json", json.dumps({"format_version": FORMAT_VERSION, "kind": kind, "settings": settings}))
+def _mark(folder: Path, config: Config, run: RunFile) -> None:
+    write_file(folder / "run.json", json.dumps(run | {"format_version": FORMAT_VERSION}))
     write_file(folder / "config.yaml", dump_config(config))
 
 
@@ -67,55 +70,83 @@ def evaluation_folder(config: Config) -> Iterator[Path]:
                 if (folder / name).exists():
                     (folder / name).rename(aside / name)
             log.info("moved the earlier evaluation in this folder to %s", aside)
-        _mark(folder, config, "eval", {})
+        _mark(folder, config, {"kind": "eval"})
         yield folder
 
 
 @contextmanager
-def training_folder(config: Config, settings: Settings, total_steps: int) -> Iterator[tuple[Path, Checkpoint | None]]:
-    """Yields the folder, and the checkpoint to continue from."""
-    folder = output_folder(config)
-    with _locked(folder, *([] if config.checkpoint.every_steps == 0 else [checkpoints_folder(config)])):
-        start = _starting_point(config, folder, settings)
+def training_folder(
+    config: Config, settings: Settings, total_steps: int
+) -> Iterator[tuple[Path, str, Checkpoint | None]]:
+    """Yields the folder, the run's id, and the checkpoint to continue from."""
+    folder, own = output_folder(config), config.checkpoint
+    with _locked(folder, *([] if own.every_steps == 0 else [checkpoints_folder(config)])):
+        run = _owner(folder) or {"kind": "train", "id": secrets.token_hex(8), "checkpoint_dirs": [], "origin": None}
+        if run["kind"] != "train":
+            raise UserError(f"output_dir {folder} holds an evaluation; choose another folder")
+        start = latest = _latest_checkpoint(config, run)
+        _require_same_run(config, run, latest, settings)
+        if own.resume not in ("auto", "never"):
+            origin = Path(own.resume).expanduser().absolute()
+            if not latest or run["origin"] != str(origin):  # a branch that has saved goes on from its own checkpoint
+                start, run["origin"] = _named_checkpoint(origin, latest, settings), str(origin)
         if start and start.step > total_steps:
             raise UserError(f"{start.folder} is at step {start.step}, past train.steps ({total_steps})")
         if start:
             log.info("resuming from %s", start.folder)
+        elif (folder / "metrics.jsonl").exists():
+            log.warning("the run in %s has no checkpoint, so it starts over", folder)
         if start and not (start.folder / "optimizer").exists():
             log.warning("that checkpoint has no optimizer state, so Adam starts anew")
-        _mark(folder, config, "train", settings)
+        if own.dir:
+            run["checkpoint_dirs"] = sorted({*run["checkpoint_dirs"], str(checkpoints_folder(config))})
+        _mark(folder, config, run | {"settings": settings})
         _rewind(folder, start.step if start else None)
-        yield folder, start
+        yield folder, run["id"], start
 
 
-def _starting_point(config: Config, folder: Path, settings: Settings) -> Checkpoint | None:
-    resume, owner = config.checkpoint.resume, _owner(folder)
-    if owner and owner["kind"] != "train":
-        raise UserError(f"output_dir {folder} holds an evaluation; choose another folder")
-    saved = list(by_step(checkpoints_folder(config)).values())
-    latest = Checkpoint.open(saved[-1]) if saved else None
-    metrics = folder / "metrics.jsonl"
-    # A run that failed before its first step left nothing worth keeping.
-    earlier = latest.settings if latest else owner["settings"] if owner and metrics.exists() else None
-    if earlier is not None:
-        if resume == "never":
-            raise UserError(f"{folder} holds a run; choose another output_dir, or set checkpoint.resume: auto")
-        if changed := differences(earlier, settings):
-            raise UserError(
-                "\n".join([f"{latest.folder if latest else folder} belongs to a run with other settings:", *changed])
-                + "\nRestore them to resume it, or choose another output_dir"
-            )
-        if not latest and (folder / "model").exists():
-            raise UserError(f"{folder} holds a finished run with no checkpoint; choose another output_dir")
-    if resume in ("auto", "never"):
-        return latest
-    named = Checkpoint.open(Path(resume).expanduser())
+def _latest_checkpoint(config: Config, run: RunFile) -> Checkpoint | None:
+    """From any folder that the run has saved to, since `checkpoint.dir` may change."""
+    inside, current = output_folder(config) / "checkpoints", checkpoints_folder(config)
+    found = []
+    for place in dict.fromkeys([current, inside, *map(Path, run["checkpoint_dirs"])]):
+        if saved := by_step(place):
+            last = Checkpoint.open(saved[max(saved)])
+            if place == inside or last.run_id == run["id"]:
+                found.append(last)
+            elif place == current:
+                raise UserError(
+                    f"checkpoint.dir: {place} holds the checkpoints of another run; choose another. To continue that "
+                    f"run here, also set checkpoint.resume={last.folder}"
+                )
+    return max(found, key=lambda checkpoint: checkpoint.step, default=None)
+
+
+def _require_same_run(config: Config, run: RunFile, latest: Checkpoint | None, settings: Settings) -> None:
+    folder = output_folder(config)
+    if not latest and not (folder / "metrics.jsonl").exists():
+        return  # a run that failed before its first step left nothing worth keeping
+    if config.checkpoint.resume == "never":
+        raise UserError(f"{folder} holds a run; choose another output_dir, or set checkpoint.resume: auto")
+    if changed := differences(latest.settings if latest else run["settings"], settings):
+        raise UserError(
+            "\n".join([f"{latest.folder if latest else folder} belongs to a run with other settings:", *changed])
+            + "\nRestore them to resume it, or choose another output_dir"
+        )
+    if not latest and (folder / "model").exists():
+        raise UserError(f"{folder} holds a finished run with no checkpoint; choose another output_dir")
+
+
+def _named_checkpoint(path: Path, latest: Checkpoint | None, settings: Settings) -> Checkpoint:
+    named = Checkpoint.open(path)
     if changed := differences(named.settings, settings, only_fixed=True):
-        raise UserError("\n".join([f"checkpoint.resume: these settings change the meaning of {resume}:", *changed]))
-    if latest and latest.step > named.step and latest.folder.parent.samefile(named.folder.parent):
-        raise UserError(f"going back to {resume} would overwrite later steps; continue it in another output_dir")
-    # A branch that has saved a checkpoint of its own goes on from that one.
-    return latest or named
+        raise UserError("\n".join([f"checkpoint.resume: these settings change the meaning of {path}:", *changed]))
+    if latest and (latest.run_id, latest.step) != (named.run_id, named.step):
+        raise UserError(
+            f"checkpoint.resume: continuing {path} here would overwrite the run that has reached {latest.folder}; "
+            "continue it in another output_dir, or set checkpoint.resume: auto"
+        )
+    return named
 
 
 def _rewind(folder: Path, step: int | None) -> None:
@@ -124,8 +155,12 @@ def _rewind(folder: Path, step: int | None) -> None:
     metrics = folder / "metrics.jsonl"
     if metrics.exists():
         whole = metrics.read_text().split("\n")[:-1]  # a kill may have cut the last line short
-        write_file(metrics, "".join(f"{line}\n" for line in whole if json.loads(line)["step"] <= last))
-    for number, path in by_step(folder / "rollouts").items():
+        try:
+            kept = [f"{line}\n" for line in whole if line.strip() and json.loads(line)["step"] <= last]
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{metrics} has a damaged line; mend or remove it ({error})") from None
+        write_file(metrics, "".join(kept))
+    for number, path in by_step(folder / "rollouts", ".jsonl").items():
         if number > last:
             path.unlink()
     for number, path in by_step(folder / "eval").items():

@@ -63,8 +63,9 @@ class Records:
             os.fsync(file.fileno())  # on disk before a checkpoint can claim this step
         self._trackers.step(metrics, records)
 
-    def has_evaluation(self, step: int) -> bool:
-        return (self.folder / "eval" / step_name(step)).exists()
+    def stored_evaluation(self, step: int) -> dict[str, Any] | None:
+        path = self.folder / "eval" / step_name(step) / "summary.json"
+        return json.loads(path.read_text()) if path.exists() else None
 
     def evaluation(
         self, step: int, groups: Iterable[ScoredGroup], settings: Mapping[str, Any], skipped_rows: int

@@ -59,7 +59,9 @@ def run_settings(
     config: Config, *, model: Path, reference: Path, dtype: str, data_fingerprint: str, total_steps: int
 ) -> Settings:
     """Files count by their content, so that a run can move to another machine."""
-    settings = {key: value for key, value in _flat(public_values(config)) if not _matches(key, _FREE)}
+    # A reward's options may be secrets, which are not stored and may be renewed. All else counts by its value.
+    values = public_values(config, is_secret=lambda path: path[2:3] == ("rewards",) and path[-1] != "weight")
+    settings = {key: value for key, value in _flat(values) if not _matches(key, _FREE)}
     for key, value in _flat(config.model_dump(mode="json")):
         if key.endswith("system_prompt_file") and value:
             settings[key] = _digest(Path(value).expanduser().read_bytes())

@@ -1,5 +1,6 @@
 """What every backend does the same way. A backend is one rank of the policy or of the reference."""
 
+import pickle
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vlrl.config.schema import BackendName, Config, Parallel
+from vlrl.errors import UserError
 from vlrl.models.files import write_weights
 from vlrl.models.head import TokenScores
 from vlrl.models.layers import LayerRunner
@@ -127,6 +129,18 @@ class Backend(ABC):
         except CheckpointException as error:  # not an Exception, so nothing above would catch it
             raise OSError(str(next(iter(error.failures.values()))[0])) from None
 
+    def load_optimizer(self, folder: Path) -> None:
+        from torch.distributed.checkpoint import CheckpointException
+
+        try:
+            self._load_optimizer(folder)
+        except (CheckpointException, EOFError, pickle.UnpicklingError, FileNotFoundError) as error:
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+            raise UserError(
+                f"{folder} cannot be read ({type(cause).__name__}: {cause}). If it is damaged, move that checkpoint "
+                "away to resume from the one before, or remove this folder to go on without optimizer state"
+            ) from None
+
     def offload_optimizer(self) -> None:
         self._parked_optimizer.park(self._optimizer_tensors())
 
@@ -144,7 +158,7 @@ class Backend(ABC):
     def discard_gradient(self) -> None: ...
 
     @abstractmethod
-    def load_optimizer(self, folder: Path) -> None: ...
+    def _load_optimizer(self, folder: Path) -> None: ...
 
     @abstractmethod
     def _run(self, packs: Sequence[Sequence[Work]], consume: Consumer) -> None:

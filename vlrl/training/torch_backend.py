@@ -77,7 +77,7 @@ class TorchBackend(Backend):
         if self.rank == 0:
             self._lora.save(weights, folder)
 
-    def load_optimizer(self, folder: Path) -> None:
+    def _load_optimizer(self, folder: Path) -> None:
         self._optimizer.load(folder)
 
     def _save_optimizer(self, folder: Path) -> None:

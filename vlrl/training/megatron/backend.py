@@ -65,7 +65,7 @@ class MegatronBackend(Backend):
         self._runnable.zero_grad_buffer()
         self._optimizer.zero_grad()
 
-    def load_optimizer(self, folder: Path) -> None:
+    def _load_optimizer(self, folder: Path) -> None:
         self._optimizer.load(folder)
 
     def close(self) -> None:
