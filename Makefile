@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One thread a process: the tests' models are tiny, and two test processes run at once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+# The tests start hundreds of processes, and each would compile vlrl anew.
+unexport PYTHONDONTWRITEBYTECODE
 GPU_CHECK := import sys, torch, vllm; sys.exit(not torch.cuda.is_available())
 
 .PHONY: demo install test test-slow test-vllm test-oldest test-wheel lint

@@ -8,7 +8,10 @@ from pathlib import Path
 VLRL = [sys.executable, "-m", "vlrl"]
 OFFLINE = str(Path(__file__).parents[1] / "scripts" / "offline.sh")  # a loopback-only network, for Ray and vLLM
 # Overrides that make the quick start's config a run of a few seconds.
-BRIEF = ["train.steps=3", "rollout.prompts_per_step=8", "eval.every_steps=0", "tracking.tensorboard=false"]
+THREE_STEPS = ["train.steps=3", "rollout.prompts_per_step=8", "eval.every_steps=0", "tracking.tensorboard=false"]
+# math-verify takes two seconds to load in each worker. Where rewards are not the subject, detection gives the gradient.
+QUICK_REWARDS = ["domains.counting.rewards=[format]", "domains.math.rewards=[format]"]
+BRIEF = THREE_STEPS + QUICK_REWARDS
 
 
 def run_cli(*arguments, offline=False, **options):

@@ -167,6 +167,8 @@ def test_lora_trains_resumes_and_exports_an_adapter_or_a_merged_model(demo_confi
         == 0
     )
     assert main(["export", checkpoint, f"{tmp_path}/merged"]) == 2
+    assert main(["export", str(run), f"{tmp_path}/final", "--adapter"]) == 0
+    torch.testing.assert_close(read_weights(tmp_path / "final"), read_weights(tmp_path / "adapter"), atol=0, rtol=0)
     base = demo_config.parent / "tiny-model"
     expected = peft.PeftModel.from_pretrained(Plain(base).model, tmp_path / "adapter").merge_and_unload().state_dict()
     torch.testing.assert_close(Plain(tmp_path / "merged").model.state_dict(), expected)
@@ -175,6 +177,21 @@ def test_lora_trains_resumes_and_exports_an_adapter_or_a_merged_model(demo_confi
     assert not any("norm" in name or "embed" in name or "lm_head" in name for name in moved)
 
 
-def test_a_lora_target_that_does_not_exist_is_refused(demo_config, tmp_path):
-    with pytest.raises(vlrl.UserError, match="did you mean q_proj"):
-        vlrl.train(demo_config, [*BRIEF, "model.lora.targets=[qproj]", f"output_dir={tmp_path}"])
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model.lora.targets=[qproj]", "did you mean q_proj"),
+        ("rollout.engine=vllm_server rollout.server.url=nowhere", "rollout.server.url"),
+        ("rollout.engine=vllm_server rollout.parallel.tensor=3", "does not divide the model's 2 attention heads"),
+    ],
+)
+def test_the_check_finds_what_would_fail_after_loading(demo_config, capsys, overrides, message):
+    assert main(["check", str(demo_config), *overrides.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_folder_of_weights_in_the_output_dir_is_left_alone(demo_config, tmp_path):
+    model = shutil.copytree(demo_config.parent / "tiny-model", tmp_path / "weights")
+    options = ["train.steps=1", "rollout.weight_transfer=files", f"model.path={model}", f"output_dir={tmp_path}"]
+    vlrl.train(demo_config, [*BRIEF, *options])
+    assert (model / "model.safetensors").exists()

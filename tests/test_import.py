@@ -1,5 +1,6 @@
 """`vlrl import`, on the launch scripts and files in tests/recipes."""
 
+import json
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ import yaml
 
 from tests import layouts
 from tests.support import VLRL, run_cli
+from tests.test_data_support import all_prompts, check, write_jsonl
 from vlrl import UserError
 from vlrl.config import load_config
 from vlrl.recipes import import_recipe
@@ -252,6 +254,22 @@ def test_verl_rewards_follow_the_data_when_it_is_there(tmp_path, caplog):
     assert found == {"gsm8k": (None, "gsm8k"), "math": (0, "math")}
     assert "PLACEHOLDER" not in text
     assert not caplog.text
+
+
+def test_verl_stops_at_whichever_limit_comes_first(tmp_path):
+    batch = f"data.train_files={layouts.gsm8k(tmp_path)[0]} data.train_batch_size=2 {ACTOR}ppo_mini_batch_size=2"
+    for steps, expected in ((5, (5, None)), (7, (None, 3))):  # three epochs of four rows are six steps
+        train = imported("verl", f"{batch} trainer.total_epochs=3 trainer.total_training_steps={steps}")[0].train
+        assert (train.steps, train.epochs) == expected
+
+
+def test_the_rows_of_rolls_text_pipeline_keep_their_messages_and_tags(tmp_path, tiny_text):
+    messages = [{"role": "system", "content": "Think."}, {"role": "user", "content": "1+1?"}]
+    row = {"prompt": "1+1?", "messages": json.dumps(messages), "ground_truth": "2", "tag": "mm_math"}
+    write_jsonl(tmp_path / "data" / "sums.jsonl", [row])
+    config = imported("roll", "actor_train.data_args={dataset_dir:data,file_name:[data/sums.jsonl]}")[0]
+    with check(tiny_text, [source.model_dump() for source in config.data.train]) as result:
+        assert [(prompt.tag, list(prompt.messages)) for prompt in all_prompts(result)] == [("mm_math", messages)]
 
 
 def test_a_template_that_is_there_is_read():

@@ -18,7 +18,8 @@ from tests.backends import (
 from tests.tiny import Plain, mixed_prompts, random_groups
 from vlrl.placement.local import LocalPlacement
 from vlrl.training.learner import Learner, learning_rate
-from vlrl.types import Outcome, ScoredGroup
+from vlrl.training.work import Work, share
+from vlrl.types import Outcome, Prompt, ScoredGroup
 
 REWARDS = [(1.0, 0.0, 0.5, 0.0), (0.0, 0.0, 1.0, 1.0), (0.2, 0.9, 0.1, 0.4), (1.0, 1.0, 1.0, 1.0)]
 BASE = ["rollout.prompts_per_step=4", "train.learning_rate=1e-3", "train.adam_eps=1e-4"]
@@ -211,3 +212,18 @@ def test_schedules_match_transformers(tiny_text, schedule):
     # transformers spends its first update at rate 0; here warm-up starts one update further on.
     expected = [rule(update + 1 if update < 4 else update) for update in range(20)]
     assert [learning_rate(config, update, 10) for update in range(20)] == pytest.approx(expected)
+
+
+def test_ranks_get_whole_groups_of_even_cost_with_images_counted():
+    def group(tokens, side=0):
+        images = (np.zeros((side, side, 3), np.uint8),) if side else ()
+        return Work(Prompt(file="", row=0, tag="", domain="", token_ids=np.zeros(tokens), images=images), ())
+
+    # The image's 400 cells make the first group as dear as the other five together.
+    work = [group(100, side=560), *(group(100) for _ in range(5))]
+    assert [len(own) for own in share(work, 2)] == [1, 5]
+    work = [group(tokens) for tokens in np.random.default_rng(0).integers(50, 1000, 64)]
+    shares = share(work, 4)
+    assert sorted(id(own) for part in shares for own in part) == sorted(map(id, work))
+    loads = [sum(own.token_count for own in part) for part in shares]
+    assert max(loads) < 1.02 * min(loads)

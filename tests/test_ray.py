@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 import vlrl
-from tests.support import BRIEF, OFFLINE, VLRL, read_lines, read_metrics, read_summary, run_cli
+from tests.support import OFFLINE, QUICK_REWARDS, THREE_STEPS, VLRL, read_lines, read_metrics, read_summary, run_cli
+from tests.test_recipes_support import ROOT, free_port
 
 MEGATRON = "train.backend=megatron train.ranks=2 rollout.replicas=1"
 LAYOUTS = {
@@ -22,20 +23,16 @@ LAYOUTS = {
     "cp": f"{MEGATRON} train.parallel.context=2",
     "torch-beside-a-megatron-reference": "train.ranks=2 reference.backend=megatron reference.parallel.tensor=2",
 }
-# Starts a cluster of two one-CPU nodes, and runs its arguments against it.
+# Starts a head and a worker with a CPU each through the shipped launcher, and trains on them: too many ranks, then two.
 TWO_NODES = """
-import os, subprocess, sys
-from ray.cluster_utils import Cluster
-
-os.environ["RAY_worker_niceness"] = "0"
-cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
-try:
-    cluster.add_node(num_cpus=1)
-    command = [*sys.argv[1:], f"placement.ray_address={cluster.address}"]
-    codes = [subprocess.run(command + extra).returncode for extra in (["train.ranks=3"], [])]
-finally:
-    cluster.shutdown()
-sys.exit(codes != [2, 0])
+cluster=$1 address=127.0.0.1:$2 python=$3
+shift 3
+export WAIT_SECONDS=90 PYTHON=$python
+"$cluster" head "$address" --num-cpus 1 --object-store-memory 100000000 & head=$!
+"$cluster" worker "$address" --num-cpus 1 --object-store-memory 100000000 & worker=$!
+trap 'kill $worker $head; wait' EXIT
+"$cluster" train "$address" 2 "$@" train.ranks=3
+[ $? = 2 ] && "$cluster" train "$address" 2 "$@" train.ranks=2
 """
 
 
@@ -62,11 +59,11 @@ def marked(mark):
 
 @pytest.fixture(scope="module")
 def one_process(demo_config, tmp_path_factory):
-    return read_metrics(vlrl.train(demo_config, [*BRIEF, f"output_dir={tmp_path_factory.mktemp('one')}"]))
+    return read_metrics(vlrl.train(demo_config, [*THREE_STEPS, f"output_dir={tmp_path_factory.mktemp('one')}"]))
 
 
 def arguments(demo_config, tmp_path, *overrides):
-    return ["train", str(demo_config), *BRIEF, "placement.device=cpu", f"output_dir={tmp_path}/run", *overrides]
+    return ["train", str(demo_config), *THREE_STEPS, "placement.device=cpu", f"output_dir={tmp_path}/run", *overrides]
 
 
 def assert_same_training(run, expected):
@@ -92,10 +89,13 @@ def test_a_layout_trains_as_one_process_does(demo_config, tmp_path, environment,
 def test_fsdp_resumes_a_single_process_run_on_two_nodes(demo_config, tmp_path, environment, one_process):
     # A guard that always trips stops the single process after its first step, with a checkpoint.
     with pytest.raises(vlrl.RunError, match="Saved"):
-        vlrl.train(demo_config, [*BRIEF, f"output_dir={tmp_path}/run", "guards={patience: 1, max_logprob_gap: 1e-12}"])
-    command = [*VLRL, *arguments(demo_config, tmp_path, "train.ranks=2", "domains.counting.workers=2")]
+        vlrl.train(
+            demo_config, [*THREE_STEPS, f"output_dir={tmp_path}/run", "guards={patience: 1, max_logprob_gap: 1e-12}"]
+        )
+    launcher = [ROOT / "pipelines" / "ray_cluster.sh", str(free_port()), sys.executable]
+    _, *words = arguments(demo_config, tmp_path, "domains.counting.workers=2")
     result = subprocess.run(
-        [OFFLINE, sys.executable, "-c", TWO_NODES, *command],
+        [OFFLINE, "bash", "-c", TWO_NODES, "bash", *launcher, *words],
         env=environment,
         capture_output=True,
         text=True,
@@ -108,6 +108,7 @@ def test_fsdp_resumes_a_single_process_run_on_two_nodes(demo_config, tmp_path, e
 
 def test_lag_overlaps_generation_and_a_dead_worker_ends_the_run(demo_config, tmp_path, environment):
     overrides = ["train.steps=100000", "rollout.colocate=false", "rollout.max_lag_steps=2", "checkpoint.every_steps=0"]
+    overrides += QUICK_REWARDS
     command, metrics = (
         [OFFLINE, *VLRL, *arguments(demo_config, tmp_path, *overrides)],
         tmp_path / "run" / "metrics.jsonl",
@@ -170,9 +171,25 @@ RayPlacement(config, plan_layout(config, True), ["/only/on/the/driver"])
     assert "shared file system" in result.stderr
 
 
-def test_an_absent_cluster_is_refused(demo_config, tmp_path, environment):
-    result = run_cli(
-        *arguments(demo_config, tmp_path, "placement.ray_address=127.0.0.1:1"), offline=True, env=environment
-    )
+def test_a_prompt_is_stored_once_and_results_travel_by_reference(environment):
+    script = """
+import numpy as np, ray
+from vlrl.placement.actors import Handle, Post
+from vlrl.types import Prompt
+ray.init("local", num_cpus=1, include_dashboard=False)
+prompt = Prompt(file="", row=0, tag="", domain="", token_ids=np.zeros(2), images=(np.ones((512, 512, 3), np.uint8),))
+post, result = Post(), Handle(ray.put(np.ones(100_000)), None)
+first, second = post.pack([prompt, result]), post.pack([[prompt, prompt]])
+assert len(first[0]) < 200 > len(second[0])
+assert len({*first[1], *second[1]}) == 2
+arrived, array = Post.unpack(first)
+assert (arrived.images[0].sum(), array.sum()) == (512 * 512 * 3, 100_000)
+"""
+    subprocess.run([OFFLINE, sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_an_absent_cluster_is_refused_before_the_data_is_read(demo_config, tmp_path, environment):
+    overrides = ["placement.ray_address=127.0.0.1:1", "data.train=absent.parquet"]
+    result = run_cli(*arguments(demo_config, tmp_path, *overrides), offline=True, env=environment)
     assert result.returncode == 2
     assert "no Ray cluster at 127.0.0.1:1" in result.stderr

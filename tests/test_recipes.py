@@ -5,6 +5,7 @@ import subprocess
 from fnmatch import fnmatchcase
 
 import pytest
+import torch
 
 from tests import layouts
 from tests.support import OFFLINE, VLRL, read_lines, read_metrics, read_summary, read_weights
@@ -25,8 +26,10 @@ def shipped(name):
 
 
 @pytest.fixture
-def run(name, tmp_path):
+def run(name, tmp_path, request):
     """Runs the config as its header says, from the repository's root. Returns the run's folder."""
+    if torch.cuda.is_available() and request.node.get_closest_marker("vllm"):
+        pytest.skip("a rehearsal on CPU processes, on which official vLLM does not run")
 
     def launch(overrides, command=(ROOT / "pipelines" / "local.sh",)):
         overrides = {"output_dir": tmp_path / "run", "placement.device": "cpu", "model.dtype": "float32", **overrides}

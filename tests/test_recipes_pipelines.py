@@ -1,4 +1,4 @@
-"""pipelines/ and assets/prompts/. tests/test_recipes.py starts every shipped config through local.sh."""
+"""pipelines/ and assets/prompts/. test_recipes.py runs local.sh, and test_ray.py runs ray_cluster.sh."""
 
 import json
 import subprocess
@@ -9,8 +9,8 @@ import datasets
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support import BRIEF, OFFLINE, read_metrics, run_cli
-from tests.test_recipes_support import ROOT, environment, free_port
+from tests.support import OFFLINE, run_cli
+from tests.test_recipes_support import ROOT, environment
 from vlrl.rewards.format import Format
 
 PIPELINES = ROOT / "pipelines"
@@ -35,16 +35,6 @@ PUBLISHED = {
         [r"\frac{1}{4}", "2"],
     ),
 }
-# Starts a head and a worker with a CPU each, and trains on them.
-TWO_NODES = """
-cluster=$1 address=127.0.0.1:$2
-shift 2
-export WAIT_SECONDS=90
-"$cluster" head "$address" --num-cpus 1 --object-store-memory 100000000 & head=$!
-"$cluster" worker "$address" --num-cpus 1 --object-store-memory 100000000 & worker=$!
-trap 'kill $worker $head; wait' EXIT
-"$cluster" train "$address" 2 "$@"
-"""
 
 
 def prepare(*arguments):
@@ -107,24 +97,6 @@ def test_the_local_launcher_fails_clearly(words, status, message, tmp_path):
     result = subprocess.run(command, cwd=ROOT, env=environment(tmp_path), capture_output=True, text=True)
     assert result.returncode in ([status] if status else [1, 2])  # the server and the trainer race to fail
     assert message in result.stderr
-
-
-def test_the_cluster_launcher_trains_on_two_nodes(demo_config, tmp_path):
-    overrides = [*BRIEF, "train.steps=1", "train.ranks=2", "placement.device=cpu", f"output_dir={tmp_path / 'run'}"]
-    command = [
-        OFFLINE,
-        "bash",
-        "-c",
-        TWO_NODES,
-        "bash",
-        PIPELINES / "ray_cluster.sh",
-        str(free_port()),
-        demo_config,
-        *overrides,
-    ]
-    result = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-5000:]
-    assert read_metrics(tmp_path / "run")[0]["grad_norm"] > 0
 
 
 def test_the_system_prompts_example_earns_the_format_reward():

@@ -11,8 +11,10 @@ import psutil
 import pytest
 
 import vlrl
-from tests.support import VLRL, read_metrics
+from tests.support import VLRL, read_metrics, run_cli
+from tests.test_recipes_support import environment as ray_environment
 from tests.test_vllm_support import (
+    DEVICE,
     FEW_STEPS,
     GPUS,
     SHARED_DEVICE,
@@ -72,9 +74,16 @@ def test_a_text_model_in_two_shards_and_the_death_of_the_engine(tiny_text, tmp_p
         assert descendants and not living(descendants)
 
 
-def test_an_unknown_engine_argument_is_refused_with_a_suggestion(tiny_text):
-    config = load_config(config_tree(tiny_text), ["rollout.engine=vllm", "rollout.vllm.args.blok_size=16"])
-    with pytest.raises(UserError, match=r"rollout\.vllm\.args\.blok_size: .* did you mean block_size"):
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("blok_size=16", r"rollout\.vllm\.args\.blok_size: .* did you mean block_size"),
+        ("enable_prefix_caching=often", "vLLM refuses .*enable_prefix_caching"),
+    ],
+)
+def test_a_wrong_engine_argument_is_refused(tiny_text, argument, message):
+    config = load_config(config_tree(tiny_text), ["rollout.engine=vllm", f"rollout.vllm.args.{argument}"])
+    with pytest.raises(UserError, match=message):
         VllmEngine(config, model_spec(tiny_text), None)
 
 
@@ -95,7 +104,7 @@ def test_training_keeps_the_engine_on_the_trainers_weights(trained, demo_config)
     gaps = [step["logprob_gap"] for step in read_metrics(run)]
     assert len(gaps) == 4 and 0 < max(gaps) < TOLERANCE
     assert_both_towers_moved(demo_config, run)
-    assert not (run / "weights").exists()
+    assert not (run / ".weight-transfer").exists()
 
 
 def test_vllm_logs_to_standard_error_and_does_not_rerun_the_script(trained):
@@ -154,3 +163,38 @@ def test_a_lora_run_syncs_and_leaves_no_process_when_killed(demo_config, tmp_pat
     assert not living(descendants)
     steps = read_metrics(tmp_path)
     assert steps[3]["kl"] > 1e-3 and max(step["logprob_gap"] for step in steps) < TOLERANCE
+
+
+@pytest.mark.skipif(0 < GPUS < 4, reason="takes four devices")
+def test_two_replicas_on_devices_of_their_own_train_with_lag_in_bfloat16(demo_config, tmp_path):
+    apart = ["rollout.colocate=false", "rollout.replicas=2", "rollout.max_lag_steps=1", "reference.colocate=false"]
+    options = [*ON_VLLM, *apart, "model.dtype=bfloat16", "train.learning_rate=4e-4", "guards.patience=1"]
+    result = run_cli(
+        "train",
+        demo_config,
+        *options,
+        f"placement.device={DEVICE}",
+        f"output_dir={tmp_path}/run",
+        env=ray_environment(tmp_path),
+    )
+    assert result.returncode == 0, result.stderr[-5000:]
+    steps = read_metrics(tmp_path / "run")
+    assert steps[0]["lag_steps"] == 0 < max(step["lag_steps"] for step in steps) == 1
+    assert 1e-4 < steps[0]["logprob_gap"] < 0.02, "rounding alone, which the guard lets pass"
+    assert steps[0]["kl"] == 0 < steps[-1]["kl"]
+
+
+@pytest.mark.skipif(GPUS == 1, reason="takes two devices")
+def test_two_replicas_evaluate_as_one_does(trained, demo_config, tmp_path):
+    run, _ = trained
+    options = [*ON_VLLM, *few_eval_rows(demo_config), f"model.path={run}", "rollout.replicas=2"]
+    result = run_cli(
+        "eval",
+        demo_config,
+        *options,
+        f"placement.device={DEVICE}",
+        f"output_dir={tmp_path}/two",
+        env=ray_environment(tmp_path),
+    )
+    assert result.returncode == 0, result.stderr[-5000:]
+    assert responses(tmp_path / "two") == responses(run, 4)

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import torch
 
-from tests.support import VLRL, read_lines, read_weights
+from tests.support import QUICK_REWARDS, VLRL, read_lines, read_weights
 from tests.tiny import Plain
 from vlrl import build
 from vlrl.config import load_config
@@ -32,7 +32,7 @@ TOLERANCE = 1e-2 if GPUS else 1e-4  # GPU kernels may use TF32
 SHARED_DEVICE = ["rollout.weight_transfer=files", "rollout.vllm.gpu_memory_utilization=0.15", "train.compile=false"]
 # The quick start for four steps, with updates that are large enough to show any stale weight.
 FEW_STEPS = ["train.steps=4", "rollout.prompts_per_step=8", "train.learning_rate=3e-3", "train.warmup_steps=0"]
-FEW_STEPS += ["train.schedule=constant", "eval.every_steps=0", "tracking.tensorboard=false"]
+FEW_STEPS += ["train.schedule=constant", "eval.every_steps=0", "tracking.tensorboard=false", *QUICK_REWARDS]
 
 
 def few_eval_rows(demo_config):

@@ -7,19 +7,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
+
 from vlrl.config import Config
 from vlrl.data.cache import cache_folder
 from vlrl.errors import UserError, require_extra
 from vlrl.models.files import model_folder
+from vlrl.models.network import empty_model
 from vlrl.models.prompts import PromptFormat
 from vlrl.models.spec import ModelSpec
-from vlrl.placement.layout import Layout, check_model_fits, plan_layout
+from vlrl.placement.layout import Layout, check_devices, check_model_fits, plan_layout
 from vlrl.placement.local import Factory, LocalPlacement, Parts
 from vlrl.placement.replicas import Replica, Replicas
 from vlrl.placement.transfer import Route, WeightSender, WeightSync, choose_route
 from vlrl.protocols import Team
 from vlrl.rewards import Router, check_rewards, score_group
 from vlrl.rollout.collector import Collector
+from vlrl.rollout.vllm_http import server_token, server_url
 from vlrl.runs.checkpoint import Checkpoint, checkpoints_folder
 from vlrl.training.backend import BackendSpec, layer_runner
 from vlrl.types import Group, ScoredGroup
@@ -51,7 +55,22 @@ class Plan:
         check_model_fits(config, prompt_format.family, trains)
         if trains:
             choose_route(config, layout.device_type)
+        if trains and config.model.lora:
+            from vlrl.training.lora import target_layers
+
+            target_layers(empty_model(prompt_format.family, torch.float32), prompt_format.family, config)
+        if config.rollout.engine == "vllm_server":
+            server_url(config)
+            server_token(config)
         return cls(config, prompt_format, layout)
+
+    def require_devices(self) -> None:
+        """Before the data check and the download, which can both take long."""
+        check_devices(self.config, self.layout)
+        if self.layout.uses_ray and self.config.placement.ray_address:
+            from vlrl.placement.cluster import check_cluster
+
+            check_cluster(self.config, self.layout)
 
     def model(self) -> ModelSpec:
         """Downloads the weights, once, before any worker starts."""
@@ -102,7 +121,7 @@ def start_trainer(
             if config.offloads_reference:
                 reference.call("offload_weights")
         route = choose_route(config, model.device_type)
-        senders = placement.team("policy", "sender", WeightSender, route, folder / "weights")
+        senders = placement.team("policy", "sender", WeightSender, route, folder / ".weight-transfer")
         if config.beside_vllm and config.train_offload == "all":  # vLLM claims its share of the GPU as it starts
             policy.call("offload_optimizer")
             policy.call("offload_weights")

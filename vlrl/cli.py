@@ -1,6 +1,8 @@
 """The command line. Commands import what they need, so that help and config errors answer without torch."""
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import signal
@@ -106,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     report = command("report", _report, "write RUN_DIR/report.html, also while the run goes on", configured=False)
     report.add_argument("run_dir", metavar="RUN_DIR", type=Path)
-    export = command("export", _export, "write a checkpoint as a Hugging Face model folder", configured=False)
+    export = command("export", _export, "write a checkpoint or finished run as a model folder", configured=False)
     export.add_argument("checkpoint", metavar="CHECKPOINT", type=Path)
     export.add_argument("dir", metavar="DIR", type=Path)
     export.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model")
@@ -128,6 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.overrides = [*arguments.overrides, *rest]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a tag or a path that the locale lacks loses no result
+    atexit.register(gc.freeze)  # or exiting spends seconds looking for garbage among torch's objects
     log = logging.getLogger("vlrl")
     log.setLevel(logging.INFO)
     log.addHandler(handler := logging.StreamHandler())

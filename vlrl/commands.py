@@ -22,7 +22,6 @@ from vlrl.metrics import Guards
 from vlrl.models.files import read_json
 from vlrl.models.prompts import PromptFormat
 from vlrl.models.spec import ModelSpec
-from vlrl.placement.layout import check_devices
 from vlrl.rollout.collector import Collector, sampling_for_eval
 from vlrl.runs.checkpoint import PROGRESS_FILE, Checkpoint, Saver, check_free_space
 from vlrl.runs.folder import evaluation_folder, training_folder
@@ -38,7 +37,7 @@ def train(config: Config) -> Path:
     if not config.data.train:
         raise UserError("data.train: list at least one file to train on")
     plan = Plan.make(config, trains=True)
-    check_devices(config, plan.layout)
+    plan.require_devices()
     with ExitStack() as stack:
         data = stack.enter_context(usable_data(config, plan.prompt_format, splits_of(config)))
         sampler = Sampler(data.dataset("train"), config)
@@ -88,7 +87,7 @@ def evaluate(config: Config) -> dict[str, Any]:
     if (Path(config.model.path) / "state.json").exists():
         Checkpoint.open(Path(config.model.path))  # refuses a format from a later release
     plan = Plan.make(config, trains=False)
-    check_devices(config, plan.layout)
+    plan.require_devices()
     with usable_data(config, plan.prompt_format, ["eval"]) as data:
         model = plan.model()
         progress = read_json(model.folder / PROGRESS_FILE).get("progress", 0.0)

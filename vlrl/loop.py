@@ -91,5 +91,6 @@ def _rescue(run: Run, step: int) -> str:
         run.collector.release()
     with suppress(Exception):
         if saved := run.saver.checkpoint(step):
-            return f"\nSaved {saved}; the same command resumes from it."
+            change = " with checkpoint.resume=auto" * (run.config.checkpoint.resume == "never")
+            return f"\nSaved {saved}; the same command{change} resumes from it."
     return ""

@@ -51,7 +51,7 @@ def step_metrics(
 
 class Guards:
     def __init__(self, config: Config, device_type: str, dtype_name: str) -> None:
-        self._config = config.guards
+        self._config, self._max_lag_steps = config.guards, config.rollout.max_lag_steps
         self._rounding_gap = _ROUNDING_GAP.get((device_type, dtype_name), _BFLOAT16_GAP)
         self._streaks: dict[str, list[str]] = defaultdict(list)
 
@@ -71,7 +71,8 @@ class Guards:
 
         gap, max_gap = metrics["logprob_gap"], self._config.max_logprob_gap
         if max_gap == "auto":
-            max_gap = self._rounding_gap + _GAP_PER_LAG_STEP * metrics["lag_steps"]
+            lag_steps = min(metrics["lag_steps"], self._max_lag_steps)  # more means that a sync was lost
+            max_gap = self._rounding_gap + _GAP_PER_LAG_STEP * lag_steps
         reason = (
             f"logprob_gap ({gap:.3g}) was above guards.max_logprob_gap ({max_gap}): the engine samples from "
             "stale or wrong weights, or sees another prompt than the trainer does"

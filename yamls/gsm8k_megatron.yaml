@@ -23,7 +23,7 @@ train:
   backend: megatron
   ranks: 8
   parallel: {pipeline: 2}
-  steps: 2              # the recipe is a trial run; to learn, add train.steps=null train.epochs=15
+  steps: 2              # the recipe is a trial run; to learn, add train.steps=null train.epochs=15 checkpoint.every_steps=50
   updates_per_step: 4   # of 32 prompts
   learning_rate: 1.0e-6
   weight_decay: 0.1

@@ -7,6 +7,18 @@ from vlrl.config.schema import BackendName, Config, Parallel
 
 # These share the `reward/` prefix of metrics with the domains.
 RESERVED_DOMAIN_NAMES = ("mean", "errors")
+# Engine arguments that `rollout.vllm.args` may not change, and the keys that do.
+_OWN_VLLM_ARGUMENTS = {
+    "model": "model.path",
+    "dtype": "model.dtype",
+    "max_model_len": "rollout.vllm.max_model_len",
+    "tensor_parallel_size": "rollout.parallel.tensor",
+    "pipeline_parallel_size": "rollout.parallel.tensor",
+    "data_parallel_size": "rollout.replicas",
+    "weight_transfer_config": "rollout.weight_transfer",
+    "logprobs_mode": None,
+    "worker_extension_cls": None,
+}
 
 
 def conflicts(config: Config) -> list[str]:
@@ -96,6 +108,10 @@ def _engine(config: Config) -> Iterator[str]:
         yield "rollout.weight_transfer: ipc needs the engine on the trainer's GPUs; use nccl or files"
     if rollout.weight_transfer == "nccl" and rollout.engine == "vllm" and rollout.colocate:
         yield "rollout.weight_transfer: nccl cannot join two processes on one GPU; use ipc or rollout.colocate: false"
+    for written in rollout.vllm.args:
+        if (name := written.replace("-", "_")) in _OWN_VLLM_ARGUMENTS:
+            fix = f"set {key} instead" if (key := _OWN_VLLM_ARGUMENTS[name]) else "remove it"
+            yield f"rollout.vllm.args.{written}: vlrl sets this argument; {fix}"
     length = rollout.vllm.max_model_len
     if rollout.engine != "embedded" and length and length < config.max_sequence_tokens:
         yield (

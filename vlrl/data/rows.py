@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -60,6 +61,8 @@ def parse_row(record: Any, columns: Columns) -> Row[bytes | str]:
     prompt_column, prompt = first("prompt")
     if prompt is None:
         raise BadRow(f"no prompt in {' or '.join(column_names(columns, 'prompt'))}")
+    if prompt_column == "messages" and isinstance(prompt, str) and prompt.lstrip().startswith("[{"):
+        prompt = _from_json(prompt)  # as ROLL's text files hold them
     messages, inline_images = _messages(prompt)
     listed = first("images")[1]
     if not isinstance(listed, list):
@@ -117,6 +120,13 @@ def _messages(prompt: Any) -> tuple[list[Message], list[Any]]:
         parts = content if isinstance(content, list) else [content]
         messages.append({"role": message["role"], "content": "".join(_part_text(part, images) for part in parts)})
     return messages, images
+
+
+def _from_json(messages: str) -> Any:
+    try:
+        return json.loads(messages)
+    except (ValueError, RecursionError):
+        raise BadRow(f"the messages are text that is not valid JSON: {_show(messages)}") from None
 
 
 def _part_text(part: Any, images: list[Any]) -> str:

@@ -129,6 +129,43 @@ class RayRouter:
         return scored
 
 
+def _connect(config: Config, layout: Layout) -> None:
+    """Start or join Ray, unless the caller's program has, and count its devices."""
+    address = config.placement.ray_address
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # the first failure is reported, not its echoes
+    os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any busy process starves the trainer
+    if address and not ray.is_initialized():
+        _join(address)
+    elif not ray.is_initialized():
+        ray.init("local", num_cpus=layout.device_count, include_dashboard=False, logging_level=logging.ERROR)
+    resources = ray.cluster_resources()
+    if layout.device_type == "cuda":
+        require_gpus(layout, int(resources.get("GPU", 0)), "the Ray cluster")
+    elif layout.device_count > (found := int(resources.get("CPU", 0))):
+        raise UserError(f"this config needs {layout.device_count} CPUs, and the Ray cluster has {found}")
+
+
+def _join(address: str) -> None:
+    try:
+        if address != "auto":  # Ray itself would retry for many minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError) as error:
+        raise UserError(f"placement.ray_address: no Ray cluster at {address} (auto, or host:port): {error}") from None
+
+
+def check_cluster(config: Config, layout: Layout) -> None:
+    """Refuse a cluster that is absent or too small, taking none of its devices."""
+    was_connected = ray.is_initialized()
+    try:
+        _connect(config, layout)
+    finally:
+        if not was_connected:
+            ray.shutdown()
+
+
 class RayPlacement:
     def __init__(self, config: Config, layout: Layout, shared_paths: Sequence[Path]) -> None:
         self._config, self._layout = config, layout
@@ -138,7 +175,7 @@ class RayPlacement:
         self._group: Any = None
         self._started_ray = not ray.is_initialized()
         try:
-            self._connect()
+            _connect(config, layout)
             self._devices = self._reserve(shared_paths)
             self._start_hosts()
         except BaseException:
@@ -191,34 +228,9 @@ class RayPlacement:
         if self._started_ray:
             ray.shutdown(wait_for_processes=True)
 
-    def _connect(self) -> None:
-        address = self._config.placement.ray_address
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # the first failure is reported, not its echoes
-        os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any busy process starves the trainer
-        if not self._started_ray:
-            return
-        if not address:
-            ray.init("local", num_cpus=self._layout.device_count, include_dashboard=False, logging_level=logging.ERROR)
-            return
-        try:
-            if address != "auto":  # Ray itself would retry for many minutes
-                host, _, port = address.rpartition(":")
-                socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
-            ray.init(address, logging_level=logging.ERROR)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"placement.ray_address: no Ray cluster at {address} (auto, or host:port): {error}"
-            ) from None
-
     def _reserve(self, shared_paths: Sequence[Path]) -> list[Device]:
         """In order of node and GPU, so that neighbouring ranks, which talk most, share a machine."""
         layout, kind = self._layout, "GPU" if self._layout.device_type == "cuda" else "CPU"
-        found = int(ray.cluster_resources().get(kind, 0))
-        if kind == "GPU":
-            require_gpus(layout, found, "the Ray cluster")
-        elif layout.device_count > found:
-            raise UserError(f"this config needs {layout.device_count} CPUs, and the Ray cluster has {found}")
         self._group = placement_group([{kind: 1}] * layout.device_count, strategy="PACK")
         if not self._group.wait(seconds := self._config.placement.timeout_seconds):
             raise RunError(

@@ -100,9 +100,30 @@ def check_model_fits(config: Config, family: Family, trains: bool) -> None:
         if backend == "megatron":
             require_extra("megatron", "megatron", f"{key}.backend: megatron")
             _check_megatron(key, parallel, family)
-    tensor, heads = config.rollout.parallel.tensor, family.text.num_attention_heads
-    if heads % tensor:
-        raise UserError(f"rollout.parallel.tensor ({tensor}) does not divide the model's {heads} attention heads")
+    _check_vllm(config, family)
+
+
+def _check_vllm(config: Config, family: Family) -> None:
+    key, tensor, text = "rollout.parallel.tensor", config.rollout.parallel.tensor, family.text
+    _require_division(key, tensor, "attention heads", text.num_attention_heads)
+    _require_division(key, tensor, "MLP columns", text.intermediate_size)
+    if tensor % text.num_key_value_heads:  # vLLM can also give several shards the same head
+        _require_division(key, tensor, "key-value heads", text.num_key_value_heads)
+    if family.vision_names and config.rollout.vllm.args.get("mm_encoder_tp_mode") != "data":
+        columns, fix = (
+            family.config.vision_config.intermediate_size,
+            ", or set rollout.vllm.args.mm_encoder_tp_mode=data",
+        )
+        _require_division(key, tensor, "vision MLP columns", columns, fix)
+
+
+def _require_division(key: str, parts: int, what: str, count: int, other_fix: str = "") -> None:
+    if count % parts:
+        fits = ", ".join(str(n) for n in range(1, min(count, 16) + 1) if count % n == 0)
+        raise UserError(
+            f"{key} ({parts}) does not divide the model's {count} {what}: "
+            f"{count} / {parts} = {count / parts:.4g}; choose from {fits}{other_fix}"
+        )
 
 
 def _check_megatron(key: str, parallel: Parallel, family: Family) -> None:
@@ -117,12 +138,7 @@ def _check_megatron(key: str, parallel: Parallel, family: Family) -> None:
         ("tensor", parallel.tensor, "MLP columns", text.intermediate_size),
         ("pipeline", parallel.pipeline, "layers", text.num_hidden_layers),
     ):
-        if count % parts:
-            fits = ", ".join(str(n) for n in range(1, min(count, 16) + 1) if count % n == 0)
-            raise UserError(
-                f"{key}.parallel.{name} ({parts}) does not divide the model's {count} {what}: "
-                f"{count} / {parts} = {count / parts:.3g}; choose from {fits}"
-            )
+        _require_division(f"{key}.parallel.{name}", parts, what, count)
 
 
 def _spans(first: int, count: int, width: int = 1) -> list[range]:

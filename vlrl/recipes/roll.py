@@ -141,11 +141,25 @@ def _data(translation: Translation) -> None:
     for target, role in (("data.train", "actor_train"), ("data.eval", "validation")):
         names, folder = f"{role}.data_args.file_name", f"{role}.data_args.dataset_dir"
         root = translation.read(folder, ".", str)
-        paths = [os.path.normpath(os.path.join(root, str(name))) for name in translation.read(names, [], listed)]
-        shared.write_data(translation, target, [{"path": path} for path in paths], names, folder)
+        sources = [_source(root, str(name)) for name in translation.read(names, [], listed)]
+        shared.write_data(translation, target, sources, names, folder)
     total = translation.read("sequence_length", None, count)
     tokens = total - translation.value("data.max_prompt_tokens") if total else translation.require("response_length")
     translation.write("rollout.max_completion_tokens", tokens, "response_length", "sequence_length")
+
+
+def _source(root: str, name: str) -> dict[str, Any]:
+    """ROLL's text pipeline, unlike its vision one, ignores `dataset_dir`, prefers `messages` and routes on `tag`."""
+    from vlrl.data.readers import read_rows  # slow to import
+
+    joined = os.path.normpath(os.path.join(root, name))
+    path = name if os.path.exists(name) and not os.path.exists(joined) else joined
+    if os.path.isfile(path):
+        row = next((row for row in read_rows(path, path) if isinstance(row, dict)), {})
+        is_text, prompt = "tag" in row and "data_source" not in row, "messages" if "messages" in row else "prompt"
+    else:
+        is_text, prompt = path.endswith((".json", ".jsonl")), "messages"
+    return {"path": path} | ({"columns": {"prompt": prompt, "tag": "tag"}} if is_text else {})
 
 
 def _domains(translation: Translation) -> None:

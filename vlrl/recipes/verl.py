@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -158,18 +159,18 @@ def _data(translation: Translation) -> None:
     translation.write("data.on_overlong", "skip" if skips else translation.read(keys[1], "error", same("error")), *keys)
 
 
-def _data_sources(translation: Translation, key: str) -> set[str] | None:
-    """None when a file is absent."""
+def _data_sources(translation: Translation, key: str) -> Counter[str] | None:
+    """Rows by data source; None when a file is absent."""
     import pyarrow.parquet as pq  # slow to import
 
-    found: set[str] = set()
+    found: Counter[str] = Counter()
     for written in translation.read(key, [], listed):
         path = os.path.expanduser(str(written))
         if not (files := [path] if os.path.exists(path) else glob.glob(path)):
             return None
         for file in files:
             try:
-                found.update(map(str, pq.read_table(file, columns=["data_source"])["data_source"].unique().to_pylist()))
+                found.update(map(str, pq.read_table(file, columns=["data_source"])["data_source"].to_pylist()))
             except (OSError, ValueError):
                 raise UserError(f"{key}: {file} is not a parquet file with a data_source column") from None
     return found
@@ -187,7 +188,7 @@ def _domains(translation: Translation) -> None:
     if trained is None or evaluated is None:
         paths = str([translation.read(key) for key in keys]).lower()
         guessed = {sources[0] for name, (sources, _) in DOMAINS.items() if name in paths} or {"unknown"}
-        trained, evaluated = trained or guessed, evaluated or set()
+        trained, evaluated = trained or Counter(guessed), evaluated or Counter()
         translation.mark("domains", "verl picks rewards by the data's data_source, guessed here from the files' names")
     domains: dict[str, list[str]] = {}
     for tag in sorted(trained | evaluated):
@@ -196,7 +197,7 @@ def _domains(translation: Translation) -> None:
     for name, tags in domains.items():
         target = ("domains", name, "rewards")
         is_known = name in DOMAINS and tags[0] in DOMAINS[name][0]
-        if trained.isdisjoint(tags):
+        if trained.keys().isdisjoint(tags):
             translation.write(("domains", name, "probability"), 0, keys[1])
         translation.write(("domains", name, "tags"), tags, *keys)
         translation.write(
@@ -231,11 +232,15 @@ def _trainer(translation: Translation) -> None:
 
 
 def _length(translation: Translation) -> None:
-    if steps := translation.read("trainer.total_training_steps", None, count):
-        translation.write("train.steps", steps, "trainer.total_training_steps")
-        translation.ignore("trainer.total_training_steps ends the run", "trainer.total_epochs")
-    else:
-        translation.write("train.epochs", translation.read("trainer.total_epochs", 30), "trainer.total_epochs")
+    limits = "trainer.total_training_steps", "trainer.total_epochs"
+    steps, epochs = translation.read(limits[0], None, count), translation.read(limits[1], 30, count)
+    sources = _data_sources(translation, "data.train_files") if steps else None
+    if steps and sources is None and limits[1] in translation.given:
+        translation.notes.append(f"verl also stops after {epochs} epoch(s); lower train.steps if that comes first")
+    if steps and not (sources and epochs * (sources.total() // translation.value("rollout.prompts_per_step")) < steps):
+        translation.write("train.steps", steps, *limits)
+    else:  # verl stops at whichever comes first
+        translation.write("train.epochs", epochs, *limits)
     keys = OPTIMIZER + "lr_warmup_steps", OPTIMIZER + "lr_warmup_steps_ratio"
     warmup, share = translation.read(keys[0], -1, whole), translation.read(keys[1], 0, number)
     if warmup < 0 and share:

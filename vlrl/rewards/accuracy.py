@@ -20,6 +20,7 @@ _BOX = re.compile(r"\\boxed")
 _STATED = re.compile(rf"\banswer\b\D{{0,80}}({_EXPRESSION.pattern})", re.IGNORECASE)
 _OR_BETWEEN_LINES = re.compile(r"\.?\s+or\b\s*", re.IGNORECASE)
 _WORD = re.compile(r"(?<![\w^*/+=])[^\W\d_]{2,}|[^\W\d_]: ")
+_SPARE_CHARS = 30  # the LaTeX parser takes seconds over a long run of signs, which degenerate models write
 _DELIMITED = re.compile(r"\$|\\[\[(]|\\boxed")
 
 
@@ -28,9 +29,10 @@ def _answer(text: str) -> str:
     return (text if block is None else block).strip()
 
 
-def _for_math_verify(text: str) -> str:
+def _for_math_verify(text: str, truth_chars: int) -> str:
     r"""A bare formula gets delimiters: read as free text, `3 \sqrt{2}`, `3x + y` and `(1, 3)` would all be 3."""
-    is_formula = "\\" in text or (re.search(r"\d", text) and not _WORD.search(text))
+    is_short = len(text) <= 2 * truth_chars + _SPARE_CHARS
+    is_formula = "\\" in text or (is_short and re.search(r"\d", text) and not _WORD.search(text))
     if is_formula and not _DELIMITED.search(text):
         return equality.as_latex(text.strip("*`"))  # Markdown's marks
     return equality.ending(text)
@@ -56,8 +58,8 @@ class Accuracy(BuiltIn):
         truth, answer = _answer(truth_text(sample.ground_truth)), _answer(sample.response)
         if answer == truth:
             return 1.0
-        truth = _for_math_verify(truth)
-        is_equal = equality.equal(truth, _for_math_verify(answer))
+        truth, written = (_for_math_verify(text, len(truth)) for text in (truth, answer))
+        is_equal = equality.equal(truth, written)
         return float(is_equal and not (hedges(equality.ending(answer)) and _is_one_number(truth)))
 
     def check_truth(self, ground_truth: Any, columns: Mapping[str, Any], image_count: int) -> None:

@@ -9,6 +9,8 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from pydantic import ValidationError
+
 from vlrl.errors import RunError, UserError
 
 _POLL_SECONDS = 1.0
@@ -21,7 +23,11 @@ class Core:
         from vlrl.rollout.vllm_settings import check_installed_vllm
 
         check_installed_vllm(arguments, device_type)
-        self._llm = LLM(**arguments)
+        try:
+            self._llm = LLM(**arguments)
+        except ValidationError as error:
+            reasons = "; ".join(" ".join([*map(str, found["loc"]), found["msg"]]) for found in error.errors())
+            raise UserError(f"rollout.vllm: vLLM refuses its {error.title}: {reasons}") from None
         self._engine = self._llm.llm_engine
         self._unfinished: set[str] = set()
 

@@ -21,18 +21,6 @@ SERVER_PID_VARIABLE = "VLRL_SERVER_PID"
 _CPU_CACHE_BYTES = 1 << 30
 _CPU_CACHED_SEQUENCES = 256
 _BARRED_BIAS = -1e9  # JSON has no infinity
-# Engine arguments that `rollout.vllm.args` may not change, and the keys that do.
-_OWN_KEYS = {
-    "model": "model.path",
-    "dtype": "model.dtype",
-    "max_model_len": "rollout.vllm.max_model_len",
-    "tensor_parallel_size": "rollout.parallel.tensor",
-    "pipeline_parallel_size": "rollout.parallel.tensor",
-    "data_parallel_size": "rollout.replicas",
-    "weight_transfer_config": "rollout.weight_transfer",
-    "logprobs_mode": None,
-    "worker_extension_cls": None,
-}
 
 
 def environment(device_type: str) -> dict[str, str]:
@@ -79,9 +67,6 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
         arguments["enable_chunked_prefill"] = False  # on a CPU, vLLM crashes when it splits a seeded request's prompt
     for written, value in own.args.items():
         name = written.replace("-", "_")
-        if name in _OWN_KEYS:
-            fix = f"set {_OWN_KEYS[name]} instead" if _OWN_KEYS[name] else "remove it"
-            raise UserError(f"rollout.vllm.args.{written}: vlrl sets this argument; {fix}")
         merges = isinstance(value, dict) and isinstance(arguments.get(name), dict)
         arguments[name] = arguments[name] | value if merges else value
     return arguments

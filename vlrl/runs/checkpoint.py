@@ -53,11 +53,12 @@ class Checkpoint:
 
 
 def export(checkpoint: Path, target: Path, adapter: bool) -> None:
-    if (checkpoint / "run.json").exists():
-        raise UserError(f"{checkpoint} is a run; give one of its checkpoints/step-N, or take its final model/ as it is")
-    source = Checkpoint.open(checkpoint).folder / ("adapter" if adapter else "model")
-    if not source.is_dir():
-        raise UserError(f"{checkpoint} has no {source.name}/" + ("; it was not trained with LoRA" if adapter else ""))
+    """From a checkpoint or a finished run."""
+    read_versioned(checkpoint / ("run.json" if (checkpoint / "run.json").exists() else "state.json"))
+    if not (checkpoint / "model").is_dir():
+        raise UserError(f"{checkpoint} has no model/; if it is an unfinished run, give one of its checkpoints/step-N")
+    if not (source := checkpoint / ("adapter" if adapter else "model")).is_dir():
+        raise UserError(f"{checkpoint} has no adapter/; it was not trained with LoRA")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not empty; export to a new folder")
     with new_folder(target.resolve()) as partial:
