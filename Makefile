@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 GPU_CHECK := import sys, torch, vllm; sys.exit(not torch.cuda.is_available())
 
-.PHONY: demo install test test-slow test-vllm test-oldest test-wheel lint
+.PHONY: demo install test test-slow test-vllm test-oldest test-wheel lint vllm-env
 
 demo: .venv/.installed
 	$(BIN)/vlrl demo
@@ -17,21 +17,23 @@ test: install
 	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: install
-	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder -m slow
+	$(PYTEST) -m slow
 
-test-vllm: install
+test-vllm: vllm-env
 	if $(BIN)/python -c '$(GPU_CHECK)' 2>/dev/null; then \
 		scripts/offline.sh $(BIN)/python -m pytest -m vllm; \
 	else \
-		scripts/vllm-env.sh && \
 		scripts/offline.sh .venv-vllm/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "vllm and not gpu"; \
 	fi
 
 test-oldest: install
 	scripts/test-oldest.sh
 
-test-wheel: install
+test-wheel:
 	scripts/test-wheel.sh
+
+vllm-env: install
+	$(BIN)/python -c '$(GPU_CHECK)' 2>/dev/null || scripts/vllm-env.sh
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ from vlrl.training.loss import GrpoLoss
 from vlrl.training.work import Response, Work
 from vlrl.types import Completion, Prompt
 
-GROUPS = 4 if ON_GPU else 2
+GROUPS = 4 if ON_GPU else 1
+BATCHES = [n for n in (1, 2, 4, 8, 16) if n <= GROUPS * GROUP_SIZE]  # completions in a pass
 
 
 def make_work(workload: Workload, prompt_format: PromptFormat, uneven: bool) -> list[Work]:
@@ -53,17 +55,20 @@ def make_work(workload: Workload, prompt_format: PromptFormat, uneven: bool) -> 
 
 
 def best(label: str, sizes: Iterable[int], run: Callable[[int], object]) -> tuple[float, int]:
-    """The least seconds per group over rising batch sizes, and that size. NaN if none fits."""
+    """The fastest of rising batch sizes, timed again: seconds per group, and that size. NaN if none fits."""
     found = []
     for size in sizes:
         try:
-            found.append((median_seconds(lambda size=size: run(size)) / GROUPS, size))
+            found.append((median_seconds(partial(run, size), 3 if ON_GPU else 1) / GROUPS, size))
         except torch.OutOfMemoryError:
             break
         print(f"  {label} at {size}: {1000 * found[-1][0]:.0f} ms per group", file=sys.stderr, flush=True)
     gc.collect()
     torch.cuda.empty_cache()
-    return min(found, default=(math.nan, 1))
+    if not found:
+        return math.nan, 1
+    size = min(found)[1]
+    return median_seconds(partial(run, size)) / GROUPS, size
 
 
 def measure_product(spec: BackendSpec, works: dict[str, list[Work]]) -> dict[str, dict[str, Any]]:
@@ -89,7 +94,7 @@ def measure_product(spec: BackendSpec, works: dict[str, list[Work]]) -> dict[str
         results[name]["auto_pack_ms_per_group"] = 1000 * automatic  # what a run gets by default
     for name, work in works.items():  # afterwards: on a CPU the peak is the whole process's
         alone = [Work(group.prompt, (response,)) for group in work for response in group.responses]
-        sizes = [n * max(own.token_count for own in alone) for n in (1, 2, 4, 8, 16)]
+        sizes = [n * max(own.token_count for own in alone) for n in BATCHES]
         results[name]["unshared_ms_per_group"] = (
             1000 * best(f"{name} unshared", sizes, lambda n, own=alone: run(own, n))[0]
         )
@@ -121,7 +126,7 @@ def measure_stock(folder: Path, works: dict[str, list[Work]]) -> dict[str, float
                 ).logits[:, :-1]
                 (logits.log_softmax(-1).gather(2, ids[:, -answer:, None])[..., 0] * mask[:, -answer:]).mean().backward()
 
-        results[name] = 1000 * best(f"{name} stock", (1, 2, 4, 8, 16), run)[0]
+        results[name] = 1000 * best(f"{name} stock", BATCHES, run)[0]
     return results
 
 
@@ -149,6 +154,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in train.backend=megatron")
     parser.add_argument("--uneven", action="store_true", help="completions of 0.25 to 1.75 times the length")
+    parser.add_argument("--no-stock", action="store_true", help="leave out the slowest of the three")
     parser.add_argument("--model", type=Path, help="a folder in which to keep the random model between runs")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -161,7 +167,7 @@ def main() -> None:
         spec = BackendSpec(load_config(outline, arguments.overrides), model, trains=True)
         results = measure_product(spec, works)
         gc.collect()
-        stock = measure_stock(folder, works)
+        stock = dict.fromkeys(works, math.nan) if arguments.no_stock else measure_stock(folder, works)
     side = 8192 if ON_GPU else 2048
     matrix = torch.randn(side, side, device=DEVICE, dtype=model.dtype)
     ceiling = 2 * side**3 / median_seconds(lambda: matrix @ matrix, 9) / 1e12

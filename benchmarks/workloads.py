@@ -88,15 +88,15 @@ def write_model(folder: Path) -> Path:
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """After one run to warm up."""
+    """On a GPU, after one run to compile and warm up."""
     seconds = []
-    for _ in range(repeats + 1):
+    for _ in range(repeats + ON_GPU):
         started = time.perf_counter()
         work()
         if ON_GPU:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[1:])
+    return statistics.median(seconds[-repeats:])
 
 
 def print_results(results: dict[str, dict[str, float | None]], as_json: bool) -> None:

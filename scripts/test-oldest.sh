@@ -6,8 +6,8 @@ cd "$(dirname "$0")/.."
 oldest=$(sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 overlay="$PWD/.venv/transformers-$oldest"
 if [ ! -d "$overlay/transformers" ]; then
-    .venv/bin/python -m pip install --quiet --target "$overlay" "transformers==$oldest.0"
+    .venv/bin/python -m pip install --quiet --no-compile --target "$overlay" "transformers==$oldest.0"
 fi
 export PYTHONPATH="$overlay"
 .venv/bin/python -c "import transformers; assert transformers.__version__ == '$oldest.0', transformers.__version__"
-.venv/bin/python -m pytest tests/test_parity.py tests/test_embedded.py
+OMP_NUM_THREADS=1 .venv/bin/python -m pytest tests/test_parity.py tests/test_embedded.py

@@ -5,8 +5,12 @@ cd "$(dirname "$0")/.."
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-.venv/bin/python -m build --outdir "$scratch/dist" . >"$scratch/build.log" 2>&1 || { cat "$scratch/build.log"; exit 1; }
-.venv/bin/python -m venv "$scratch/venv"
-# With no compiler, as on a bare machine.
-CC=false CXX=false "$scratch/venv/bin/python" -m pip install --quiet "$scratch"/dist/*.whl
-CC=false CXX=false .venv/bin/python benchmarks/quickstart.py --seeds 42 --command "$scratch/venv/bin/vlrl"
+mkdir "$scratch/source"
+cp -R pyproject.toml README.md vlrl benchmarks "$scratch/source"
+cd "$scratch"
+export CC=false CXX=false OMP_NUM_THREADS=1 # no compiler, as on a bare machine
+"${PYTHON:-python3}" -m venv venv
+venv/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
+rm -r source/vlrl
+venv/bin/pip install --quiet --no-compile dist/*.whl
+venv/bin/python source/benchmarks/quickstart.py --seeds 42 --command "$scratch/venv/bin/vlrl"

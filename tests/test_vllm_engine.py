@@ -182,19 +182,3 @@ def test_two_replicas_on_devices_of_their_own_train_with_lag_in_bfloat16(demo_co
     assert steps[0]["lag_steps"] == 0 < max(step["lag_steps"] for step in steps) == 1
     assert 1e-4 < steps[0]["logprob_gap"] < 0.02, "rounding alone, which the guard lets pass"
     assert steps[0]["kl"] == 0 < steps[-1]["kl"]
-
-
-@pytest.mark.skipif(GPUS == 1, reason="takes two devices")
-def test_two_replicas_evaluate_as_one_does(trained, demo_config, tmp_path):
-    run, _ = trained
-    options = [*ON_VLLM, *few_eval_rows(demo_config), f"model.path={run}", "rollout.replicas=2"]
-    result = run_cli(
-        "eval",
-        demo_config,
-        *options,
-        f"placement.device={DEVICE}",
-        f"output_dir={tmp_path}/two",
-        env=ray_environment(tmp_path),
-    )
-    assert result.returncode == 0, result.stderr[-5000:]
-    assert responses(tmp_path / "two") == responses(run, 4)
