@@ -10,4 +10,6 @@ if [ ! -d "$overlay/transformers" ]; then
 fi
 export PYTHONPATH="$overlay"
 .venv/bin/python -c "import transformers; assert transformers.__version__ == '$oldest.0', transformers.__version__"
-OMP_NUM_THREADS=1 .venv/bin/python -m pytest tests/test_parity.py tests/test_embedded.py
+# .venv's packages register pytest plugins that their older versions in the overlay lack.
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1
+.venv/bin/python -m pytest -p pytest_timeout tests/test_parity.py tests/test_embedded.py

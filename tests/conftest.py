@@ -39,5 +39,5 @@ def demo_config(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that parallel test processes end together."""
-    longest = ["test_ray.py", "test_recipes.py", "test_parallel.py", "test_resume.py", "test_train.py"]
+    longest = ["test_parallel.py", "test_resume.py", "test_recipes.py", "test_train.py", "test_ray.py"]
     items.sort(key=lambda item: longest.index(item.path.name) if item.path.name in longest else len(longest))

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import vlrl
-from tests.support import BRIEF, VLRL, read_lines, read_metrics, read_summary, read_weights
+from tests.support import BRIEF, THREE_STEPS, VLRL, read_lines, read_metrics, read_summary, read_weights
 from tests.tiny import Plain
 from vlrl.cli import main
 
@@ -29,7 +29,8 @@ def thirteen_rows(demo_config):
 def test_eval_of_a_checkpoint_repeats_the_runs_own_numbers(demo_config, tmp_path, thirteen_rows, sampling):
     options = [thirteen_rows, *sampling, "domains.detection.rewards.0.iou_threshold=dynamic"]
     run = vlrl.train(
-        demo_config, [*BRIEF, *options, "eval.every_steps=2", "checkpoint.every_steps=2", f"output_dir={tmp_path}/run"]
+        demo_config,
+        [*THREE_STEPS, *options, "eval.every_steps=2", "checkpoint.every_steps=2", f"output_dir={tmp_path}/run"],
     )
     assert sorted(path.name for path in (run / "eval").iterdir()) == ["step-000000", "step-000002", "step-000003"]
     checkpoint = run / "checkpoints" / "step-000002"

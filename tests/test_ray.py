@@ -77,7 +77,9 @@ def assert_same_training(run, expected):
     assert (run / "model" / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=[pytest.mark.slow] * (MEGATRON in own)) for name, own in LAYOUTS.items()]
+)
 def test_a_layout_trains_as_one_process_does(demo_config, tmp_path, environment, one_process, layout):
     overrides = LAYOUTS[layout].split()
     result = run_cli(*arguments(demo_config, tmp_path, *overrides), offline=True, env=environment)
@@ -86,6 +88,7 @@ def test_a_layout_trains_as_one_process_does(demo_config, tmp_path, environment,
     assert_same_training(tmp_path / "run", one_process)
 
 
+@pytest.mark.slow
 def test_fsdp_resumes_a_single_process_run_on_two_nodes(demo_config, tmp_path, environment, one_process):
     # A guard that always trips stops the single process after its first step, with a checkpoint.
     with pytest.raises(vlrl.RunError, match="Saved"):
@@ -106,6 +109,7 @@ def test_fsdp_resumes_a_single_process_run_on_two_nodes(demo_config, tmp_path, e
     assert_same_training(tmp_path / "run", one_process)
 
 
+@pytest.mark.slow
 def test_lag_overlaps_generation_and_a_dead_worker_ends_the_run(demo_config, tmp_path, environment):
     overrides = ["train.steps=100000", "rollout.colocate=false", "rollout.max_lag_steps=2", "checkpoint.every_steps=0"]
     overrides += QUICK_REWARDS
@@ -134,6 +138,7 @@ def test_lag_overlaps_generation_and_a_dead_worker_ends_the_run(demo_config, tmp
     assert all((line["logprob_gap"] > 1e-5) == (line["lag_steps"] > 0) for line in lines)
 
 
+@pytest.mark.slow
 def test_two_replicas_evaluate_as_one_does(demo_config, tmp_path, environment):
     files = [
         {"path": f"{demo_config.parent}/scenes/{tag}-test.parquet", "limit": n}
