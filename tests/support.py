@@ -1,6 +1,7 @@
 """Running vlrl as a user does, and reading what it wrote."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,11 @@ BRIEF = THREE_STEPS + QUICK_REWARDS
 def run_cli(*arguments, offline=False, **options):
     command = [*[OFFLINE] * offline, *VLRL, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def read_lines(path):

@@ -11,8 +11,18 @@ import psutil
 import pytest
 
 import vlrl
-from tests.support import OFFLINE, QUICK_REWARDS, THREE_STEPS, VLRL, read_lines, read_metrics, read_summary, run_cli
-from tests.test_recipes_support import ROOT, free_port
+from tests.support import (
+    OFFLINE,
+    QUICK_REWARDS,
+    THREE_STEPS,
+    VLRL,
+    free_port,
+    read_lines,
+    read_metrics,
+    read_summary,
+    run_cli,
+)
+from tests.test_recipes_support import ROOT
 
 MEGATRON = "train.backend=megatron train.ranks=2 rollout.replicas=1"
 LAYOUTS = {

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests import layouts
-from tests.support import OFFLINE, VLRL, read_lines, read_metrics, read_summary, read_weights
-from tests.test_recipes_support import ROOT, environment, free_port, orsta_scenes
+from tests.support import OFFLINE, VLRL, free_port, read_lines, read_metrics, read_summary, read_weights
+from tests.test_recipes_support import ROOT, environment, orsta_scenes
 from vlrl.config import load_config
 
 MAY_OVERRIDE = """model.path model.dtype data.train data.eval output_dir placement.device rollout.server.url

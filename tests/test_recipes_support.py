@@ -4,7 +4,6 @@ import io
 import json
 import os
 import random
-import socket
 import sys
 from pathlib import Path
 
@@ -14,11 +13,6 @@ from tests.layouts import DETECTION_WEIGHTS, ORSTA_FEATURES
 from vlrl.demo.scenes import SIDE, draw_scene
 
 ROOT = Path(__file__).parents[1]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def environment(home):

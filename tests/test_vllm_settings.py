@@ -7,8 +7,8 @@ import pytest
 import torch
 import yaml
 
-from tests.support import run_cli
-from tests.test_vllm_support import config_tree, free_port, model_spec
+from tests.support import free_port, run_cli
+from tests.test_vllm_support import config_tree, model_spec
 from vlrl.config import load_config
 from vlrl.errors import RunError, UserError
 from vlrl.placement.transfer import choose_route, matrix_checksum, merged

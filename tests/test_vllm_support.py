@@ -3,17 +3,16 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import httpx
 import numpy as np
 import psutil
 import torch
 
-from tests.support import QUICK_REWARDS, VLRL, read_lines, read_weights
+from tests.support import QUICK_REWARDS, VLRL, free_port, read_lines, read_weights
 from tests.tiny import Plain
 from vlrl import build
 from vlrl.config import load_config
@@ -138,11 +137,6 @@ def living(processes, seconds=20):
         left = [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
         if not left or time.monotonic() > deadline:
             return left
-
-
-def free_port():
-    with closing(socket.create_server(("127.0.0.1", 0))) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tqdm import tqdm
 
@@ -17,6 +17,7 @@ from vlrl import loop
 from vlrl.build import Plan, start_generator, start_trainer
 from vlrl.config import Config
 from vlrl.data import DataCheck, Dataset, Sampler, check_data
+from vlrl.data.sources import Split
 from vlrl.errors import UserError
 from vlrl.metrics import Guards
 from vlrl.models.files import read_json
@@ -30,7 +31,6 @@ from vlrl.runs.settings import run_settings
 from vlrl.training.learner import Learner
 
 log = logging.getLogger("vlrl")
-Split = Literal["train", "eval"]
 
 
 def train(config: Config) -> Path:

@@ -1,21 +1,22 @@
 """What the built-in rewards share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 from vlrl.types import Sample, Score
 
 
-class BuiltIn:
+class BuiltIn(ABC):
     """A dataclass whose fields are the reward's options. A wrong option raises ValueError("option: why")."""
 
-    def __call__(self, sample: Sample) -> float | Score:
-        raise NotImplementedError
+    @abstractmethod
+    def __call__(self, sample: Sample) -> float | Score: ...
 
-    def check_truth(self, ground_truth: Any, columns: Mapping[str, Any], image_count: int) -> None:
+    def check_truth(self, ground_truth: Any, columns: Mapping[str, Any], image_count: int) -> None:  # noqa: B027
         """Raise ValueError if no response to this row could be scored."""
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> None:  # noqa: B027
         """Do the slow first-time work, before any call is timed."""
 
 
