@@ -46,7 +46,7 @@ def write_rows(path: Path, count: int) -> None:
 def read_rows(model: str, path: Path) -> dict[str, float]:
     from vlrl.config import Config
     from vlrl.data import Sampler, check_data
-    from vlrl.models.prompts import PromptFormat
+    from vlrl.processing.prompts import PromptFormat
 
     data = {"train": str(path), "workers": 2, "cache_dir": str(path.parent)}
     config = Config.model_validate({"model": {"path": model}, "data": data, "domains": {"all": {"rewards": ["gsm8k"]}}})

@@ -29,8 +29,8 @@ from vlrl.engines.embedded.batch import Batch
 from vlrl.engines.embedded.cache import cache_bytes_per_token
 from vlrl.engines.embedded.engine import EmbeddedEngine
 from vlrl.models.layers import LayerRunner
-from vlrl.models.prompts import PromptFormat
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.prompts import PromptFormat
+from vlrl.processing.spec import ModelSpec
 from vlrl.types import Request, Sampling
 
 _STEPS_PER_ROUND = 8

@@ -33,8 +33,8 @@ from vlrl.config import load_config
 from vlrl.engines.embedded.engine import EmbeddedEngine
 from vlrl.engines.vllm.engine import VllmEngine
 from vlrl.models.layers import LayerRunner
-from vlrl.models.prompts import PromptFormat
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.prompts import PromptFormat
+from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import Engine
 from vlrl.types import Sampling
 

@@ -22,8 +22,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # for the helpers in tests/
 from tests.support.browser import open_browser
 from tests.support.reports import CAT, FAR, NEAR, make_run
 from tests.support.scored import group, outcome
+from vlrl.report import write_report
 from vlrl.runs.checkpoint import step_name
-from vlrl.runs.report import write_report
 from vlrl.types import ScoredGroup
 
 STEPS, DOMAINS, ROWS, EVAL_EVERY_STEPS = 2000, [f"domain-{number}" for number in range(10)], 200, 200

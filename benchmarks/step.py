@@ -97,7 +97,7 @@ def run_vlrl(
     from vlrl.commands.plan import plan
     from vlrl.config import load_config
     from vlrl.models.attention import AttentionPlan
-    from vlrl.runs.records import Records
+    from vlrl.monitoring.records import Records
     from vlrl.training.backend import Backend
 
     def png(row: int) -> bytes:

@@ -43,8 +43,8 @@ from vlrl.config import load_config
 from vlrl.models.attention import AttentionPlan
 from vlrl.models.cpu_linear import linear
 from vlrl.models.pack import build_pack
-from vlrl.models.prompts import PromptFormat
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.prompts import PromptFormat
+from vlrl.processing.spec import ModelSpec
 from vlrl.training.backend import BackendSpec
 from vlrl.training.loss import GrpoLoss
 from vlrl.training.work import Response, Work

@@ -16,7 +16,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from vlrl.demo.model import CHAT_TEMPLATE, IMAGE_SETTINGS, SPECIAL_TOKENS, save_model, vision_token_ids
-from vlrl.models.prompts import PromptFormat
+from vlrl.processing.prompts import PromptFormat
 from vlrl.protocols import Engine
 from vlrl.types import Group, Prompt, Request, Sampling, Size
 

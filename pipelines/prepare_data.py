@@ -23,7 +23,7 @@ from xml.etree import ElementTree
 import datasets
 from PIL import Image
 
-from vlrl.rewards.answers.marks import last_boxes
+from vlrl.grading.marks import last_boxes
 
 SPLITS = ("train", "test")
 # A small model does not know the medical names, so the options say what each kind of cell looks like.

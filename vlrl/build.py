@@ -15,22 +15,22 @@ from vlrl.engines.replicas import Replica, Replicas
 from vlrl.engines.vllm.http import server_token, server_url
 from vlrl.errors import UserError, missing_extra
 from vlrl.models.files import model_folder
-from vlrl.models.memory import release_device_memory
+from vlrl.models.lora_targets import target_layers
 from vlrl.models.network import empty_model
-from vlrl.models.prompts import PromptFormat
-from vlrl.models.spec import ModelSpec
 from vlrl.models.tensor_check import check_tensors
 from vlrl.objective.advantages import estimator
 from vlrl.objective.policy_loss import loss_function
 from vlrl.placement.layout import Layout, check_devices, check_frozen_model_fits, check_model_fits, plan_layout
 from vlrl.placement.local import EmptyTeam, LocalPlacement
+from vlrl.processing.prompts import PromptFormat
+from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import Parts, Placement, Team
 from vlrl.rewards import Router, check_rewards, score_group
 from vlrl.rollout.collector import Collector
 from vlrl.rollout.tools.toolbox import Toolbox
 from vlrl.runs.checkpoint import Checkpoint, checkpoints_folder
+from vlrl.system.device_memory import release_device_memory
 from vlrl.training.backend import Backend, BackendSpec, layer_runner
-from vlrl.training.lora_targets import target_layers
 from vlrl.types import Group, ScoredGroup
 from vlrl.weights.routes import Route, choose_route
 from vlrl.weights.sender import WeightSender

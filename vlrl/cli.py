@@ -31,20 +31,20 @@ def _demo(arguments: Arguments) -> None:
 
 
 def _train(arguments: Arguments) -> None:
-    from vlrl.runs.summary import run_summary
+    from vlrl.evaluation.run_summary import run_summary
 
     print(run_summary(vlrl.train(arguments.config, arguments.overrides)))
 
 
 def _sft(arguments: Arguments) -> None:
-    from vlrl.runs.summary import run_summary
+    from vlrl.evaluation.run_summary import run_summary
 
     print(run_summary(vlrl.sft(arguments.config, arguments.overrides)))
 
 
 def _eval(arguments: Arguments) -> None:
     summary = vlrl.evaluate(arguments.config, arguments.overrides)
-    from vlrl.runs.evaluation import format_summary
+    from vlrl.evaluation.summaries import format_summary
 
     print(format_summary(summary))
 
@@ -68,7 +68,7 @@ def _plan(arguments: Arguments) -> None:
 def _score(arguments: Arguments) -> None:
     config = load_config(arguments.config, arguments.overrides)
     from vlrl.commands.score import score
-    from vlrl.runs.evaluation import format_summary
+    from vlrl.evaluation.summaries import format_summary
 
     print(format_summary(score(config, arguments.responses)))
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from vlrl.config import Config
 from vlrl.errors import RunError
+from vlrl.evaluation.best import new_best_score
+from vlrl.monitoring.guards import Guards
+from vlrl.monitoring.metrics import step_metrics
+from vlrl.monitoring.records import Records
 from vlrl.rollout.collector import Collector, Draw, Rollout, Stopped
-from vlrl.runs.best import new_best_score
 from vlrl.runs.checkpoint import Saver
-from vlrl.runs.guards import Guards
-from vlrl.runs.metrics import step_metrics
-from vlrl.runs.records import Records
 from vlrl.system.progress import progress
 from vlrl.training.learner import Learner
 

@@ -99,6 +99,21 @@ class Group:
     prompt: Prompt
     completions: tuple[Completion, ...]
 
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        turns = [turn for completion in self.completions for turn in completion.turns]
+        return [call for turn in turns for call in turn.calls]
+
+
+def tool_counts(groups: Sequence[Group]) -> dict[str, int]:
+    """Count the groups' tool calls. Errors are the model's mistakes and the tools' failures together."""
+    calls = [call for group in groups for call in group.tool_calls]
+    return {
+        "calls": len(calls),
+        "errors": sum(call.error is not None for call in calls),
+        "failures": sum(call.tool_failed for call in calls),
+    }
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:

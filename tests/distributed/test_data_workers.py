@@ -10,13 +10,13 @@ import psutil
 import pytest
 
 from tests.support.data import all_prompts, check, encoded, questions, write_parquet
-from vlrl.data.workers import WorkerPool
 from vlrl.errors import RunError
+from vlrl.workers.jobs import WorkerPool
 
 # It has no __main__ guard, and its worker is busy when the parent dies.
 SCRIPT = """
 import os, time
-from vlrl.data.workers import WorkerPool
+from vlrl.workers.jobs import WorkerPool
 pool = WorkerPool(1)
 while True:
     try:
@@ -52,7 +52,7 @@ def test_a_crash_is_an_error_and_the_pool_goes_on():
     assert not psutil.pid_exists(worker)
 
 
-SLOW_BUT_MOVING = "import time, vlrl.data.workers as w\nfor _ in w.reporting(range(10)): time.sleep(0.3)"
+SLOW_BUT_MOVING = "import time, vlrl.workers.jobs as w\nfor _ in w.reporting(range(10)): time.sleep(0.3)"
 
 
 def test_a_worker_that_hangs_is_replaced_then_reported_and_a_slow_one_is_left(caplog):

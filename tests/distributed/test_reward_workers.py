@@ -320,7 +320,7 @@ def test_domains_share_workers_which_multiply_only_while_calls_wait(monkeypatch)
         return len(set(psutil.Process().children()) - before)
 
     before = set(psutil.Process().children())
-    monkeypatch.setattr("vlrl.rewards.workers.pool.SHRINK_AFTER_SECONDS", 0.5)
+    monkeypatch.setattr("vlrl.workers.pool.SHRINK_AFTER_SECONDS", 0.5)
     rewards = {f"d{n}": [{"type": "mine.py:Constant", "value": n}, "mine.py:run"] for n in range(30)}
     rewards |= {f"built in {n}": [{"type": "format", "weight": n}] for n in range(30)}
     with Router({name: DomainConfig(rewards=listed, workers=1) for name, listed in rewards.items()}) as pool:

@@ -23,8 +23,8 @@ from tests.support.memory import run_out_of_memory
 from tests.support.ranks import take_steps
 from tests.support.tiny import make_prompt, noise_image, random_groups
 from vlrl.errors import RunError
-from vlrl.models import head, memory
-from vlrl.training.footprint import PieceSize
+from vlrl.models import head
+from vlrl.system import device_memory as memory
 from vlrl.training.work import Response, Work
 
 BF16 = "model.dtype=bfloat16"
@@ -90,7 +90,7 @@ def test_an_updates_peak_is_predicted(tiny_model, family, overrides, lengths, de
         measured = peak_bytes_of(lambda: update(backend, work), device)
     finally:
         getattr(backend, "close", lambda: None)()
-    footprint, piece = backend.footprint, PieceSize.of(work[0])
+    footprint, piece = backend.footprint, work[0].size
     predicted = footprint.activation_bytes(piece, True) + footprint.workspace_bytes(True, piece.tokens)
     assert 0.9 < predicted / measured < 1.25
 
@@ -101,7 +101,7 @@ def test_the_peak_of_a_wide_vocabulary_is_predicted(tiny_model, learning):
     backend, work = make_backend(folder), work_of(folder, 1, 10, 2, 50)
     update(backend, work)
     measured = peak_bytes_of(lambda: update(backend, work) if learning else backend.logprobs(work))
-    footprint, piece = backend.footprint, PieceSize.of(work[0])
+    footprint, piece = backend.footprint, work[0].size
     predicted = footprint.activation_bytes(piece, learning) + footprint.workspace_bytes(
         learning, piece.completion_tokens
     )

@@ -23,7 +23,7 @@ from vlrl.models import head as head_module
 from vlrl.models.attention import AttentionPlan, Segment, attend
 from vlrl.models.files import model_folder, write_weights
 from vlrl.models.head import Head
-from vlrl.models.prompts import PromptFormat
+from vlrl.processing.prompts import PromptFormat
 from vlrl.training.work import plan_packs
 
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen2", "qwen3", "llama"]

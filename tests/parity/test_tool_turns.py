@@ -7,7 +7,7 @@ import transformers
 from tests.support.backends import prompt_format_of
 from tests.support.tiny import make_prompt, noise_image
 from vlrl.demo.model import CHAT_TEMPLATE
-from vlrl.models.prompts import PromptFormat
+from vlrl.processing.prompts import PromptFormat
 
 SCHEMA = {
     "type": "function",

@@ -11,7 +11,7 @@ import torch
 import vlrl
 from tests.support.commands import read_weights
 from tests.support.scored import make_config
-from vlrl.runs.summary import run_summary
+from vlrl.evaluation.run_summary import run_summary
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 # The held-out reward of each step is whatever the test has put in scores.json.

@@ -15,7 +15,7 @@ from tests.support.reports import CAT, FAR, NEAR, boxes, evaluate, make_run
 from tests.support.scored import group, outcome
 from vlrl import RunError
 from vlrl.commands.report import report
-from vlrl.runs.metrics import step_metrics
+from vlrl.monitoring.metrics import step_metrics
 from vlrl.types import Box, ToolCall, Turn
 
 MARKUP = '</script><!--<script>document.title="ran"</script><img src=x onerror="document.title=`ran`">&amp;{{ 7*7 }}'

@@ -21,7 +21,7 @@ from tests.support.tiny import noise_image
 from vlrl.cli import main
 from vlrl.commands.objects import with_objects_as_paths
 from vlrl.models.network import Network
-from vlrl.models.prompts import PromptFormat
+from vlrl.processing.prompts import PromptFormat
 from vlrl.rollout.demonstrations import Demonstrations
 from vlrl.types import Prompt
 

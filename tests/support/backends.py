@@ -6,8 +6,8 @@ import torch
 
 from tests.support.tiny import Plain, mixed_prompts, random_groups, with_episodes
 from vlrl.config import load_config
-from vlrl.models.prompts import PromptFormat
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.prompts import PromptFormat
+from vlrl.processing.spec import ModelSpec
 from vlrl.training.backend import BackendSpec
 from vlrl.training.loss import GrpoLoss
 from vlrl.training.work import Response, Work

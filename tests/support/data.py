@@ -10,7 +10,7 @@ from PIL import Image
 
 from vlrl.config import Config
 from vlrl.data import check_data
-from vlrl.models.prompts import PromptFormat
+from vlrl.processing.prompts import PromptFormat
 
 # The format reward reads no ground truth, so workers skip math-verify's slow import.
 ANY_ROW = {"main": {"rewards": ["format"]}}

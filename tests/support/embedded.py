@@ -3,7 +3,7 @@
 from tests.support.backends import prompt_format_of
 from vlrl.engines.embedded.engine import EmbeddedEngine
 from vlrl.models.layers import LayerRunner
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.spec import ModelSpec
 from vlrl.types import Request, Sampling
 
 SAMPLING = Sampling(completions_per_prompt=4, max_completion_tokens=20)

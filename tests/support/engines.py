@@ -21,9 +21,9 @@ from vlrl import build
 from vlrl.config import load_config
 from vlrl.engines.replicas import Replicas
 from vlrl.errors import RunError
-from vlrl.models.prompts import PromptFormat
-from vlrl.models.spec import ModelSpec
 from vlrl.placement.local import LocalPlacement
+from vlrl.processing.prompts import PromptFormat
+from vlrl.processing.spec import ModelSpec
 from vlrl.training.backend import BackendSpec
 from vlrl.types import Request, Sampling
 from vlrl.weights.routes import choose_route

@@ -5,7 +5,7 @@ import re
 
 from tests.support.scored import group, make_config, outcome
 from vlrl.config import dump_config
-from vlrl.runs.records import Records
+from vlrl.monitoring.records import Records
 from vlrl.types import Box
 
 CAT, NEAR, FAR = Box("cat", (100, 200, 500, 600)), Box("cat", (120, 220, 520, 620)), Box("cat", (600, 0, 1400, 100))

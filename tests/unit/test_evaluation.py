@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.support.boxes import random_scene, reference_ap
 from tests.support.scored import group, outcome
-from vlrl.runs.evaluation import format_summary, sample_records, write_evaluation
+from vlrl.evaluation.summaries import format_summary, sample_records, write_evaluation
 from vlrl.runs.thumbnails import Thumbnails
 from vlrl.types import Box
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.tiny import make_prompt
 from vlrl.models.families import load_family
-from vlrl.models.prompts import PromptFormat
 from vlrl.models.tensor_check import check_tensors
+from vlrl.processing.prompts import PromptFormat
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """The warning for a domain whose groups all have equal rewards."""
 
 from tests.support.scored import group, outcome
-from vlrl.runs.no_signal import NoSignalWatch
+from vlrl.monitoring.no_signal import NoSignalWatch
 
 
 def test_a_stuck_domain_is_shown_once_and_a_lively_one_never(caplog):

@@ -15,15 +15,15 @@ from tests.support.reports import CAT, FAR, NEAR, boxes, evaluate, make_run, pag
 from tests.support.scored import group, make_config, outcome
 from vlrl import UserError
 from vlrl.cli import main
-from vlrl.runs.evaluation import sample_records
-from vlrl.runs.metrics import step_metrics
-from vlrl.runs.records import Records
-from vlrl.runs.report import write_report
-from vlrl.runs.report.comparison import comparisons
-from vlrl.runs.report.diagnosis import diagnose
-from vlrl.runs.report.groups import result, shown_group, with_current_keys
-from vlrl.runs.report.overview import ending
-from vlrl.runs.report.reading import Run
+from vlrl.evaluation.summaries import sample_records
+from vlrl.monitoring.metrics import step_metrics
+from vlrl.monitoring.records import Records
+from vlrl.report import write_report
+from vlrl.report.comparison import comparisons
+from vlrl.report.diagnosis import diagnose
+from vlrl.report.groups import result, shown_group, with_current_keys
+from vlrl.report.overview import ending
+from vlrl.report.reading import Run
 from vlrl.types import Box
 
 

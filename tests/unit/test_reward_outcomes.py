@@ -4,8 +4,8 @@ import pytest
 
 from vlrl import Sample, Score
 from vlrl.config.schema import DomainConfig
+from vlrl.rewards.outcomes import combine
 from vlrl.rewards.results import checked
-from vlrl.rewards.workers.outcomes import combine
 from vlrl.types import Box
 
 

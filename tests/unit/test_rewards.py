@@ -10,8 +10,8 @@ import pytest
 from tests.support.boxes import random_scene, reference_ap
 from vlrl import Sample, Score, UserError
 from vlrl.config.schema import Config, DomainConfig
+from vlrl.grading import formulas
 from vlrl.rewards import check_rewards, truth_problem
-from vlrl.rewards.answers import formulas
 from vlrl.rewards.registry import load_reward
 
 CAT = {"bbox_2d": [100, 100, 300, 300], "label": "cat"}

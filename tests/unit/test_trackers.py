@@ -15,8 +15,8 @@ from tensorboard.util.tensor_util import make_ndarray
 from tests.support.commands import OFFLINE, read_metrics
 from tests.support.scored import group, make_config, outcome
 from vlrl import RunError
-from vlrl.runs import trackers
-from vlrl.runs.records import Records
+from vlrl.monitoring import trackers
+from vlrl.monitoring.records import Records
 
 RESPONSE = "<answer>\n\n# *4*\r</answer>\ud800"
 

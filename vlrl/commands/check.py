@@ -12,13 +12,13 @@ from vlrl.config import Config
 from vlrl.data import DataCheck, Sampler, check_data
 from vlrl.data.read.sources import Split
 from vlrl.errors import UserError
+from vlrl.evaluation.summaries import plain_json
 from vlrl.models.families import load_family
 from vlrl.models.files import model_folder
-from vlrl.models.prompts import PromptFormat
 from vlrl.models.tensor_check import check_tensors
 from vlrl.placement.devices import has_gpu
 from vlrl.placement.layout import check_devices
-from vlrl.runs.evaluation import plain_json
+from vlrl.processing.prompts import PromptFormat
 from vlrl.types import Prompt
 
 log = logging.getLogger("vlrl")

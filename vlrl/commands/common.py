@@ -8,7 +8,7 @@ from vlrl.config import Config
 from vlrl.data import DataCheck, check_data
 from vlrl.data.read.sources import Split
 from vlrl.errors import UserError
-from vlrl.models.prompts import PromptFormat
+from vlrl.processing.prompts import PromptFormat
 
 
 def splits_of(config: Config) -> list[Split]:

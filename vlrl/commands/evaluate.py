@@ -11,11 +11,11 @@ from vlrl.config import Config
 from vlrl.data import Dataset
 from vlrl.errors import UserError
 from vlrl.models.files import read_json
-from vlrl.models.spec import ModelSpec
+from vlrl.monitoring.records import Records
+from vlrl.processing.spec import ModelSpec
 from vlrl.rollout.collector import Collector, sampling_for_eval
 from vlrl.runs.checkpoint import PROGRESS_FILE, Checkpoint
 from vlrl.runs.folder import evaluation_folder
-from vlrl.runs.records import Records
 from vlrl.system.progress import progress as progress_bar
 
 log = logging.getLogger("vlrl")

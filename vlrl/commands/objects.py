@@ -11,7 +11,7 @@ from typing import Any
 from vlrl.data.read.cache import cache_folder
 from vlrl.errors import UserError
 from vlrl.system.atomic import new_file
-from vlrl.system.user_code import store_function
+from vlrl.workers.user_code import store_function
 
 _FUNCTION_KEYS = ("rewards", "tools", "type", "function", "loss", "estimator")
 

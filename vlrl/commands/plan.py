@@ -8,14 +8,14 @@ import torch
 
 from vlrl.config import Config
 from vlrl.errors import UserError
+from vlrl.memory.footprint import usable_bytes
 from vlrl.models.families import load_family
 from vlrl.models.files import model_folder
-from vlrl.models.memory import total_bytes
 from vlrl.placement.layout import check_model_fits
 from vlrl.planning.advice import advise
 from vlrl.planning.estimate import GPUS_PER_MACHINE, Estimate, trains
+from vlrl.system.device_memory import total_bytes
 from vlrl.system.tables import table_lines
-from vlrl.training.footprint import usable_bytes
 
 _DEFAULT_GPU_GIB = 80
 _MAX_GPU_GIB = 10_000

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vlrl.errors import UserError
-from vlrl.runs.report import render
+from vlrl.report import render
 from vlrl.system.atomic import write_file
 
 

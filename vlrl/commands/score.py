@@ -13,10 +13,10 @@ from vlrl.commands.common import usable_data
 from vlrl.config import Config
 from vlrl.data import Dataset
 from vlrl.errors import UserError
-from vlrl.models.prompts import PromptFormat
+from vlrl.monitoring.records import Records
+from vlrl.processing.prompts import PromptFormat
 from vlrl.rewards import Router, check_rewards, score_group
 from vlrl.runs.folder import evaluation_folder
-from vlrl.runs.records import Records
 from vlrl.types import Completion, Group, ScoredGroup
 
 _GROUPS_IN_FLIGHT = 64

@@ -16,8 +16,8 @@ from vlrl.engines.vllm.settings import SERVER_PID_VARIABLE, check_installed_vllm
 from vlrl.engines.vllm.token_guard import TOKEN_VARIABLE, TokenGuard
 from vlrl.errors import RunError, UserError, require_extra
 from vlrl.models.files import model_folder
-from vlrl.models.prompts import PromptFormat
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.prompts import PromptFormat
+from vlrl.processing.spec import ModelSpec
 
 
 def serve(config: Config) -> None:

@@ -16,11 +16,11 @@ from vlrl.config import Config
 from vlrl.data import DataCheck, Sampler
 from vlrl.data.read.cache import CACHE_FORMAT
 from vlrl.errors import ProcessDied, UserError, counted
+from vlrl.monitoring.guards import Guards
+from vlrl.monitoring.records import Records
 from vlrl.rollout.demonstrations import Demonstrations
 from vlrl.runs.checkpoint import Saver, check_free_space
 from vlrl.runs.folder import training_folder
-from vlrl.runs.guards import Guards
-from vlrl.runs.records import Records
 from vlrl.runs.settings import run_settings
 from vlrl.system.signals import STOP_SIGNALS, handling
 from vlrl.training.learner import Learner

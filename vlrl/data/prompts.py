@@ -14,13 +14,13 @@ from vlrl.data.images import load_images
 from vlrl.data.problems import BadRow
 from vlrl.data.read.store import RowStore
 from vlrl.data.routing import RowRules
-from vlrl.data.workers import WorkerPool, reporting
 from vlrl.errors import UserError
 from vlrl.rollout.tools.tool import offers_tools
 from vlrl.types import Message, Prompt, Size
+from vlrl.workers.jobs import WorkerPool, reporting
 
 if TYPE_CHECKING:
-    from vlrl.models.prompts import PromptFormat
+    from vlrl.processing.prompts import PromptFormat
 
 MIN_ROWS_PER_TASK = 8  # below this, the round trip costs more than small rows do
 Pending = list[Future[list[dict[str, Any]]]]

@@ -10,7 +10,7 @@ from vlrl.config.schema import Config, DomainConfig
 from vlrl.data.problems import BadRow
 from vlrl.data.rows import Row
 from vlrl.errors import UserError
-from vlrl.rewards.answers.options import unshown_options
+from vlrl.grading.options import unshown_options
 from vlrl.rollout.tools.signature import Schema
 from vlrl.rollout.tools.tool import tool_schemas
 from vlrl.types import Message

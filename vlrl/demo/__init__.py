@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import vlrl
 from vlrl.config import load_config
 from vlrl.errors import UserError
+from vlrl.evaluation.run_summary import run_summary
 from vlrl.runs.checkpoint import PROGRESS_FILE
-from vlrl.runs.summary import run_summary
 from vlrl.system.atomic import remove_folder, write_file
 
 if TYPE_CHECKING:

@@ -15,11 +15,11 @@ from vlrl.models.cpu_linear import CpuLinears
 from vlrl.models.experts import ExpertLoad
 from vlrl.models.family import Family, VisionFamily
 from vlrl.models.features import FeatureCache, encode_images
+from vlrl.models.files import StoredWeights
 from vlrl.models.head import Head, TokenScores
 from vlrl.models.layers import LayerRunner
 from vlrl.models.pack import Pack
 from vlrl.models.recurrence import RecurrencePlan, recur
-from vlrl.models.spec import ModelSpec
 
 
 class Mixing(NamedTuple):
@@ -69,14 +69,15 @@ class Network(nn.Module):
             family.tune_vision(model, runner)
 
     @classmethod
-    def load(cls, spec: ModelSpec, runner: LayerRunner) -> "Network":
+    def load(
+        cls, family: Family, stored: StoredWeights, dtype: torch.dtype, runner: LayerRunner, device: torch.device
+    ) -> "Network":
         """A whole copy of the model, for inference."""
-        model = empty_model(spec.family, spec.dtype).requires_grad_(False)
-        materialise(model, spec.device)
-        stored = spec.stored_weights()
+        model = empty_model(family, dtype).requires_grad_(False)
+        materialise(model, device)
         for name, weight in model.named_parameters():
             weight.copy_(stored.read(name, weight.shape))
-        return cls(spec.family, model, runner, spec.device)
+        return cls(family, model, runner, device)
 
     @property
     def decoder(self) -> Any:

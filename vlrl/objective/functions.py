@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vlrl.errors import UserError, suggest
-from vlrl.system.user_code import check_named, load_named
+from vlrl.workers.user_code import check_named, load_named
 
 _from_files: dict[str, Any] = {}  # held, so that editing a file does not change a run that is under way
 

@@ -14,11 +14,11 @@ from vlrl.engines.embedded.cache import (
     cache_bytes_per_token,
     state_tokens,
 )
+from vlrl.memory.footprint import Footprint, longest_piece, usable_bytes
 from vlrl.models.family import Family
 from vlrl.models.files import SHARD_BYTES
-from vlrl.models.memory import KEPT_CACHE_SHARE
 from vlrl.placement.layout import plan_layout
-from vlrl.training.footprint import Footprint, longest_piece, usable_bytes
+from vlrl.system.device_memory import KEPT_CACHE_SHARE
 from vlrl.weights.routes import shares_weights
 from vlrl.weights.sender import BUCKET_BYTES
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vlrl.rewards.answers import formulas
-from vlrl.rewards.answers.choices import true_letters
-from vlrl.rewards.answers.extract import extract
-from vlrl.rewards.answers.grade import is_right
-from vlrl.rewards.answers.options import column_options, options_of
-from vlrl.rewards.answers.truth import true_value, written_truths
+from vlrl.grading import formulas
+from vlrl.grading.choices import true_letters
+from vlrl.grading.extract import extract
+from vlrl.grading.grade import is_right
+from vlrl.grading.options import column_options, options_of
+from vlrl.grading.truth import true_value, written_truths
 from vlrl.rewards.base import BuiltIn, require_fraction
 from vlrl.types import Sample
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vlrl.rewards.answers.extract import final_answer
+from vlrl.grading.extract import final_answer
 from vlrl.types import Box, Sample, Score
 
 NEVER_SCORES = "its own truth, given as the answer, is not correct, so no response can be"

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vlrl.rewards.answers.boxes import GRID, Labelled, convert, model_frame, on_grid, read_one_truth
-from vlrl.rewards.answers.marks import answer_part
+from vlrl.grading.geometry import GRID, Labelled, convert, model_frame, on_grid, read_one_truth
+from vlrl.grading.marks import answer_part
 from vlrl.rewards.base import BuiltIn
 from vlrl.types import Box, BoxFrame, Sample, Size
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vlrl.rewards.answers import formulas
-from vlrl.rewards.answers.choices import is_chosen, true_letters
-from vlrl.rewards.answers.extract import extract
-from vlrl.rewards.answers.options import LETTERS, Lettered, Options, options_of
-from vlrl.rewards.answers.truth import true_value, written_truths
+from vlrl.grading import formulas
+from vlrl.grading.choices import is_chosen, true_letters
+from vlrl.grading.extract import extract
+from vlrl.grading.options import LETTERS, Lettered, Options, options_of
+from vlrl.grading.truth import true_value, written_truths
 from vlrl.rewards.base import BuiltIn
 from vlrl.types import Sample
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from typing import Any, NamedTuple
 
-from vlrl.rewards.answers.boxes import Labelled
+from vlrl.grading.geometry import Labelled
 
 MAX_PER_LABEL = 100
 _FIELDS = 6  # image, rank, x1, y1, x2, y2

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal
 
-from vlrl.rewards.answers.boxes import (
+from vlrl.grading.geometry import (
     CORRECT_IOU,
     Labelled,
     iou,
@@ -16,7 +16,7 @@ from vlrl.rewards.answers.boxes import (
     read_truth,
     written_corners,
 )
-from vlrl.rewards.answers.marks import first_answer
+from vlrl.grading.marks import first_answer
 from vlrl.rewards.base import is_fraction, require_bool, require_fraction
 from vlrl.rewards.box_reward import BoxReward, nested
 from vlrl.rewards.coco import CocoBoxes

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vlrl.rewards.answers.boxes import CORRECT_IOU, iou, model_frame, on_grid, read_one_box
+from vlrl.grading.geometry import CORRECT_IOU, iou, model_frame, on_grid, read_one_box
 from vlrl.rewards.base import require_fraction
 from vlrl.rewards.box_reward import BoxReward
 from vlrl.types import Sample, Score

@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from vlrl.rewards.answers import prose
-from vlrl.rewards.answers.classify import Quantity, classify
-from vlrl.rewards.answers.compare import same_value
-from vlrl.rewards.answers.marks import after_thinking
-from vlrl.rewards.answers.spelling import without_bold
-from vlrl.rewards.answers.truth import true_value, written_truths
+from vlrl.grading import prose
+from vlrl.grading.classify import Quantity, classify
+from vlrl.grading.compare import same_value
+from vlrl.grading.marks import after_thinking
+from vlrl.grading.spelling import without_bold
+from vlrl.grading.truth import true_value, written_truths
 from vlrl.rewards.base import BuiltIn
 from vlrl.types import Sample
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from vlrl.rewards.answers import formulas
-from vlrl.rewards.answers.extract import Answer, extract
-from vlrl.rewards.answers.grade import is_right
-from vlrl.rewards.answers.marks import last_boxes
-from vlrl.rewards.answers.options import options_of
-from vlrl.rewards.answers.truth import true_value, written_truths
+from vlrl.grading import formulas
+from vlrl.grading.extract import Answer, extract
+from vlrl.grading.grade import is_right
+from vlrl.grading.marks import last_boxes
+from vlrl.grading.options import options_of
+from vlrl.grading.truth import true_value, written_truths
 from vlrl.rewards.base import BuiltIn, require_bool
 from vlrl.types import Sample
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vlrl.rewards.answers.boxes import model_frame, on_grid, read_one_point
+from vlrl.grading.geometry import model_frame, on_grid, read_one_point
 from vlrl.rewards.box_reward import BoxReward
 from vlrl.types import Sample, Score
 

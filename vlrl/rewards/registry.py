@@ -13,9 +13,9 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from vlrl.errors import UserError, suggest
+from vlrl.grading.extract import final_answer
 from vlrl.rewards.accuracy import Accuracy
 from vlrl.rewards.adapters import ADAPTERS
-from vlrl.rewards.answers.extract import final_answer
 from vlrl.rewards.base import BuiltIn
 from vlrl.rewards.choice import Choice
 from vlrl.rewards.detection import Detection
@@ -24,11 +24,12 @@ from vlrl.rewards.grounding import Grounding
 from vlrl.rewards.gsm8k import Gsm8k
 from vlrl.rewards.math import Math
 from vlrl.rewards.point import Point
-from vlrl.rewards.results import Result, checked, describe
+from vlrl.rewards.results import Result, checked
 from vlrl.rewards.text import TextMatch
 from vlrl.rewards.tool_use import ToolUse
-from vlrl.system.user_code import check_named, load_named
 from vlrl.types import Sample
+from vlrl.workers.protocol import describe
+from vlrl.workers.user_code import check_named, load_named
 
 if TYPE_CHECKING:
     from vlrl.config.schema import Config, DomainConfig, RewardConfig

@@ -2,15 +2,14 @@
 
 import math
 import reprlib
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vlrl.rewards.answers.boxes import given_boxes
+from vlrl.grading.geometry import given_boxes
 from vlrl.types import Box, Sample, Score
+from vlrl.workers.protocol import describe
 
-MAX_ERROR_CHARS = 4000
 MAX_ANSWER_CHARS = 500
 NOT_APPLICABLE = Score(0.0)  # told by identity
 
@@ -49,12 +48,6 @@ def checked(returned: Any, sample: Sample, answer: str | None) -> Result | str:
         return str(error)
     correct = None if score.correct is None else bool(score.correct)
     return Result(value, parts, correct, true, predicted, answer, applies=returned is not NOT_APPLICABLE)
-
-
-def describe(error: BaseException) -> str:
-    """The traceback, without the frame that caught it."""
-    frames = error.__traceback__.tb_next if error.__traceback__ else None
-    return "".join(traceback.format_exception(type(error), error, frames)).strip()[-MAX_ERROR_CHARS:]
 
 
 def _finite(value: Any, what: str) -> float:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from rapidfuzz.distance import Levenshtein
 
-from vlrl.rewards.answers.extract import extract
-from vlrl.rewards.answers.spelling import plain_text
-from vlrl.rewards.answers.truth import written_truths
+from vlrl.grading.extract import extract
+from vlrl.grading.spelling import plain_text
+from vlrl.grading.truth import written_truths
 from vlrl.rewards.base import BuiltIn
 from vlrl.types import Sample
 

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from vlrl.config.schema import Config, EvalConfig, RolloutConfig
-from vlrl.models.prompts import PromptFormat
 from vlrl.objective.advantages import overlong_penalty
+from vlrl.processing.prompts import PromptFormat
 from vlrl.rollout.dispatcher import Dispatcher, Engines, Stopped
 from vlrl.rollout.episodes import Episodes, derived_seed
 from vlrl.rollout.tools.toolbox import Toolbox

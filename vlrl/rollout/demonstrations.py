@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from vlrl.models.prompts import PromptFormat
+from vlrl.processing.prompts import PromptFormat
 from vlrl.rollout.collector import Draw, Rollout
 from vlrl.rollout.dispatcher import Stopped
 from vlrl.types import Completion, Outcome, Prompt, ScoredGroup

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from vlrl.config.schema import Config
-from vlrl.models.prompts import PromptFormat
+from vlrl.processing.prompts import PromptFormat
 from vlrl.rollout.dispatcher import Dispatcher
 from vlrl.rollout.tools.syntax import written_calls
 from vlrl.rollout.tools.tool import offers_tools

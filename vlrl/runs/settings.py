@@ -8,7 +8,7 @@ from typing import Any
 
 from vlrl.config import Config
 from vlrl.config.files import map_strings, public_values
-from vlrl.system.user_code import stable_name
+from vlrl.workers.user_code import stable_name
 
 Settings = dict[str, Any]
 READER_KEY = "data.reader"  # the version of the code that made rows of the files; not a setting to compare

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from vlrl.config.schema import BackendName, Config, Parallel
 from vlrl.errors import RunError, UserError
+from vlrl.memory.footprint import Footprint
 from vlrl.models.files import StoredWeights, write_weights
 from vlrl.models.head import TokenScores
 from vlrl.models.layers import LayerRunner
-from vlrl.models.memory import Parking, free_bytes, peak_bytes
 from vlrl.models.pack import Pack, build_pack
-from vlrl.models.spec import ModelSpec
-from vlrl.training.footprint import Footprint, PieceSize
+from vlrl.processing.spec import ModelSpec
+from vlrl.system.device_memory import Parking, free_bytes, peak_bytes
 from vlrl.training.work import Logprobs, Response, Work, plan_packs
 from vlrl.types import Completion, Prompt
 
@@ -273,7 +273,7 @@ class Backend(ABC):
         limit = footprint.max_auto_pack_tokens
         while budget > 0:
             packs = [pack for pack in plan_packs(work, limit) if len(_responses(pack)) > 1]
-            sizes = ([PieceSize.of(piece) for piece in pack] for pack in packs)
+            sizes = ([piece.size for piece in pack] for pack in packs)
             loads = [(sum(footprint.activation_bytes(p, learning) for p in s), sum(p.tokens for p in s)) for s in sizes]
             needed, tokens = max(loads, default=(0, 0))
             if needed <= budget:

@@ -16,8 +16,8 @@ from vlrl.config.schema import Config
 from vlrl.models.expert_layouts import is_fused
 from vlrl.models.family import Family
 from vlrl.models.files import write_tensors
+from vlrl.models.lora_targets import target_layers
 from vlrl.training.lora_experts import adapt_experts, by_expert
-from vlrl.training.lora_targets import target_layers
 
 _ADAPTER = "default"
 _FILE = "adapter_model.safetensors"

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from vlrl.config.schema import TrainConfig
+from vlrl.memory.footprint import BUCKET_WEIGHTS
 
-BUCKET_WEIGHTS = 1 << 26  # updated by one kernel; compensated weights are widened to float32 a bucket at a time
 State = dict[str, Tensor]  # tensors of one shape: a weight, and what the optimizer keeps for it
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said also when told that there is one process

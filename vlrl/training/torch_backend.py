@@ -14,8 +14,8 @@ from vlrl.errors import RunError
 from vlrl.models.family import VisionFamily
 from vlrl.models.features import FeatureCache
 from vlrl.models.head import Head
-from vlrl.models.memory import total_bytes
 from vlrl.models.network import Network, empty_model, materialise
+from vlrl.system.device_memory import total_bytes
 from vlrl.training.backend import FILLER_PACK, Backend, BackendSpec, Consumer, Packs
 from vlrl.training.collectives import Collectives
 from vlrl.training.optimizer import AdamW, local

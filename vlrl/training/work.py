@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from vlrl.memory.footprint import PieceSize
 from vlrl.types import Completion, Prompt
 
 Key = tuple[int, int]  # a completion's group within the step, and its place in that group
@@ -42,6 +43,11 @@ class Work:
     def pixel_count(self) -> int:
         from_tools = (size for response in self.responses for size in response.completion.resized_sizes)
         return sum(width * height for width, height in (*self.prompt.resized_sizes, *from_tools))
+
+    @property
+    def size(self) -> PieceSize:
+        prompt_tokens = len(self.prompt.token_ids)
+        return PieceSize(prompt_tokens, len(self.responses), self.token_count - prompt_tokens, self.pixel_count)
 
     @property
     def unshared_token_count(self) -> int:

@@ -22,12 +22,12 @@ from vlrl.data.read.cache import cache_folder, cache_key
 from vlrl.data.read.sources import Split
 from vlrl.data.routing import Routing, RowRules
 from vlrl.data.verdicts import PICTURE_FIELDS, ROW_FIELDS, CheckedFile, Verdict
-from vlrl.data.workers import WorkerPool, auto_worker_count
 from vlrl.errors import RunError, counted
 from vlrl.system.progress import progress
+from vlrl.workers.jobs import WorkerPool, auto_worker_count
 
 if TYPE_CHECKING:
-    from vlrl.models.prompts import PromptFormat
+    from vlrl.processing.prompts import PromptFormat
 
 MAX_CHARS_PER_TOKEN = 32
 CHARS_PER_COUNT = 100_000  # tokenising takes some 300 bytes a character, so a huge text is counted in pieces

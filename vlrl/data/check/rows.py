@@ -15,11 +15,11 @@ from vlrl.data.read.coco import SIZE_COLUMN
 from vlrl.data.read.store import RowStore
 from vlrl.data.routing import RowRules
 from vlrl.data.rows import Row
-from vlrl.data.workers import reporting
 from vlrl.errors import counted
 from vlrl.rewards import truth_doubts, truth_problem
 from vlrl.rollout.tools.tool import offers_tools
 from vlrl.types import IMAGE_MARK, Message, Sample, Size
+from vlrl.workers.jobs import reporting
 
 # JSON reads the \b of \boxed as a backspace, the \f of \frac as a form feed, and so on.
 _EATEN_BACKSLASH = re.compile(r"[\x08\x0c][a-z]{2}|\t(imes|heta|ext\w*\{|riangle|an\b)|\r(ight|ho\b)|\n(eq|abla)\b")

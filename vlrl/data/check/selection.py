@@ -17,9 +17,9 @@ from vlrl.data.check.subsets import held_out, within_pass_rates
 from vlrl.data.read.sources import Split, Warn, find_files
 from vlrl.data.read.store import RowStore, build_store, open_store, store_path
 from vlrl.data.verdicts import CheckedFile, Verdict
-from vlrl.data.workers import WorkerPool
 from vlrl.errors import UserError, counted, suggest
 from vlrl.system.progress import progress
+from vlrl.workers.jobs import WorkerPool
 
 MAX_ROWS_PER_TASK = 64
 

@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from vlrl.data.workers import reporting
 from vlrl.errors import UserError
 from vlrl.system.atomic import new_file, remove_leftovers
+from vlrl.workers.jobs import reporting
 
 CACHE_FORMAT = 4  # raise it when an entry's layout, or what the check accepts, changes
 

@@ -24,8 +24,8 @@ from vlrl.data.read.formats import read_rows
 from vlrl.data.read.sources import IMAGE_FOLDER_FILES, DataFile
 from vlrl.data.rows import ABSENT, DEFAULT_COLUMNS, Row, column_names, lookup, parse_row
 from vlrl.data.template import template_columns
-from vlrl.data.workers import reporting
 from vlrl.errors import RunError, UserError
+from vlrl.workers.jobs import reporting
 
 SPAN = struct.Struct("=qq")  # a record's offset and length
 FOOTER = struct.Struct("=qq?8s")  # where the spans start, rows, whether any image is a path, MAGIC

@@ -14,10 +14,10 @@ from vlrl.engines.embedded.paused import PausedCache
 from vlrl.errors import RunError
 from vlrl.models.features import FeatureCache
 from vlrl.models.layers import LayerRunner
-from vlrl.models.memory import KEPT_CACHE_SHARE, Parking, free_bytes, total_bytes
 from vlrl.models.network import Network
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import POLL_SECONDS, Parcel
+from vlrl.system.device_memory import KEPT_CACHE_SHARE, Parking, free_bytes, total_bytes
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.checksums import checksum
 
@@ -33,7 +33,7 @@ class EmbeddedEngine:
         self, spec: ModelSpec, runner: LayerRunner, shared: Network | None = None, vision_cache_bytes: float = 0
     ) -> None:
         """Generates with `shared`, the trainer's own network, or else with a copy that is synced."""
-        self._network = shared or Network.load(spec, runner)
+        self._network = shared or Network.load(spec.family, spec.stored_weights(), spec.dtype, runner, spec.device)
         self._owns_weights = shared is None
         if self._owns_weights:
             self._network.frozen_features = FeatureCache(vision_cache_bytes)

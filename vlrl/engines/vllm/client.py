@@ -26,7 +26,7 @@ from vlrl.engines.vllm.settings import (
 )
 from vlrl.errors import RunError, UserError
 from vlrl.models.network import empty_model
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import POLL_SECONDS, Parcel
 from vlrl.system.futures import start_on
 from vlrl.types import Group, Request, Sampling

@@ -23,12 +23,12 @@ from vlrl.engines.vllm.settings import (
     whole_prompt,
 )
 from vlrl.errors import ProcessDied, RunError, UserError
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import POLL_SECONDS, Parcel
-from vlrl.system.child import Child, Launch
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.routes import Route
 from vlrl.weights.sync import merged
+from vlrl.workers.child import Child, Launch
 
 _SHUTDOWN_SECONDS = 15
 

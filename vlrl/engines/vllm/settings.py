@@ -14,8 +14,8 @@ from vlrl.errors import RunError, UserError, suggest
 from vlrl.models.family import VisionFamily
 from vlrl.models.features import image_digest
 from vlrl.models.files import read_json
-from vlrl.models.prompts import PromptFormat
-from vlrl.models.spec import ModelSpec
+from vlrl.processing.prompts import PromptFormat
+from vlrl.processing.spec import ModelSpec
 from vlrl.types import Completion, Group, Prompt, Request, Sampling
 
 TRANSFER_BACKEND = "vlrl"

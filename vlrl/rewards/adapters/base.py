@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from vlrl.errors import UserError
 from vlrl.rewards.results import NOT_APPLICABLE
-from vlrl.system.user_code import import_module_of, load_named, stable_name
 from vlrl.types import IMAGE_MARK, Message, Sample, Score
+from vlrl.workers.user_code import import_module_of, load_named, stable_name
 
 
 class Adapter(ABC):

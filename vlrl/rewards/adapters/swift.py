@@ -11,8 +11,8 @@ from typing import Any
 
 from vlrl.errors import UserError, suggest
 from vlrl.rewards.adapters.base import Adapter, LazyColumn, TrainerState, as_scores, columns_of, episode_of, file_of
-from vlrl.system.user_code import load_named
 from vlrl.types import Sample
+from vlrl.workers.user_code import load_named
 
 _REGISTRY_MODULES = ("swift.rewards", "swift.rewards.orm", "swift.plugin", "swift.plugin.orm")  # newer, then older
 

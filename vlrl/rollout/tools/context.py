@@ -8,7 +8,7 @@ from functools import cached_property
 from PIL.Image import Image
 
 from vlrl.errors import UserError, counted
-from vlrl.rewards.answers.boxes import GRID, convert
+from vlrl.grading.geometry import GRID, convert
 from vlrl.types import BoxFrame, Size
 
 

@@ -17,11 +17,11 @@ from PIL.Image import Image
 
 from vlrl.errors import UserError, suggest
 from vlrl.models.pixels import PixelRule, as_rgb
-from vlrl.rewards.results import describe
 from vlrl.rollout.tools.context import ToolContext
 from vlrl.rollout.tools.signature import Schema, Signature
 from vlrl.rollout.tools.zoom import zoom
-from vlrl.system.user_code import check_named, load_named
+from vlrl.workers.protocol import describe
+from vlrl.workers.user_code import check_named, load_named
 
 if TYPE_CHECKING:
     from vlrl.config.schema import DomainConfig

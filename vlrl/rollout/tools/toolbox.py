@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from vlrl.config.schema import DomainConfig
 from vlrl.errors import UserError
 from vlrl.models.pixels import PixelRule
-from vlrl.rewards.workers.pool import PoolSpec
-from vlrl.rewards.workers.supervisor import Supervisor
 from vlrl.rollout.tools.context import ToolContext
 from vlrl.rollout.tools.signature import check_arguments
 from vlrl.rollout.tools.syntax import parse_call
 from vlrl.rollout.tools.tool import Reply, ToolRequest, tool_schemas, tools_of
 from vlrl.system.futures import awaited
 from vlrl.types import IMAGE_MARK, BoxFrame, Prompt, ToolCall
+from vlrl.workers.pool import PoolSpec
+from vlrl.workers.supervisor import Supervisor
 
 MAX_CALLS_PER_TURN = 8
 _MAX_ERROR_CHARS = 500

@@ -1,0 +1,1 @@
+"""From scored held-out rows to summaries, and the choice of the best checkpoint."""

@@ -1,0 +1,179 @@
+"""Reading a short text as a value of one kind. Truths and answers are read by the same rules."""
+
+import datetime
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import lru_cache
+
+from vlrl.grading.formulas import MAX_MATH_CHARS
+from vlrl.grading.numbers import read_number
+from vlrl.grading.spelling import plain_math, plain_text
+from vlrl.grading.units import Unit, split_unit
+from vlrl.grading.words import APPROXIMATORS, FUNCTION_NAMES, GRAMMAR, QUALIFIERS
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number or a formula."""
+
+    latex: str
+    number: Fraction | None = None  # None for a formula
+    unit: Unit = frozenset()
+    name: str = ""  # what it is said to be: the x of "x = 3", the route of "Route 66"
+    equation: str = ""  # all of it, if `latex` is an equation's right side
+
+
+@dataclass(frozen=True)
+class Range:
+    low: Fraction
+    high: Fraction
+    unit: Unit
+
+
+@dataclass(frozen=True)
+class Time:
+    """A time of day, or a duration."""
+
+    hour: int
+    seconds: int  # past the hour
+    half: str  # am, pm, or empty
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+Value = Quantity | Range | Time | datetime.date | bool | Text
+
+_YES_OR_NO = dict.fromkeys(("yes", "true", "是", "是的"), True) | dict.fromkeys(("no", "false", "否", "不是"), False)
+_TIME = re.compile(r"(\d{1,2}) ?: ?([0-5]\d)(?::([0-5]\d))? ?(?:([ap])\.? ?m\.?|o'clock)?", re.IGNORECASE)
+_DATE_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y年%m月%d日", "%B %d %Y", "%b %d %Y", "%d %B %Y", "%d %b %Y")
+_RANGE = re.compile(r"between (.+?) and (.+)|(?:from )?(.+?) to (.+)|(.*?[\d%°]) ?- ?([\d$€£].*)", re.IGNORECASE)
+_NAME = re.compile(r"(?:m? ?\\[a-zA-Z]+ ?)?[{|]?[^\W\d_]*[}|]?(?:_\{?[\w\\ ]+\}?)?(?:\(\w+\))?")
+_INEQUALITY = re.compile(r"[<>]|!=|\\(?:[lg]eq?|neq?)\b")
+_LETTERS = re.compile(r"\\[a-zA-Z]+|[^\W\d_]+")
+# Digits that only look like arithmetic: "1 2 3", a version, a phone number, a day first or last, "1:2:3", "A1".
+_CODE = re.compile(r".*\d \d.*|\d+([-./:])\d+(?:\1\d+)+|[a-zA-Z\d]*(?:[A-Z]|[a-z]\d)[a-zA-Z\d]*")
+
+
+@lru_cache(maxsize=4096)
+def _classify(text: str) -> Value:
+    math = plain_math(text)
+    if "\\" in math:
+        math = " ".join(math.split())
+    if "\n" not in math:
+        for read in (_yes_or_no, _time, _date, _range, _quantity):
+            if (value := read(math)) is not None:
+                return value
+    return Text(plain_text(math))
+
+
+def classify(text: str) -> Value:
+    return _classify(text) if len(text) <= MAX_MATH_CHARS else Text(plain_text(text))
+
+
+def _yes_or_no(text: str) -> bool | None:
+    return _YES_OR_NO.get(text.lower().rstrip("!"))
+
+
+def _time(text: str) -> Time | None:
+    if not (found := _TIME.fullmatch(text)):
+        return None
+    return Time(int(found[1]), 60 * int(found[2]) + int(found[3] or 0), f"{found[4].lower()}m" if found[4] else "")
+
+
+def _date(text: str) -> datetime.date | None:
+    """03/04/2021 is not among the formats, since countries read it differently. It stays text."""
+    if len(text) < 32 and re.search(r"\d{4}\D+\d|\d\D+\d{4}", text):
+        text = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|,|(?<=[a-z])\.| of\b", "", text)
+        for layout in _DATE_FORMATS:
+            with suppress(ValueError):
+                return datetime.datetime.strptime(text, layout).date()
+    return None
+
+
+def _range(text: str) -> Range | None:
+    if len(text) > 80 or not (found := _RANGE.fullmatch(text)):
+        return None
+    low, high = (_measure(end) for end in found.groups() if end is not None)
+    if low.number is None or high.number is None or "/" in text.rpartition("-")[0] or "\\" in text:
+        return None
+    return Range(low.number, high.number, low.unit | high.unit)
+
+
+def _measure(text: str) -> Quantity:
+    """The text with its unit set apart, and its value if it is one number."""
+    if (number := read_number(text)) is not None:
+        return Quantity(text, number)
+    body, unit = split_unit(text)
+    return Quantity(body, read_number(body), unit)
+
+
+def _quantity(text: str) -> Quantity | None:
+    first_word, _, rest = text.partition(" ")
+    if first_word.lower().rstrip(".") in APPROXIMATORS:
+        text = rest
+    if side := _right_side(text):
+        name, right = side
+        quantity = _unnamed_quantity(right)
+        return quantity and replace(quantity, name=name, equation=text)
+    return _unnamed_quantity(text) or _labelled_number(first_word, rest)
+
+
+def _unnamed_quantity(text: str) -> Quantity | None:
+    if text[:1] + text[-1:] in ("()", "[]", "{}") and (inner := _measure(text[1:-1].strip())).number is not None:
+        return inner if "," not in text else Quantity(text)  # (1,200) is a point
+    quantity = _measure(text)
+    if quantity.number is not None:
+        return quantity
+    members = re.split(r",? (?:or|and) ", quantity.latex)  # several solutions
+    return replace(quantity, latex=", ".join(members)) if all(map(_is_formula, members)) else None
+
+
+def _labelled_number(label: str, text: str) -> Quantity | None:
+    name = label.lower().rstrip(":.")
+    if len(name) < 2 or not name.isalpha() or name in QUALIFIERS | GRAMMAR | FUNCTION_NAMES:
+        return None
+    quantity = _measure(text.removeprefix("#"))
+    is_number = quantity.number is not None and text[:1] != "-" and not text[:1].isalpha()
+    return replace(quantity, name="" if label.endswith(":") else name) if is_number else None
+
+
+def _right_side(text: str) -> tuple[str, str] | None:
+    """The name and the value in "x = 3" or "1 + 2 = 3". In "2√3 ≈ 3.46" the value is the exact one."""
+    exact, approximately, rounded = (part.strip() for part in text.partition(r"\approx"))
+    if approximately:
+        text = f"{exact}={rounded}" if _NAME.fullmatch(exact) else exact if "=" in exact else f"={exact}"
+    sides = [side.strip(" &") for side in text.split("=")]
+    if len(sides) < 2 or _INEQUALITY.search(text) or any(re.search(r", |,\D|;| or | and ", s) for s in sides[1:-1]):
+        return None
+    if _NAME.fullmatch(sides[0]):
+        return sides[0].lower().replace(" ", ""), sides[-1]
+    is_arithmetic = all(run.startswith("\\") for run in _LETTERS.findall(sides[0])) and ", " not in sides[0]
+    return ("", sides[-1]) if is_arithmetic else None
+
+
+def _is_formula(text: str) -> bool:
+    """math-verify reads words as products of letters, so it gets only text that has none."""
+    if r"\begin{" in text:
+        return True
+    if not re.search(r"[\d\\+*/^=<>(-]", text) or _CODE.fullmatch(text):
+        return False
+    return not any(_is_word(run, text) for run in _LETTERS.finditer(text))
+
+
+def _is_word(run: re.Match[str], text: str) -> bool:
+    letters, before, after = run[0], text[max(run.start() - 2, 0) : run.start()], text[run.end() : run.end() + 2]
+    if letters.startswith("\\") or letters in FUNCTION_NAMES:
+        return False
+    if not letters.isascii():
+        return not all("Α" <= letter <= "ω" or letter.isascii() for letter in letters)
+    if len(letters) == 1 or (letters.isupper() and "\\" in text):  # points, as in \angle ABC
+        return False
+    if letters.lower() in GRAMMAR | QUALIFIERS and not {before.strip()[-1:], after.strip()[:1]} & {"+", "="}:
+        return True
+    in_arithmetic = re.search(r"[\d{(_]$|[+*^=] ?$", before) or re.match(r"[}^_]| ?[+*=]", after)
+    return len(letters) > (4 if in_arithmetic else 2)

@@ -1,0 +1,84 @@
+"""Whether an answer is a given truth, by the rule of the truth's kind."""
+
+import re
+from fractions import Fraction
+
+from vlrl.grading import formulas, units
+from vlrl.grading.classify import Quantity, Range, Text, Time, classify
+from vlrl.grading.spelling import plain_text
+
+_SIX_PLACES, _FIVE_FIGURES = Fraction(5, 10**7), Fraction(1, 10**5)
+_ARTICLE = re.compile(r"^(?:a|an|the) ")
+_SPACED_PUNCTUATION = re.compile(r" ?([,:;/()]) ?")
+_MAY_BE_A_PRODUCT = re.compile(r"\d*[a-z]{1,2}")  # "x", "ab", "2R"
+
+
+def same_value(truth: str, answer: str, tolerance: float = 0.0) -> bool:
+    """`tolerance` is relative to the truth, and applies to numbers."""
+    if plain_text(truth) == plain_text(answer):
+        return True
+    match classify(truth), classify(answer):
+        case Quantity() as expected, Quantity() as found:
+            return _same_quantity(expected, found, tolerance)
+        case Range() as expected, Range() as found:
+            return (expected.low, expected.high) == (found.low, found.high) and units.agree(expected.unit, found.unit)
+        case Time() as expected, Time() as found:
+            return _same_time(expected, found)
+        case (Time() as time, Quantity() as hour) | (Quantity() as hour, Time() as time):  # "3 pm"
+            half = "".join(hour.unit - {"o'clock"})
+            is_an_hour = bool(hour.unit) and half in ("am", "pm", "") and hour.number in range(25)
+            return is_an_hour and _same_time(time, Time(int(hour.number or 0), 0, half))
+        case Text(expected_text), Text(found_text):
+            wanted, given = (_SPACED_PUNCTUATION.sub(r"\1", text) for text in (expected_text, found_text))
+            return wanted in (given, _ARTICLE.sub("", given)) or wanted == f"the {given}"
+        case (Text(letters), Quantity(number=None) as formula) | (Quantity(number=None) as formula, Text(letters)):
+            return bool(_MAY_BE_A_PRODUCT.fullmatch(letters)) and formulas.equal(letters, formula.latex)
+        case expected_value, found_value:
+            return expected_value == found_value
+
+
+def _same_time(first: Time, second: Time) -> bool:
+    """As with a unit, am or pm may be left out."""
+    hours = [time.hour % 12 + 12 * (time.half == "pm") if time.half else time.hour for time in (first, second)]
+    as_written = first.hour == second.hour and not (first.half and second.half)
+    return first.seconds == second.seconds and (as_written or hours[0] == hours[1])
+
+
+def _same_quantity(truth: Quantity, answer: Quantity, tolerance: float) -> bool:
+    if not units.agree(truth.unit, answer.unit):
+        return False
+    if truth.number is not None and answer.number is not None:
+        return _names_agree(truth, answer) and _same_number(truth, answer, Fraction(str(tolerance)))
+    if tolerance:
+        expected, found = (formulas.real_value(quantity.latex) for quantity in (truth, answer))
+        if expected is not None and found is not None:
+            return _names_agree(truth, answer) and abs(found - expected) <= tolerance * abs(expected)
+    if "=" in truth.latex + answer.latex or not _names_agree(truth, answer):  # one equation may be the other rearranged
+        return formulas.equal(truth.equation or _latex(truth), answer.equation or _latex(answer))
+    return truth.latex == answer.latex or formulas.equal(_latex(truth), _latex(answer))
+
+
+def _names_agree(first: Quantity, second: Quantity) -> bool:
+    return first.name == second.name or not (first.name and second.name)
+
+
+def _latex(quantity: Quantity) -> str:
+    """A number in the one spelling that math-verify cannot misread. A decimal stays one, since it may be rounded."""
+    if quantity.number is None or re.fullmatch(r"-?\d*\.\d+", quantity.latex):
+        return quantity.latex
+    numerator, denominator = quantity.number.as_integer_ratio()
+    return str(numerator) if denominator == 1 else rf"\frac{{{numerator}}}{{{denominator}}}"
+
+
+def _same_number(truth: Quantity, answer: Quantity, tolerance: Fraction) -> bool:
+    assert truth.number is not None and answer.number is not None
+    pairs = [(truth.number, answer.number)]
+    if {truth.unit, answer.unit} == {frozenset("%"), frozenset()}:  # 25% is also 0.25
+        pairs.append((truth.number / 100, answer.number) if truth.unit else (truth.number, answer.number / 100))
+    return any(abs(found - true) <= tolerance * abs(true) or _is_rounding(true, found) for true, found in pairs)
+
+
+def _is_rounding(first: Fraction, second: Fraction) -> bool:
+    """0.333333 is 1/3, which no decimal can write. Two numbers that decimals can write must be equal."""
+    writable = [pow(10, number.denominator.bit_length(), number.denominator) == 0 for number in (first, second)]
+    return writable[0] != writable[1] and abs(first - second) <= min(_SIX_PLACES, _FIVE_FIGURES * abs(first))

@@ -1,0 +1,216 @@
+"""Reading boxes and points from text, and moving them between frames."""
+
+import ast
+import json
+import math
+import numbers
+import re
+import reprlib
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from vlrl.grading.marks import answer_part, first_answer, last_boxes
+from vlrl.types import Box, Sample, Size
+
+MAX_LIST_CHARS = 200_000
+MAX_TRUE_BOXES = 1000
+MAX_KEPT_BOXES = 1000
+CORRECT_IOU = 0.5  # from here a box counts as found, as in Pascal VOC and RefCOCO
+GRID: Size = (1000, 1000)
+_FAR = 1e12  # a box that reaches this far overlaps nothing measurably, and its area cannot overflow
+_LIST_END = re.compile(r"^\[\s*\]|\}[\s,]*\]")
+_LONE_OBJECT = re.compile(r"""\{[^][{}]{0,400}bbox_2d["']\s*:\s*\[""")
+_COORDINATE = r"-?\d{1,15}(?:\.\d{1,20})?(?:e-?\d\d?)?"
+_COORDINATE_NAME = re.compile(r"""\b(?:[xy]_?(?:\d|min|max)?|left|top|right|bottom)["']? ?[=:]""", re.IGNORECASE)
+_COORDINATES = re.compile(rf"""(?<![\w.]){_COORDINATE}(?:[][(),;"'\s]{{1,40}}{_COORDINATE})+(?![^\W\d]|\d)""")
+
+Corners = tuple[float, float, float, float]
+Labelled = tuple[str, Corners]  # in any frame, unlike a Box
+
+
+def _literal(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(text)  # parses constants; runs nothing
+
+
+def _json_with_single_quotes(text: str) -> Any:
+    return json.loads(text.replace("'", '"'))
+
+
+def _read_list(text: str, *readers: Callable[[str], Any]) -> list[Any] | None:
+    if len(text) > MAX_LIST_CHARS or not text.startswith("["):
+        return None
+    for read in readers:
+        try:
+            items = read(text)
+        except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
+            continue
+        return items if isinstance(items, list) else None
+    return None
+
+
+def _repair_and_read(block: str) -> list[Any] | None:
+    text = block.strip().lower().replace("[[", "[").replace("]]", "]").replace("\\", "")
+    if not text.endswith("]") and "}," in text:
+        text = text.rpartition("},")[0] + "}]"
+    return _read_list(text, json.loads, _literal, _json_with_single_quotes)
+
+
+def _corners(values: Any) -> Corners | None:
+    """Four finite numbers, in any order."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple) or len(values) != 4:
+        return None
+    if not all(
+        isinstance(v, numbers.Real) and not isinstance(v, bool) and v == v and abs(v) != math.inf for v in values
+    ):
+        return None
+    x1, y1, x2, y2 = (float(min(max(value, -_FAR), _FAR)) for value in values)
+    return x1, y1, x2, y2
+
+
+def _labelled(items: Iterable[Any]) -> list[Labelled]:
+    labelled = (item for item in items if isinstance(item, dict) and isinstance(item.get("label"), str))
+    return [(item["label"].lower(), corners) for item in labelled if (corners := _corners(item.get("bbox_2d")))]
+
+
+def _valid(items: Iterable[Any]) -> list[Labelled]:
+    labels: dict[Corners, str] = {}
+    for label, corners in _labelled(items):
+        if corners[0] <= corners[2] and corners[1] <= corners[3]:
+            labels.setdefault(corners, label)
+    return [(label, corners) for corners, label in labels.items()]
+
+
+def read_prediction(response: str, lenient: bool) -> list[Labelled] | None:
+    """Empty if the response says `[]`; None if it has neither that nor a valid box."""
+    block = first_answer(response)
+    if lenient:
+        block = response.rpartition("</think>")[2] if block is None else block
+        if "```" in block:
+            block = block.split("```", 2)[1]
+        first_list = max(block.find("["), 0)
+        if lone := _LONE_OBJECT.search(block, 0, first_list + 1):
+            block = "[" + re.sub(r"\}\s+\{", "},{", block[lone.start() : block.rfind("}") + 1]) + "]"
+        elif end := _LIST_END.search(block := block[first_list:]):
+            block = block[: end.end()]
+    items = _repair_and_read(block or "")
+    return _valid(items) or None if items else items
+
+
+def true_items(ground_truth: Any) -> list[Any]:
+    """The items of a list, or of its JSON or Python text with or without answer tags; ValueError otherwise."""
+    items = ground_truth
+    if isinstance(ground_truth, str):
+        block = first_answer(ground_truth)
+        # Repairs would ruin the \u escapes that json.dumps writes into labels.
+        items = _read_list(ground_truth.strip(), json.loads) if block is None else None
+        if not items or not _valid(items):
+            items = _repair_and_read(ground_truth if block is None else block)
+    if not isinstance(items, list | tuple):
+        raise ValueError('it should be a list like [{"bbox_2d": [x1, y1, x2, y2], "label": "cat"}]')
+    if len(items) > MAX_TRUE_BOXES:
+        raise ValueError(f"it has {len(items)} boxes, and the limit is {MAX_TRUE_BOXES}")
+    return list(items)
+
+
+def written_corners(ground_truth: Any) -> list[Corners]:
+    return [corners for _, corners in _labelled(true_items(ground_truth))]
+
+
+def read_truth(ground_truth: Any) -> list[Labelled]:
+    items = true_items(ground_truth)
+    boxes = _valid(items)
+    if items and not boxes:
+        raise ValueError(
+            "no item has a text `label` and a `bbox_2d` of four numbers with x1 <= x2 and y1 <= y2"
+            + " (they look like x, y, width, height)" * bool(_labelled(items))
+        )
+    return boxes
+
+
+def _only_coordinates(text: str) -> list[float]:
+    """The numbers of the text's one run of coordinates, whatever brackets, tags or names dress them."""
+    if len(text) > MAX_LIST_CHARS:
+        return []
+    runs = _COORDINATES.findall(_COORDINATE_NAME.sub(" ", text))
+    distinct = {tuple(map(float, re.findall(_COORDINATE, run))) for run in runs}
+    return list(distinct.pop()) if len(distinct) == 1 else []
+
+
+def _answered_coordinates(response: str) -> list[float]:
+    text = answer_part(response) or ""
+    return _only_coordinates(" | ".join(box.text for box in last_boxes(text, 2)) or text)
+
+
+def read_one_box(response: str) -> list[Labelled]:
+    """Empty unless the answer holds exactly one box."""
+    return _valid([{"label": "", "bbox_2d": _answered_coordinates(response)}])
+
+
+def read_one_point(response: str) -> list[Labelled]:
+    """As a box of no size. Empty unless the answer holds exactly one point."""
+    return _valid([{"label": "", "bbox_2d": _answered_coordinates(response) * 2}])
+
+
+def read_one_truth(ground_truth: Any) -> Corners:
+    """Four numbers, as a list, a mapping or text; ValueError otherwise."""
+    truth = ground_truth[0] if isinstance(ground_truth, list | tuple) and len(ground_truth) == 1 else ground_truth
+    if isinstance(truth, Mapping):
+        truth = truth.get("bbox_2d") or [truth.get(key) for key in ("x1", "y1", "x2", "y2")]
+    if corners := _corners(_only_coordinates(truth) if isinstance(truth, str) else truth):
+        return corners
+    raise ValueError("it should be one box, like [x1, y1, x2, y2]")
+
+
+def given_boxes(boxes: Any, sample: Sample) -> tuple[Box, ...]:
+    """The boxes of a Score. A user's are in pixels of the original image; a built-in reward's are Box already."""
+    items = list(true_items(boxes) if isinstance(boxes, str) else () if boxes is None else boxes)[:MAX_KEPT_BOXES]
+    if all(type(item) is Box for item in items):
+        return tuple(items)
+    if not sample.original_sizes:
+        raise ValueError("returned boxes, but the row has no image for them to lie in")
+    return on_grid([_given_box(item) for item in items], sample.original_sizes[0])
+
+
+def _given_box(item: Any) -> Labelled:
+    label, values = "", item
+    if isinstance(item, Mapping):
+        label, values = item.get("label", ""), item.get("bbox_2d")
+    elif isinstance(item, list | tuple) and len(item) == 2:
+        label, values = item
+    corners = _corners(values)
+    if not corners or corners[2] < corners[0] or corners[3] < corners[1]:
+        layout = '{"bbox_2d": [x1, y1, x2, y2], "label": "cat"} with x1 <= x2 and y1 <= y2'
+        raise ValueError(f"returned the box {reprlib.repr(item)}, which should be like {layout}")
+    return f"{label}".lower(), corners
+
+
+def model_frame(sample: Sample) -> Size:
+    """The size that the model's coordinates give the first image."""
+    return sample.resized_sizes[0] if sample.box_frame == "pixels" else GRID
+
+
+def on_grid(boxes: list[Labelled], frame: Size) -> tuple[Box, ...]:
+    return tuple(Box(*box) for box in convert(boxes[:MAX_KEPT_BOXES], frame, GRID))
+
+
+def convert(boxes: list[Labelled], source: Size, target: Size, truncate: bool = False) -> list[Labelled]:
+    """Move boxes from one frame to another. A frame is the size that it gives the image."""
+
+    def move(value: float, axis: int) -> float:
+        if truncate:  # dividing first decides which way a whole number falls
+            return float(math.trunc(value / source[axis] * target[axis]))
+        return value * target[axis] / source[axis]
+
+    return [(label, (move(x1, 0), move(y1, 1), move(x2, 0), move(y2, 1))) for label, (x1, y1, x2, y2) in boxes]
+
+
+def iou(a: Corners, b: Corners) -> float:
+    width, height = min(a[2], b[2]) - max(a[0], b[0]), min(a[3], b[3]) - max(a[1], b[1])
+    if width <= 0 or height <= 0:
+        return 0.0
+    shared = width * height
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    return shared / union if union > 0 else 0.0

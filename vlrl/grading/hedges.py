@@ -1,0 +1,81 @@
+"""Telling a hedge ("2 or 3", "2, 3", "3 or more") from working that leads up to a result ("2 and 3 make 5")."""
+
+import re
+from collections.abc import Sequence
+
+from vlrl.grading.classify import Quantity, classify
+from vlrl.grading.marks import Span
+from vlrl.grading.words import CONCLUDERS, DOUBTS, GRAMMAR, LINKS, PREPOSITIONS, QUALIFIERS
+
+_MAX_GAP_CHARS = 80  # values further apart are not offered together
+_MAX_NOUN_WORDS = 3
+_TOKEN = re.compile(r"或者?|[^\W\d_]+(?:'[a-z]+)?|[,;.、，\n]|[=+*/×:<>]")
+_SEPARATORS = {",", ";", ".", "、", "，", "\n", "and", "to"}
+_OR = {"or", "或", "或者"}
+_RESULT_FOLLOWS = re.compile(
+    rf"\W*(?:[a-z]+ )?(?:in all|in total|remain|left|{'|'.join(sorted(LINKS | CONCLUDERS))})\b"
+)
+_OPEN_ENDED = re.compile(
+    rf"[\s$,.(*]*(?:\\[])] ?)?(?:or|或者?|{'|'.join(sorted(DOUBTS))})\b(?! (?:so|equivalently|about|approximately)\b)"
+    r"[^\n.]{0,20}?(?:\d[\d./]*|\b(?:more|less|fewer|greater|higher|lower|(?-i:[A-H]))\b)",
+    re.IGNORECASE,
+)
+
+
+def with_rivals(text: str, values: Sequence[Span], lists_count: bool = True) -> str:
+    """The last of `values`, joined with whatever the text offers beside it, so that a hedge equals no single value."""
+    offered = [values[-1]]
+    joint = ", "
+    for earlier in reversed(values[:-1]):
+        later = offered[0]
+        if later.start - earlier.end > _MAX_GAP_CHARS:
+            break
+        gap = _tokens(text[earlier.end : later.start])
+        if _offers_an_alternative(gap):
+            joint = " or "
+        elif not (lists_count and _continues_a_list(gap, text, earlier, later)):
+            break
+        offered.insert(0, earlier)
+    last = values[-1]
+    rivals = [span.text for span in offered[:-1] if not _same(span.text, last.text)]
+    answer = joint.join([*rivals, last.text])
+    if (more := _OPEN_ENDED.match(text, last.end)) and not _same(more[0].split()[-1], last.text):
+        answer += " or " + more[0].split()[-1]
+    before = _tokens(text[max(offered[0].start - 20, 0) : offered[0].start])
+    qualifier = next((word for word in before[::-1] if word not in ("be", "a", "an", "the", "equal", "to")), "")
+    return f"{qualifier} {answer}" if qualifier in QUALIFIERS - {"or", "either"} else answer
+
+
+def _tokens(text: str) -> list[str]:
+    return _TOKEN.findall(re.sub(r"\\[a-zA-Z]+", " ", text.lower()))
+
+
+def _same(first: str, second: str) -> bool:
+    """Saying one value twice, as in "1/2, or 0.5", is no hedge."""
+    one, other = classify(first), classify(second)
+    if isinstance(one, Quantity) and isinstance(other, Quantity) and None not in (one.number, other.number):
+        numbers = [[q.number, *([q.number / 100] if q.number and "%" in q.unit else [])] for q in (one, other)]
+        return bool(set(numbers[0]) & set(numbers[1]))
+    return one == other
+
+
+def _offers_an_alternative(gap: list[str]) -> bool:
+    for index in reversed(range(len(gap))):
+        if gap[index] in CONCLUDERS:
+            return False
+        joins_the_values = index in (0, 1, len(gap) - 1) or gap[index - 1] in _SEPARATORS  # unlike "red or blue cubes"
+        if (gap[index] in _OR and joins_the_values) or (gap[index] in DOUBTS and index >= len(gap) - 3):
+            return True
+    return False
+
+
+def _continues_a_list(gap: list[str], text: str, earlier: Span, later: Span) -> bool:
+    """Nothing lies between the two but a noun and separators, and nothing says that the later is a result."""
+    first_separator = next((index for index, token in enumerate(gap) if token in _SEPARATORS), 0)
+    noun, rest = gap[:first_separator], gap[first_separator:]
+    if len(noun) > _MAX_NOUN_WORDS or GRAMMAR & {*noun} or not {*rest} <= _SEPARATORS:
+        return False
+    sentence = re.split(r"[.\n]\s", text[max(earlier.start - _MAX_GAP_CHARS, 0) : earlier.start])[-1]
+    sets_the_scene = rest == [","] and (_tokens(sentence) or [""])[0] in PREPOSITIONS
+    is_worked_out = re.search(r"[\d)}] ?=", later.text) or _RESULT_FOLLOWS.match(text, later.end)
+    return not (sets_the_scene or is_worked_out)

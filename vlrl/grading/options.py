@@ -1,0 +1,130 @@
+"""A multiple-choice question's options, and the letters that stand for them."""
+
+import ast
+import json
+import re
+import string
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from vlrl.grading.spelling import plain_text
+from vlrl.types import Message
+
+LETTERS = string.ascii_uppercase
+OPTION_COLUMNS = ("options", "choices")
+MAX_OPTIONS_CHARS = 20_000
+Options = tuple[str, ...]  # the first is A
+
+_LABEL = r"[(（\[]([A-Za-z])[)）\]][.:]?|([A-Za-z])(?:\)|[.:](?!\w\.)|[、．：]| +[-–] )"
+_LABELLED = re.compile(rf"(?:{_LABEL})\s*(.*)", re.DOTALL)
+_LABEL_IN_PROMPT = re.compile(rf"(?<![^\s:：])(?:{_LABEL})")
+_INTRODUCTION = re.compile(r"(?:(?:the )?(?:option|choice|letter)s? |选项?)", re.IGNORECASE)
+_LETTER_LIST = re.compile(
+    r"[(\[]?['\"]?[A-Za-z]['\"]?[)\]]?(?:(?:[ ,;&/、+]|\band\b|和)+\(?['\"]?[A-Za-z]['\"]?[)\]]?)*"
+)
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+
+
+class Lettered(NamedTuple):
+    """An answer that names options by letter: `B`, `A and C`, `(B) dog`."""
+
+    letters: frozenset[str]
+    text: str = ""
+
+
+def read_letters(text: str) -> Lettered | None:
+    text = text.strip()
+    if found := _INTRODUCTION.match(text):
+        text = text[found.end() :]
+    if len(text) < 100 and _LETTER_LIST.fullmatch(text):
+        return Lettered(frozenset(letter.upper() for letter in re.findall(r"\b[A-Za-z]\b", text.replace("和", " "))))
+    if (found := _LABELLED.fullmatch(text)) and (label := found[1] or found[2]) and (label.isupper() or found[1]):
+        return Lettered(frozenset(label.upper()), found[3])
+    return None
+
+
+def options_of(row: Mapping[str, Any], messages: Sequence[Message]) -> Options:
+    """From the row's column, or else from the lettered lines of its question. Empty if it has neither."""
+    return column_options(row) or lettered_options(question_of(messages))
+
+
+def question_of(messages: Sequence[Message]) -> str:
+    return next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
+
+
+def column_options(row: Mapping[str, Any]) -> Options:
+    for name in OPTION_COLUMNS:
+        value = row.get(name)
+        if isinstance(value, str):
+            value = _options_in_text(value)
+        if isinstance(value, Mapping) and [str(key).upper() for key in value] == list(LETTERS[: len(value)]):
+            value = list(value.values())
+        if isinstance(value, list | tuple) and (options := _tidied(value)):
+            return options
+    return ()
+
+
+def _tidied(items: Sequence[Any]) -> Options:
+    items = list(items)
+    while items and items[-1] in (None, ""):  # a table pads every row to the most options
+        items.pop()
+    if not 2 <= len(items) <= len(LETTERS) or not all(isinstance(item, str | int | float) for item in items):
+        return ()
+    options = tuple(str(item).strip() for item in items)
+    labelled = [_LABELLED.fullmatch(option) for option in options]
+    if all(
+        found and (found[1] or found[2]).upper() == letter for found, letter in zip(labelled, LETTERS, strict=False)
+    ):
+        return tuple(found[3] or option for found, option in zip(labelled, options, strict=True) if found)
+    return options
+
+
+def _options_in_text(text: str) -> Any:
+    """A list as JSON, Python or NumPy prints it, or lettered lines."""
+    text = text.strip()
+    if len(text) > MAX_OPTIONS_CHARS:
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(re.sub(rf"({_QUOTED.pattern})\s*(?=['\"])|({_QUOTED.pattern})", _with_comma, text))
+    return lettered_options(text)
+
+
+def _with_comma(item: re.Match[str]) -> str:
+    """NumPy prints no commas, and Python would join the neighbours into one string."""
+    return f"{item[1]}, " if item[1] else item[2]
+
+
+@lru_cache(maxsize=256)
+def lettered_options(question: str) -> Options:
+    """The last run of labels A, B, … in one style, on lines of their own or side by side."""
+    runs: dict[tuple[bool, str], list[re.Match[str]]] = {}
+    best: list[re.Match[str]] = []
+    for label in _LABEL_IN_PROMPT.finditer(question):
+        letter = label[1] or label[2]
+        opens_line = not question[max(label.start() - 3, 0) : label.start()].rpartition("\n")[2].strip(" -*")
+        run = runs.setdefault((letter.isupper(), label[0].replace(letter, "").strip()), [])
+        if letter.upper() == "A" and (opens_line or len(run) < 2 or "\n" in question[run[-1].end() : label.start()]):
+            run[:] = [label]
+        elif letter.upper() == LETTERS[len(run) : len(run) + 1] and run:
+            run.append(label)
+            best = list(run)
+    ends = [label.start() for label in best[1:]] + [len(question)] * bool(best)
+    texts = (question[label.end() : end].strip() for label, end in zip(best, ends, strict=True))
+    return tuple(text.partition("\n")[0].strip(" ,;") for text in texts)
+
+
+def unshown_options(row: Mapping[str, Any], messages: Sequence[Message]) -> str:
+    """Lettered lines for the options that a row has in a column, unless its prompt lists them already."""
+    if not (options := column_options(row)):
+        return ""
+    prompt = "\n".join(message["content"] for message in messages)
+    text, lines = plain_text(prompt), {plain_text(line.lstrip("-*•1234567890.) ")) for line in prompt.split("\n")}
+    wanted = [plain_text(option) for option in options]
+    listed = text if lettered_options(prompt) else "".join(re.split(r"(?:options|choices) ?:", text, maxsplit=1)[1:])
+    if all(option in listed or option in lines for option in wanted):
+        return ""
+    return "".join(f"\n{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))

@@ -1,0 +1,116 @@
+"""Scoring groups in worker processes while the caller goes on."""
+
+from __future__ import annotations
+
+import pickle
+from array import array
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from vlrl.errors import suggest
+from vlrl.rewards.outcomes import combine
+from vlrl.rewards.registry import Reward, scores_groups
+from vlrl.system.futures import then
+from vlrl.types import BoxFrame, Group, Outcome, Sample, ScoredGroup, Turn
+from vlrl.workers.pool import PoolSpec
+from vlrl.workers.protocol import Results
+from vlrl.workers.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from vlrl.config.schema import DomainConfig
+
+
+class Scorer(Protocol):
+    """Scores groups somewhere: in this machine's workers, or on a Ray cluster's."""
+
+    def wait_ready(self) -> None: ...
+
+    def submit(self, domain: str, samples: Sequence[Sample]) -> Future[tuple[Outcome, ...]]: ...
+
+
+class Router:
+    """Sends each group to its domain's reward workers. The constructor does not wait for them to load."""
+
+    def __init__(self, domains: Mapping[str, DomainConfig], cluster: Scorer | None = None) -> None:
+        """Domains with `workers: 0` run here. The others go to `cluster`, if there is one."""
+        self._domains, self._cluster = dict(domains), cluster
+        specs = {
+            name: PoolSpec(f"domains.{name}.rewards", domain, [Reward(r.type, r.options) for r in domain.rewards])
+            for name, domain in domains.items()
+            if domain.rewards and not (cluster and domain.workers)
+        }
+        self._workers = Supervisor("reward", specs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def wait_ready(self) -> None:
+        """Block until every worker has loaded its rewards; UserError if one cannot."""
+        self._workers.wait_ready()
+        if self._cluster:
+            self._cluster.wait_ready()
+
+    def submit(self, domain: str, samples: Sequence[Sample]) -> Future[tuple[Outcome, ...]]:
+        """Score one group, from any thread. A reward's faults come back as `Outcome.error`."""
+        if domain not in self._domains:
+            raise ValueError(f"there is no domain {domain}; {suggest(domain, self._domains)}")
+        config, samples = self._domains[domain], list(samples)
+        if self._cluster and config.workers:
+            return self._cluster.submit(domain, samples)
+        calls: list[tuple[int, Any]] = []
+        for index, reward in enumerate(config.rewards if samples else ()):
+            calls += [(index, samples)] if scores_groups(reward) else [(index, sample) for sample in samples]
+
+        def outcomes(found: list[Results]) -> tuple[Outcome, ...]:
+            results = list(chain(*found))  # by reward, then by sample
+            return tuple(combine(config, sample, results[i :: len(samples)]) for i, sample in enumerate(samples))
+
+        return then(self._workers.submit(domain, calls), outcomes)
+
+    def close(self) -> None:
+        """Kill the workers. Groups that are not yet scored fail with RunError."""
+        self._workers.close()
+
+
+def _call_pickled(function: bytes) -> Any:
+    return pickle.loads(function)()
+
+
+def score_group(
+    router: Scorer, group: Group, responses: Sequence[str], box_frame: BoxFrame, progress: float, total_steps: int = 1
+) -> Future[ScoredGroup]:
+    """Score a group, given the text of each of its completions."""
+    prompt = group.prompt
+    # Unpickling the loader imports the data libraries, which only a reward that reads images should pay for.
+    load_images = partial(_call_pickled, pickle.dumps(prompt.load_images))
+    samples = [
+        Sample(
+            response=response,
+            turns=completion.turns or (Turn(text=response),),
+            ground_truth=prompt.ground_truth,
+            messages=prompt.messages,
+            row=prompt.columns,
+            tag=prompt.tag,
+            original_sizes=prompt.original_sizes,
+            resized_sizes=prompt.resized_sizes,
+            box_frame=box_frame,
+            token_count=completion.sampled_count,
+            finish_reason=completion.finish_reason,
+            progress=progress,
+            _load_images=load_images,
+            _token_ids=array("i", completion.token_ids[completion.sampled].tolist()),
+            _total_steps=total_steps,
+            _text_prompt=prompt.text_prompt,
+        )
+        for completion, response in zip(group.completions, responses, strict=True)
+    ]
+    return then(
+        router.submit(prompt.domain, samples),
+        lambda outcomes: ScoredGroup(slot=group.slot, prompt=prompt, completions=group.completions, outcomes=outcomes),
+    )

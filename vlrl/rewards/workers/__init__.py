@@ -1,1 +1,0 @@
-"""The processes that run rewards, and the router that feeds them."""

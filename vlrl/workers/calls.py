@@ -1,0 +1,90 @@
+"""Loading a domain's rewards or tools and calling them, in a worker process or in the driver."""
+
+import asyncio
+import inspect
+import pickle
+import reprlib
+import threading
+from collections.abc import Awaitable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from vlrl.errors import UserError
+from vlrl.workers.protocol import Function, Results, Task, describe, timed_out
+
+
+class LoadedFunctions:
+    """Plain functions run on the caller's thread, `async def` ones on an event loop in another."""
+
+    def __init__(self, functions: Sequence[Function], passing: tuple[type[BaseException], ...] = ()) -> None:
+        """Whatever a function raises is its call's error, but for the exceptions in `passing`."""
+        self._functions, self._passing = functions, passing
+        self._loaded = [self._load(function) for function in functions]
+        self.is_async = [inspect.iscoroutinefunction(loaded) for loaded in self._loaded]
+        self._loop = asyncio.new_event_loop()
+        self._running: set[Future[Any]] = set()  # the loop holds its tasks weakly
+        self._thread = threading.Thread(target=self._loop.run_forever, name="vlrl-async-calls", daemon=True)
+        self._thread.start()
+
+    def _load(self, function: Function) -> Any:
+        try:
+            return function.load()
+        except self._passing:
+            raise
+        except BaseException as error:
+            reason = f" {error}" if isinstance(error, UserError) else f"\n{describe(error)}"
+            raise UserError(f"cannot load {function.label}:{reason}") from None
+
+    def call(self, task: Task) -> Results:
+        argument, items = _unpacked(task)
+        try:
+            returned = self._loaded[task.function](argument)
+            if inspect.isawaitable(returned):
+                returned = self._on_loop(_wait(returned)).result()
+            return self._results(task, items, returned if isinstance(argument, list) else [returned])
+        except self._passing:
+            raise
+        except BaseException as error:
+            return [self._functions[task.function].failure(error)] * len(items)
+
+    def start(self, task: Task, timeout_seconds: float) -> Future[Results]:
+        """Begin an `async def` function, which is cancelled when it is late."""
+        return self._on_loop(self._call_async(task, timeout_seconds))
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _on_loop(self, work: Any) -> Future[Any]:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        self._running.add(future)
+        future.add_done_callback(self._running.discard)
+        return future
+
+    async def _call_async(self, task: Task, timeout_seconds: float) -> Results:
+        argument, items = _unpacked(task)
+        limit = asyncio.timeout(timeout_seconds)
+        try:
+            async with limit:
+                returned = await self._loaded[task.function](argument)
+            return self._results(task, items, returned if isinstance(argument, list) else [returned])
+        except BaseException as error:
+            failure = timed_out(timeout_seconds) if limit.expired() else self._functions[task.function].failure(error)
+            return [failure] * len(items)
+
+    def _results(self, task: Task, items: list[Any], returned: Any) -> Results:
+        if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != len(items):
+            return [f"returned {reprlib.repr(returned)}, which is not a list of {len(items)} scores"] * len(items)
+        function, loaded = self._functions[task.function], self._loaded[task.function]
+        return [function.result(loaded, item, value) for item, value in zip(items, returned, strict=True)]
+
+
+def _unpacked(task: Task) -> tuple[Any, list[Any]]:
+    """The function's argument, and its items in a list that the function cannot empty."""
+    argument = pickle.loads(task.argument)
+    return argument, list(argument) if isinstance(argument, list) else [argument]
+
+
+async def _wait(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable

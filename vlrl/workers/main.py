@@ -1,0 +1,76 @@
+"""A worker's program. Plain functions run in turn on the main thread, where signals can interrupt them."""
+
+import os
+import queue
+import signal
+import socket
+import threading
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from vlrl.errors import UserError
+from vlrl.workers.calls import LoadedFunctions
+from vlrl.workers.protocol import READ_BYTES, Ready, Results, Setup, Task, encode, take_messages
+
+
+class Worker:
+    """Answers the router's tasks until its socket closes."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.sending = threading.Lock()
+        self.messages = self._receive()
+        self.setup: Setup = next(self.messages)
+        self.in_turn: queue.SimpleQueue[Task] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        os.environ.pop("PYTHONPATH", None)
+        if self.setup.python_path is not None:
+            os.environ["PYTHONPATH"] = self.setup.python_path
+        try:
+            functions = LoadedFunctions(self.setup.functions)
+        except UserError as error:
+            self._send(str(error))
+            return
+        threading.Thread(target=self._route, args=(functions,), daemon=True).start()
+        self._send(Ready(functions.is_async))
+        while True:
+            task = self.in_turn.get()
+            self._send((task.id, functions.call(task)))
+
+    def _receive(self) -> Iterator[Any]:
+        buffer = bytearray()
+        while data := self.connection.recv(READ_BYTES):
+            buffer += data
+            yield from take_messages(buffer)
+
+    def _send(self, message: Any) -> None:
+        with self.sending:
+            self.connection.sendall(encode(message))
+
+    def _answer(self, task_id: int, finished: Future[Results]) -> None:
+        self._send((task_id, finished.result()))
+
+    def _route(self, functions: LoadedFunctions) -> None:
+        try:
+            for tasks in self.messages:
+                for task in tasks:
+                    if functions.is_async[task.function]:
+                        functions.start(task, self.setup.timeout_seconds).add_done_callback(
+                            partial(self._answer, task.id)
+                        )
+                    else:
+                        self.in_turn.put(task)
+        except ConnectionError:
+            pass  # the router is gone
+        except Exception:
+            traceback.print_exc()
+        os._exit(1)
+
+
+def serve(descriptor: int) -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)  # the trainer decides when to stop
+    Worker(socket.socket(fileno=descriptor)).run()

@@ -1,0 +1,220 @@
+"""Workers and their queue: time limits, retries and replacement. Runs on the supervisor's loop only."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vlrl.errors import UserError
+from vlrl.workers.child import Launch
+from vlrl.workers.process import WorkerProcess
+from vlrl.workers.protocol import Function, Ready, Results, Setup, Task, timed_out
+
+if TYPE_CHECKING:
+    from vlrl.config.schema import DomainConfig
+
+START_SECONDS = 600.0
+CANCEL_SECONDS = 1.0  # a worker cancels a late `async def` call itself, and is killed only if that fails
+FIRST_BACKOFF_SECONDS = 0.25
+MAX_DOUBLINGS = 6
+GROW_AFTER_SECONDS = 1.0
+SHRINK_AFTER_SECONDS = 60.0
+
+
+class PoolSpec(NamedTuple):
+    """The functions that a pool of workers runs, and its limits."""
+
+    key: str  # of the functions in the config, for messages
+    domain: DomainConfig
+    functions: Sequence[Function]
+    members: Sequence[PoolSpec] = ()  # those that share this pool
+    max_workers: int = 0  # while calls wait, it may grow from `domain.workers` to this
+
+
+@dataclass(eq=False)
+class Call:
+    """One function, on one item or on a list of them, such as a group's samples."""
+
+    function: int
+    argument: Any
+    on_done: Callable[[Results], None]
+    id: int = field(default_factory=itertools.count().__next__)
+    failures: int = 0
+    deadline: float = math.inf
+
+    def task(self) -> Task:
+        return Task(self.id, self.function, pickle.dumps(self.argument, pickle.HIGHEST_PROTOCOL))
+
+
+@dataclass(eq=False)
+class _Worker:
+    """A worker process, and the calls that it has been given."""
+
+    process: WorkerProcess = field(init=False)
+    start_deadline: float = field(default_factory=lambda: time.monotonic() + START_SECONDS)
+    last_busy: float = field(default_factory=time.monotonic)
+    ready: bool = False
+    alone: bool = False  # rerunning, alone, a call that may have killed a worker
+    in_turn: deque[Call] = field(default_factory=deque)  # plain calls; only the first is running
+    awaited: dict[int, Call] = field(default_factory=dict)  # `async def` calls; all are running
+
+    @property
+    def running(self) -> list[Call]:
+        return [*itertools.islice(self.in_turn, 1), *self.awaited.values()]
+
+
+class Pool:
+    """Gives calls to worker processes, enforces their time limits, and replaces workers that die."""
+
+    def __init__(self, spec: PoolSpec, launch: Launch) -> None:
+        self.ready: Future[None] = Future()
+        self._spec, self._domain, self._launch = spec, spec.domain, launch
+        self._workers: list[_Worker] = []
+        self._is_async: list[bool] = []
+        self._start_failure = ""
+        self._last_unqueued = time.monotonic()  # when no call was last waiting for a worker that was ready
+        self._batches: deque[list[Call]] = deque()  # a group's calls travel in one message
+        self._async_calls: deque[Call] = deque()
+        self._suspects: deque[Call] = deque()  # were running together when their worker was lost
+
+    def start(self) -> None:
+        for _ in range(self._domain.workers):
+            self._start_worker()
+
+    def submit(self, calls: list[Call]) -> None:
+        self._batches.append(calls)
+        self._dispatch()
+
+    def check(self) -> None:
+        """Replace the workers that are late or dead."""
+        for worker in list(self._workers):
+            worker.process.check()
+        now = time.monotonic()
+        for worker in list(self._workers):
+            if not worker.ready and now > worker.start_deadline:
+                self._lose(worker, f"they did not load in {START_SECONDS:g} s")
+            elif any(now > call.deadline for call in worker.running):
+                self._lose(worker, f"{timed_out(self._domain.timeout_seconds)}; its worker was replaced")
+        self._resize(now)
+
+    def _resize(self, now: float) -> None:
+        if not (self._batches or self._async_calls) or not all(worker.ready for worker in self._workers):
+            self._last_unqueued = now
+        elif now - self._last_unqueued > GROW_AFTER_SECONDS and not self._start_failure:
+            for _ in range(min(len(self._workers), self._spec.max_workers - len(self._workers))):
+                self._start_worker()
+        for worker in self._workers[::-1]:
+            if worker.running or not worker.ready:
+                worker.last_busy = now
+            elif now - worker.last_busy > SHRINK_AFTER_SECONDS and len(self._workers) > self._domain.workers:
+                self._workers.remove(worker)
+                worker.process.kill()
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().process.kill()
+
+    def _start_worker(self) -> None:
+        worker = _Worker()
+        try:
+            worker.process = WorkerProcess(self._launch, lambda m: self._receive(worker, m), lambda: self._lose(worker))
+        except OSError as error:
+            self._fail_to_start(f"cannot start a worker: {error}")
+            return
+        self._workers.append(worker)
+        python_path = self._launch.environment.get("PYTHONPATH")
+        worker.process.send(Setup(self._spec.functions, self._domain.timeout_seconds, python_path))
+
+    def _fail_to_start(self, reason: str) -> None:
+        self._start_failure = reason
+        if not self.ready.done():
+            named = [m.key for m in self._spec.members if any(f"{f.label}:" in reason for f in m.functions)]
+            self.ready.set_exception(UserError(f"{' or '.join(named) or self._spec.key}: {reason}"))
+
+    def _receive(self, worker: _Worker, message: Any) -> None:
+        if isinstance(message, str):
+            self._lose(worker, message)
+        elif isinstance(message, Ready):
+            worker.ready, self._is_async = True, message.is_async
+            if not self.ready.done() and all(other.ready for other in self._workers):
+                self.ready.set_result(None)
+        else:
+            call_id, results = message
+            call = worker.awaited.pop(call_id, None)
+            if call is None:
+                call = worker.in_turn.popleft()
+                self._start_clock(worker)
+            worker.alone = False
+            self._finish(call, results)
+        self._dispatch()
+
+    def _lose(self, worker: _Worker, reason: str | None = None) -> None:
+        self._workers.remove(worker)
+        ending = worker.process.kill()
+        if not worker.ready:
+            self._fail_to_start(reason or f"a worker crashed while loading them ({ending})")
+        else:
+            if len(running := worker.running) == 1:
+                self._fail(running[0], reason or f"its worker crashed ({ending}) and was replaced")
+            else:
+                self._suspects += running
+            if waiting := list(worker.in_turn)[1:]:
+                self._batches.appendleft(waiting)
+            self._start_worker()
+        self._dispatch()
+
+    def _fail(self, call: Call, error: str) -> None:
+        self._finish(call, [error] * (len(call.argument) if isinstance(call.argument, list) else 1))
+
+    def _finish(self, call: Call, results: Results) -> None:
+        if call.failures < self._domain.retries and any(isinstance(result, str) for result in results):
+            delay = FIRST_BACKOFF_SECONDS * 2 ** min(call.failures, MAX_DOUBLINGS)
+            call.failures += 1
+            asyncio.get_running_loop().call_later(delay, self.submit, [call])
+        else:
+            call.on_done(results)
+
+    def _dispatch(self) -> None:
+        if not self._workers:  # no worker could load, so fail the calls that wait
+            for call in itertools.chain(self._suspects, self._async_calls, *self._batches):
+                self._fail(call, self._start_failure)
+            self._suspects, self._async_calls, self._batches = deque(), deque(), deque()
+        for worker in self._workers:
+            if self._suspects and worker.ready and not worker.running:
+                worker.alone = True
+                self._send(worker, [self._suspects.popleft()])
+        free = [] if self._suspects else [worker for worker in self._workers if worker.ready and not worker.alone]
+        for worker in free:
+            while self._batches and not worker.in_turn:
+                batch = self._batches.popleft()
+                self._async_calls += [call for call in batch if self._is_async[call.function]]
+                if plain := [call for call in batch if not self._is_async[call.function]]:
+                    self._send(worker, plain)
+        while self._async_calls and free:
+            worker = min(free, key=lambda worker: len(worker.awaited))
+            if len(worker.awaited) >= self._domain.concurrency:
+                break
+            self._send(worker, [self._async_calls.popleft()])
+
+    def _send(self, worker: _Worker, calls: list[Call]) -> None:
+        worker.last_busy = time.monotonic()
+        worker.process.send([call.task() for call in calls])
+        if self._is_async[calls[0].function]:
+            (call,) = calls
+            call.deadline = time.monotonic() + self._domain.timeout_seconds + CANCEL_SECONDS
+            worker.awaited[call.id] = call
+        else:
+            worker.in_turn += calls
+            self._start_clock(worker)
+
+    def _start_clock(self, worker: _Worker) -> None:
+        if worker.in_turn:
+            worker.in_turn[0].deadline = time.monotonic() + self._domain.timeout_seconds

@@ -1,0 +1,66 @@
+"""One worker process, as the router's event loop sees it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from vlrl.workers.child import Child, Launch
+from vlrl.workers.protocol import READ_BYTES, encode, take_messages
+
+
+class WorkerProcess:
+    """Exchanges messages with a child without ever blocking the event loop."""
+
+    def __init__(self, launch: Launch, on_message: Callable[[Any], None], on_exit: Callable[[], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_message, self._on_exit = on_message, on_exit
+        self._incoming, self._outgoing = bytearray(), bytearray()
+        environment = {"OPENBLAS_NUM_THREADS": "1"} | launch.environment
+        self._child = Child("vlrl.workers.main", replace(launch, environment=environment))
+        self._socket = self._child.socket
+        self._socket.setblocking(False)
+        self._loop.add_reader(self._socket, self._read)
+
+    def send(self, message: Any) -> None:
+        """Never blocks: a stuck worker may have stopped reading."""
+        self._outgoing += encode(message)
+        self._write()
+
+    def check(self) -> None:
+        """Notice an exit even while the worker's own children hold its socket open."""
+        if self._child.has_ended() and not self._read():
+            self._on_exit()
+
+    def kill(self) -> str:
+        """End the worker and its children, and say how it ended."""
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        return self._child.kill()
+
+    def _write(self) -> None:
+        try:
+            del self._outgoing[: self._socket.send(self._outgoing)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._outgoing.clear()  # reading will find the exit
+        if self._outgoing:
+            self._loop.add_writer(self._socket, self._write)
+        else:
+            self._loop.remove_writer(self._socket)
+
+    def _read(self) -> bool:
+        """Whether there was anything to handle."""
+        try:
+            data = self._socket.recv(READ_BYTES)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            data = b""
+        self._incoming += data
+        for message in take_messages(self._incoming):
+            self._on_message(message)
+        if not data:
+            self._on_exit()
+        return True

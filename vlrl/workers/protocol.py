@@ -1,0 +1,82 @@
+"""The messages between a router and its workers: pickles, each after its length.
+
+A worker is sent a Setup and answers Ready, or text that says why it could not start. Then it is sent lists of Task,
+and answers each task with its id and its Results.
+"""
+
+import pickle
+import struct
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+_LENGTH = struct.Struct("<Q")
+READ_BYTES = 1 << 16
+MAX_ERROR_CHARS = 4000
+
+Results = list[Any]  # for each item of a task's argument, its result, or as text its error
+
+
+class Function(Protocol):
+    """A reward or a tool, as it is sent to a worker."""
+
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def user_code(self) -> str:
+        """The file, module or entry point that it comes from. Empty if it is built in."""
+
+    def load(self) -> Callable[[Any], Any]:
+        """Import it. What is returned may be `async`."""
+
+    def result(self, loaded: Any, item: Any, returned: Any, /) -> Any:
+        """What it returned for one item, as plain data that holds no class of the user's; text if that is wrong."""
+
+    def failure(self, error: BaseException) -> Any:
+        """The result of a call that raised."""
+
+
+class Setup(NamedTuple):
+    """The first message to a worker."""
+
+    functions: Sequence[Function]
+    timeout_seconds: float
+    python_path: str | None  # the parent's own PYTHONPATH, for the programs that a reward starts
+
+
+class Ready(NamedTuple):
+    """A worker's answer once it has loaded its functions."""
+
+    is_async: list[bool]  # by function
+
+
+class Task(NamedTuple):
+    """One call for a worker to make."""
+
+    id: int
+    function: int
+    argument: bytes  # an item or a list of them, pickled apart so that no call sees another's changes
+
+
+def encode(message: Any) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
+
+
+def take_messages(buffer: bytearray) -> Iterator[Any]:
+    """Remove and yield the messages that have arrived whole."""
+    while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+        body = buffer[_LENGTH.size : end]
+        del buffer[:end]
+        yield pickle.loads(body)
+
+
+def timed_out(seconds: float) -> str:
+    return f"timed out after {seconds:g} s (timeout_seconds)"
+
+
+def describe(error: BaseException) -> str:
+    """The traceback, without the frame that caught it."""
+    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    return "".join(traceback.format_exception(type(error), error, frames)).strip()[-MAX_ERROR_CHARS:]
