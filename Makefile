@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 GPU_CHECK := import sys, torch, vllm; sys.exit(not torch.cuda.is_available())
 
-.PHONY: gpu-check demo install test test-unit test-slow test-vllm test-oldest test-wheel lint vllm-env
+.PHONY: docs gpu-check demo install test test-unit test-slow test-vllm test-oldest test-wheel lint vllm-env
 
 demo: .venv/.installed
 	$(BIN)/vlrl demo
@@ -40,6 +40,9 @@ test-wheel:
 
 vllm-env: install
 	$(BIN)/python -c '$(GPU_CHECK)' 2>/dev/null || scripts/vllm-env.sh
+
+docs: install
+	$(BIN)/python scripts/config_docs.py
 
 lint: install
 	$(BIN)/ruff check .

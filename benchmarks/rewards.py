@@ -21,7 +21,7 @@ from functools import partial
 from workloads import alternate, paired_ratio
 
 from vlrl import Sample, Score
-from vlrl.config.schema import DomainConfig
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.rewards import Router
 from vlrl.rewards.registry import load_reward
 

@@ -1,18 +1,19 @@
 """Config -> parts. The only file that knows every implementation, and imports each only when it is chosen."""
 
+import importlib
 import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from vlrl.config import Config
 from vlrl.data.read.cache import cache_folder
 from vlrl.engines.replicas import Replica, Replicas
-from vlrl.engines.vllm.http import server_token, server_url
 from vlrl.errors import UserError, missing_extra
 from vlrl.models.files import model_folder
 from vlrl.models.lora_targets import target_layers
@@ -27,10 +28,13 @@ from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import Parts, Placement, Team
 from vlrl.rewards import Router, check_rewards, score_group
 from vlrl.rollout.collector import Collector
+from vlrl.rollout.demonstrations import Demonstrations
+from vlrl.rollout.rollouts import Rollouts
+from vlrl.rollout.source import Draw, GroupSource
 from vlrl.rollout.tools.toolbox import Toolbox
 from vlrl.runs.checkpoint import Checkpoint, checkpoints_folder
 from vlrl.system.device_memory import release_device_memory
-from vlrl.training.backend import Backend, BackendSpec, layer_runner
+from vlrl.training.backend import Backend, BackendSpec
 from vlrl.types import Group, ScoredGroup
 from vlrl.weights.routes import Route, choose_route
 from vlrl.weights.sender import WeightSender
@@ -58,29 +62,31 @@ class Plan:
         if trains and config.model.lora:
             family = prompt_format.family
             target_layers(empty_model(family, torch.float32), family, config.model.lora, config.model.freeze_vision)
-        if config.rollout.engine == "vllm_server":
-            server_url(config)
-            server_token(config)
+        _engine_module(config).check(config)
         return cls(config, prompt_format, layout)
 
     def missing_extras(self) -> dict[str, str]:
         """The optional packages that the run needs and lacks, each with a message that says how to install it."""
-        config, layout, trains = self.config, self.layout, "policy" in self.layout.hosts
-        backends = {config.train.backend, *[config.reference_backend] * config.has_reference_model}
-        over_nccl = trains and choose_route(config, layout.device_type) == "nccl"
-        needs = [
-            (over_nccl, "vllm", "vllm", "sending weights over NCCL (rollout.weight_transfer: files does not)"),
-            (config.rollout.engine == "vllm", "vllm", "vllm", "rollout.engine: vllm"),
-            (trains and "megatron" in backends, "megatron", "megatron", "backend: megatron"),
-            (layout.uses_ray, "ray", "ray", "a run of several processes"),
-            (trains and config.model.lora, "peft", "lora", "model.lora"),
-            (config.tracking.wandb, "wandb", "wandb", "tracking.wandb"),
-        ]
-        return {
-            extra: message
-            for needed, module, extra, needed_by in needs
-            if needed and (message := missing_extra(module, extra, needed_by))
-        }
+        config, layout = self.config, self.layout
+        needs = []  # each is a module, the extra that installs it, and what needs it
+        if "policy" in layout.hosts:
+            if choose_route(config, layout.device_type) == "nccl":
+                needs.append(("vllm", "vllm", "sending weights over NCCL (rollout.weight_transfer: files does not)"))
+            backends = {config.train.backend}
+            if config.has_reference_model:
+                backends.add(config.reference_role.backend)
+            if "megatron" in backends:
+                needs.append(("megatron", "megatron", "backend: megatron"))
+            if config.model.lora:
+                needs.append(("peft", "lora", "model.lora"))
+        if extra := config.engine_role.kind.extra:
+            needs.append((extra, extra, f"rollout.engine: {config.rollout.engine}"))
+        if layout.uses_ray:
+            needs.append(("ray", "ray", "a run of several processes"))
+        if config.tracking.wandb:
+            needs.append(("wandb", "wandb", "tracking.wandb"))
+        messages = {extra: missing_extra(module, extra, needed_by) for module, extra, needed_by in needs}
+        return {extra: message for extra, message in messages.items() if message}
 
     def require_devices(self) -> None:
         """Refuse a missing device or package now, before the slow data check and download."""
@@ -94,20 +100,20 @@ class Plan:
 
     def model(self) -> ModelSpec:
         """Downloads the weights, once, before any worker starts."""
-        dtype, device_type = self.config.model.dtype, self.layout.device_type
-        dtype_name = dtype if dtype != "auto" else "bfloat16" if device_type == "cuda" else "float32"
-        return _with_its_tensors(
-            ModelSpec(model_folder(self.config.model.path), self.prompt_format, device_type, dtype_name)
-        )
+        model, device_type = self.config.model, self.layout.device_type
+        spec = ModelSpec(model_folder(model.path), self.prompt_format, device_type, model.dtype_on(device_type))
+        return _with_its_tensors(spec)
 
     def frozen_models(self, model: ModelSpec) -> dict[str, ModelSpec]:
         """The reference and the teacher, where the run has them."""
-        return {
-            name: _with_its_tensors(replace(model, folder=model_folder(path), prompt_format=self.frozen_format(name)))
-            if path != self.config.model.path
-            else model
-            for name, path in self.config.frozen_models.items()
-        }
+        specs = {}
+        for name, path in self.config.frozen_models.items():
+            if path == self.config.model.path:
+                specs[name] = model
+            else:
+                spec = replace(model, folder=model_folder(path), prompt_format=self.frozen_format(name))
+                specs[name] = _with_its_tensors(spec)
+        return specs
 
     def frozen_format(self, name: str) -> PromptFormat:
         """UserError unless that model can score the policy's tokens and images."""
@@ -146,33 +152,28 @@ def start_trainer(
 ) -> Iterator[Trainer]:
     config = plan.config
     with ExitStack() as stack:
-        shared_paths = [
-            folder,
-            model.folder,
-            *(spec.folder for spec in frozen.values()),
-            *([start.folder] if start else []),
-        ]
-        shared_paths += [] if config.checkpoint.every_steps == 0 else [checkpoints_folder(config)]
+        shared_paths = [folder, model.folder, *(spec.folder for spec in frozen.values())]
+        if start:
+            shared_paths.append(start.folder)
+        if config.checkpoint.every_steps != 0:
+            shared_paths.append(checkpoints_folder(config))
         placement, router, toolbox = _start_processes(plan, shared_paths, stack)
-        shared = "reference" in plan.layout.hosts and config.reference.colocate
-        trained = replace(model, bars_ids=not config.supervised)  # plain cross-entropy is over the whole vocabulary
-        spec = BackendSpec(config, trained, trains=True, ranks=config.train.ranks, shares_device=shared)
-        if start and config.model.lora:
-            spec = replace(spec, adapter=start.folder / "adapter")
-        elif start:
-            spec = replace(spec, model=replace(trained, folder=start.folder / "model"))
-        policy = placement.team("policy", "policy", make_backend, spec)
-        if start and (start.folder / "optimizer").exists():
-            policy.call(Backend.load_optimizer, start.folder / "optimizer")
+
+        shares_device = "reference" in plan.layout.hosts and config.reference.colocate
+        policy = _start_policy(config, placement, model, start, shares_device)
+        # Under LoRA, the policy with its adapters off is the reference, unless `frozen` has one.
         scorers: dict[str, Team[Backend]] = {"reference": policy} if config.uses_reference else {}
+        role = config.reference_role
         for name, frozen_model in frozen.items():
-            spec = BackendSpec(config, frozen_model, trains=False, ranks=config.reference_ranks, shares_device=shared)
+            spec = BackendSpec(config, frozen_model, trains=False, ranks=role.ranks, shares_device=shares_device)
             scorers[name] = placement.team("reference", name, make_backend, spec, frozen_model is model)
-            if config.offloads_reference:
+            if role.offloads_weights:
                 scorers[name].call(Backend.offload_weights)
+
         route = choose_route(config, model.device_type)
         senders = placement.team("policy", "sender", WeightSender, route, folder / ".weight-transfer")
-        if config.beside_vllm and config.train_offload == "all":  # vLLM claims its share of the GPU as it starts
+        if config.engine_role.takes_turns and config.policy_role.offloads_weights:
+            # The engine claims its share of the GPU as it starts.
             policy.call(Backend.offload_optimizer)
             policy.call(Backend.offload_weights)
         engines: Team[Replica] = EmptyTeam()
@@ -181,6 +182,30 @@ def start_trainer(
         replicas = Replicas(engines, WeightSync(config, route, policy, senders))
         collector = _collector(plan, replicas, router, toolbox, stack, total_steps)
         yield Trainer(policy, scorers.get("reference"), scorers.get("teacher"), collector)
+
+
+def _start_policy(
+    config: Config, placement: Placement, model: ModelSpec, start: Checkpoint | None, shares_device: bool
+) -> Team[Backend]:
+    model = replace(model, bars_ids=not config.supervised)  # plain cross-entropy is over the whole vocabulary
+    adapter = None
+    if start and config.model.lora:
+        adapter = start.folder / "adapter"
+    elif start:
+        model = replace(model, folder=start.folder / "model")
+    spec = BackendSpec(
+        config, model, trains=True, ranks=config.train.ranks, adapter=adapter, shares_device=shares_device
+    )
+    policy = placement.team("policy", "policy", make_backend, spec)
+    if start and (start.folder / "optimizer").exists():
+        policy.call(Backend.load_optimizer, start.folder / "optimizer")
+    return policy
+
+
+def group_source(plan: Plan, collector: Collector, draw: Draw, total_steps: int) -> GroupSource:
+    if plan.config.supervised:
+        return Demonstrations(draw, plan.prompt_format, collector.stop)
+    return Rollouts(plan.config, collector, draw, total_steps)
 
 
 @contextmanager
@@ -226,7 +251,7 @@ def _collector(
 
 
 def make_backend(parts: Parts, spec: BackendSpec, has_policys_tower: bool = False) -> Backend:
-    if spec.backend == "megatron":
+    if spec.role.backend == "megatron":
         from vlrl.training.megatron import MegatronBackend
 
         return MegatronBackend(spec)
@@ -239,15 +264,8 @@ def make_backend(parts: Parts, spec: BackendSpec, has_policys_tower: bool = Fals
 
 def _engine(parts: Parts, config: Config, model: ModelSpec, route: Route | None) -> Replica:
     """With no route there is no trainer, and the engine generates with `model` as it is stored."""
-    if config.rollout.engine == "vllm":
-        from vlrl.engines.vllm.engine import VllmEngine
+    return Replica(_engine_module(config).start(parts, config, model, route))
 
-        return Replica(VllmEngine(config, model, route))
-    if config.rollout.engine == "vllm_server":
-        from vlrl.engines.vllm.client import VllmServerEngine
 
-        return Replica(VllmServerEngine(config, model, route))
-    from vlrl.engines.embedded.engine import EmbeddedEngine
-
-    shared = parts["policy"].network if route == "shared" else None
-    return Replica(EmbeddedEngine(model, layer_runner(config, model.device_type), shared))
+def _engine_module(config: Config) -> ModuleType:
+    return importlib.import_module(config.engine_role.kind.module)

@@ -1,17 +1,20 @@
-"""The training loop. Every engine, backend, layout and lag runs these same lines."""
+"""The training loop. Every source of groups, engine, backend, layout and lag runs these same lines."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from vlrl.config import Config
+from vlrl.config.sections.rollout import EvalConfig
 from vlrl.errors import RunError
 from vlrl.evaluation.best import new_best_score
 from vlrl.monitoring.guards import Guards
 from vlrl.monitoring.metrics import step_metrics
 from vlrl.monitoring.records import Records
-from vlrl.rollout.collector import Collector, Draw, Rollout, Stopped
+from vlrl.rollout.collector import Collector
+from vlrl.rollout.dispatcher import Stopped
+from vlrl.rollout.source import GroupSource
 from vlrl.runs.checkpoint import Saver
 from vlrl.system.progress import progress
 from vlrl.training.learner import Learner
@@ -24,9 +27,8 @@ class Run:
     config: Config
     finished_steps: int
     total_steps: int
-    draw: Draw
-    take: Callable[[int, int, Draw], Rollout]  # a step's groups: generated and scored, or demonstrations
-    evaluate: Callable[[int], None]  # does nothing for a step that has its results
+    source: GroupSource
+    evaluate: Callable[[int], None]  # does nothing for a step that already has its results
     collector: Collector
     learner: Learner
     guards: Guards
@@ -35,77 +37,105 @@ class Run:
 
 
 def train(run: Run) -> None:
-    config, collector = run.config, run.collector
-    whole_step: int | None = run.finished_steps  # what the trainer's state stands for; None within an update
+    # The step whose state the trainer holds. It is None within an update, when that state must not be saved.
+    whole_step: int | None = run.finished_steps
     bar = progress("train", run.total_steps, "step", done=run.finished_steps)
     try:
         for step in range(run.finished_steps + 1, run.total_steps + 1):
             sync_seconds = _publish(run, step - 1)
-            started = time.perf_counter() - sync_seconds
-            rollout = run.take(step, run.total_steps, run.draw)
-            collector.release()
-            whole_step = None
-            trained, advantages = run.learner.train(rollout.groups, step)
-            seconds = {"sync": sync_seconds, **rollout.seconds, "step": time.perf_counter() - started}
-            metrics = step_metrics(step, rollout.drawn, trained, seconds)
-            run.records.step(metrics, rollout.groups, advantages, rollout.drawn)
-            whole_step = step
+            _evaluate_if_due(run, step - 1)
 
-            rewards = {name: f"{metrics[key]:.2f}" for name in config.domains if (key := f"reward/{name}") in metrics}
-            bar.set_postfix(rewards or {"loss": f"{metrics['loss']:.3f}"}, refresh=False)
+            started = time.perf_counter()
+            taken = run.source.take(step)
+            run.collector.release()
+            whole_step = None
+            trained, advantages = run.learner.train(taken.groups, step)
+            step_seconds = sync_seconds + time.perf_counter() - started
+
+            metrics = step_metrics(step, taken, trained, {"sync": sync_seconds, **taken.seconds, "step": step_seconds})
+            run.records.step(metrics, taken.groups, advantages, taken.drawn)
+            whole_step = step
+            bar.set_postfix(_headlines(run.config, metrics), refresh=False)
             bar.update()
-            if verdict := run.guards.verdict(metrics, rollout.drawn):
+
+            if verdict := run.guards.verdict(metrics, taken.drawn):
                 raise RunError(f"stopped at step {step}: {verdict}")
-            if step == run.total_steps or _due(step, config.checkpoint.every_steps):
+            if step == run.total_steps or _is_multiple(step, run.config.checkpoint.every_steps):
                 run.saver.checkpoint(step)
+
         run.saver.model(run.records.folder, run.total_steps)
         _publish(run, run.total_steps)
-    except (Stopped, RunError) as error:
-        signalled = collector.stop.is_set() or isinstance(error, Stopped)
-        kind, reason = (RunError, "stopped by a signal") if signalled else (type(error), str(error))
-        raise kind(reason + (_rescue(run, whole_step) if whole_step else "")) from error.__cause__
-    except Exception as error:  # such as an engine in this process running out of memory
-        error.add_note(_rescue(run, whole_step).strip() if whole_step else "")
+        _evaluate_if_due(run, run.total_steps)
+    except Exception as error:
+        # A signal can also end a rank or an engine, whose failure is then only a symptom.
+        is_signalled = isinstance(error, Stopped) or (isinstance(error, RunError) and run.collector.stop.is_set())
+        if is_signalled:
+            stopped = RunError("stopped by a signal")
+            _rescue(run, whole_step, stopped)
+            raise stopped from error
+        _rescue(run, whole_step, error)
         raise
     finally:
         bar.close()
 
 
-def _due(step: int, every_steps: int | None) -> bool:
+def _is_multiple(step: int, every_steps: int | None) -> bool:
     return bool(every_steps and step % every_steps == 0)
 
 
 def _publish(run: Run, step: int) -> float:
-    """Give the engines the weights after `step`, and evaluate them if it is time. Returns the sync's seconds."""
-    started, schedule = time.perf_counter(), run.config.eval
-    due = step == run.total_steps or _due(step, schedule.every_steps) if step else schedule.before_training
-    due = due and schedule.every_steps != 0 and run.config.generates
-    if due or not run.config.supervised:
-        run.collector.sync(step)
-    seconds = time.perf_counter() - started
-    if due:
-        run.evaluate(step)
-        if run.config.checkpoint.keep_best:
-            _keep_if_best(run, step)
-    return seconds
+    """Tell the source about the weights after `step`. Returns the seconds that this took."""
+    started = time.perf_counter()
+    run.source.publish(step)
+    return time.perf_counter() - started
+
+
+def _evaluation_is_due(schedule: EvalConfig, step: int, total_steps: int) -> bool:
+    if step == 0:
+        return schedule.before_training
+    return step == total_steps or _is_multiple(step, schedule.every_steps)
+
+
+def _evaluate_if_due(run: Run, step: int) -> None:
+    if not run.config.evaluates_in_training or not _evaluation_is_due(run.config.eval, step, run.total_steps):
+        return
+    run.collector.sync(step)
+    run.evaluate(step)
+    if run.config.checkpoint.keep_best:
+        _keep_if_best(run, step)
 
 
 def _keep_if_best(run: Run, step: int) -> None:
     summary = run.records.stored_evaluation(step)
-    if summary and (score := new_best_score(run.config, run.records.folder, step, summary)):
-        run.collector.release()  # saving brings an offloaded trainer back to its devices
-        run.saver.best(step, score)
-        if step < run.total_steps:
-            run.collector.sync(step)
+    score = summary and new_best_score(run.config, run.records.folder, step, summary)
+    if not score:
+        return
+    run.collector.release()  # saving brings an offloaded trainer back to its devices
+    run.saver.best(step, score)
+    if step < run.total_steps:
+        run.source.publish(step)
 
 
-def _rescue(run: Run, step: int) -> str:
-    """After a failure, save a checkpoint if the trainer still lives. The caller reports the failure."""
+def _headlines(config: Config, metrics: Mapping[str, float]) -> dict[str, str]:
+    """Each domain's reward, or the loss where there are no rewards."""
+    rewarded = [name for name in config.domains if f"reward/{name}" in metrics]
+    if not rewarded:
+        return {"loss": f"{metrics['loss']:.3f}"}
+    return {name: format(metrics[f"reward/{name}"], ".2f") for name in rewarded}
+
+
+def _rescue(run: Run, step: int | None, failure: BaseException) -> None:
+    """After a failure, try to save a checkpoint, and add a note to the failure that says how that went."""
+    if not step:
+        return
     run.collector.stop.set()
-    with suppress(Exception):
+    with suppress(Exception):  # the engine may be what failed
         run.collector.release()
-    with suppress(Exception):
-        if saved := run.saver.checkpoint(step):
-            change = " with checkpoint.resume=auto" * (run.config.checkpoint.resume == "never")
-            return f"\nSaved {saved}; the same command{change} resumes from it."
-    return ""
+    try:
+        saved = run.saver.checkpoint(step)
+    except Exception as error:
+        failure.add_note(f"Step {step} could not be saved, so a rerun goes on from an earlier checkpoint: {error}")
+        return
+    if saved:
+        change = " with checkpoint.resume=auto" if run.config.checkpoint.resume == "never" else ""
+        failure.add_note(f"Saved {saved}; the same command{change} resumes from it.")

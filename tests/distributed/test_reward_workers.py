@@ -15,7 +15,8 @@ import pytest
 from PIL import Image
 
 from vlrl import RunError, Sample, UserError
-from vlrl.config.schema import Config, DomainConfig
+from vlrl.config.schema import Config
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.rewards import Router, check_rewards, score_group
 from vlrl.types import Completion, Group, Prompt
 
@@ -341,7 +342,7 @@ def test_a_shared_pool_names_the_domain_whose_reward_cannot_load():
 UNGUARDED_SCRIPT = """
 import os, signal, time
 from vlrl import Sample
-from vlrl.config.schema import DomainConfig
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.rewards import Router
 
 signal.signal(signal.SIGINT, lambda *_: None)

@@ -275,7 +275,7 @@ def test_files_hold_one_version_in_bounded_buckets(rig):
 
 
 def test_every_replica_of_the_server_is_verified(rig, tmp_path):
-    if rig.config.engine_replicas < 2:
+    if rig.config.engine_role.replicas < 2:
         pytest.skip("for a server with two replicas")
     weights = {name: weight.clone() for name, weight in rig.plain.model.state_dict().items()}
     checksums = {name: checksum(weight) for name, weight in weights.items()}
@@ -292,7 +292,7 @@ def test_every_replica_of_the_server_is_verified(rig, tmp_path):
 
 @gpu
 def test_a_sleeping_engine_gives_its_memory_back(rig):
-    if not rig.config.beside_vllm:
+    if not rig.config.engine_role.takes_turns:
         pytest.skip("for vLLM on the trainer's GPU")
     awake_free, total = torch.cuda.mem_get_info()
     rig.replicas.release()

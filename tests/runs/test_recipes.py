@@ -186,8 +186,12 @@ def test_orsta_in_miniature(run, tmp_path, demo_config):
     )
     config = load_config(folder / "config.yaml")
     assert config.train.parallel.model_dump() == {"tensor": 2, "pipeline": 1, "context": 2, "sequence": True}
-    assert config.reference_parallel.model_dump() == {"tensor": 2, "pipeline": 1, "context": 1, "sequence": True}
-    assert (config.train.backend, config.reference_backend, config.rollout.engine) == ("megatron", "megatron", "vllm")
+    assert config.reference_role.parallel.model_dump() == {"tensor": 2, "pipeline": 1, "context": 1, "sequence": True}
+    assert (config.train.backend, config.reference_role.backend, config.rollout.engine) == (
+        "megatron",
+        "megatron",
+        "vllm",
+    )
 
     metrics = check_training(folder, steps=3, updates=1)
     for row in metrics:

@@ -16,6 +16,7 @@ from tests.support.scored import group, outcome
 from vlrl import RunError
 from vlrl.commands.report import report
 from vlrl.monitoring.metrics import step_metrics
+from vlrl.rollout.source import StepGroups
 from vlrl.types import Box, ToolCall, Turn
 
 MARKUP = '</script><!--<script>document.title="ran"</script><img src=x onerror="document.title=`ran`">&amp;{{ 7*7 }}'
@@ -325,7 +326,9 @@ def test_the_diagnosis_names_each_fault_its_key_and_its_samples(visit, tmp_path)
             groups += [pair("broken", 1, 0, error="KeyError: 'x'" if step == 2 else None), pair("fine", 1, 0)]
             groups.append(pair("d", step / 20, 0))
             trained = {"entropy": 0.8**step, "tokens/trained": 1, "time/update": 1}
-            records.step(step_metrics(step, groups, trained, {"generate": 1, "step": 1}), groups, {})
+            records.step(
+                step_metrics(step, StepGroups(groups, groups, {}), trained, {"generate": 1, "step": 1}), groups, {}
+            )
         for step in (0, 20):
             evaluate(records, step, [1, 0] * 20)
     expected = {

@@ -1,8 +1,7 @@
 """The collector's scheduling, over an engine whose requests finish when the test says so."""
 
-import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing
 
 import numpy as np
@@ -12,6 +11,7 @@ from tests.support.scored import group, make_config, outcome
 from vlrl.errors import RunError
 from vlrl.rollout import collector
 from vlrl.rollout.collector import Collector
+from vlrl.rollout.rollouts import Rollouts
 from vlrl.types import Group, ScoredGroup
 
 
@@ -39,13 +39,13 @@ class ScriptedEngines:
         self.version = version
 
 
-def collecting(engines, **rollout):
+def collecting(engines, config=None):
     def score(found, _):
         scored = Future()
         scored.set_result(ScoredGroup(**vars(found), outcomes=()))
         return scored
 
-    return closing(Collector(make_config(rollout={"prompts_per_step": 2, **rollout}), engines, None, None, score))
+    return closing(Collector(config or make_config(), engines, None, None, score))
 
 
 def prompts(rows):
@@ -66,21 +66,35 @@ def test_a_long_answer_does_not_hold_back_later_rows_of_an_evaluation():
 @pytest.mark.parametrize(("bound", "value"), [("_EVAL_HELD_BYTES", 3000), ("_EVAL_SEQUENCES_PER_REPLICA", 10)])
 def test_an_evaluation_reads_only_so_far_ahead(monkeypatch, bound, value):
     monkeypatch.setattr(collector, bound, value)
-    ahead, released = [], threading.Event()
-    engines = ScriptedEngines(lambda *_: released.is_set())
-    threading.Timer(0.3, lambda: (ahead.append(len(engines.submitted)), released.set())).start()
+    engines = ScriptedEngines(lambda *_: bool(ahead))
+    ahead = []  # the rows that had been read when the collector first waited; no request ends before that
+    rows_read = 0
+
+    def counted_batches():
+        nonlocal rows_read
+        for batch in batches(40):
+            rows_read += len(batch)
+            yield batch
+
+    def noting_wait(*arguments):
+        ahead.append(rows_read)
+        return wait(*arguments)
+
+    monkeypatch.setattr(collector, "wait", noting_wait)
     with collecting(engines) as rollouts:
-        assert len(list(rollouts.evaluate(batches(40), 0))) == 40
-    assert ahead == [12]
+        assert len(list(rollouts.evaluate(counted_batches(), 0))) == 40
+    assert ahead[0] == 12
 
 
 def test_under_lag_the_next_step_joins_a_step_that_still_runs_and_no_step_starts_too_early():
     # Step s has rows 10s and 10s + 1. The second ends only once the next step has begun.
     engines = ScriptedEngines(lambda row, engines: row % 10 == 0 or row > 40 or row + 9 in engines.submitted)
-    with collecting(engines, max_lag_steps=1, colocate=False) as rollouts:
+    config = make_config(rollout={"prompts_per_step": 2, "max_lag_steps": 1, "colocate": False})
+    with collecting(engines, config) as started:
+        rollouts = Rollouts(config, started, lambda step, _: prompts([10 * step, 10 * step + 1]), total_steps=4)
         for step in range(1, 5):
-            rollouts.sync(step - 1)
-            groups = rollouts.take(step, 4, lambda step, _: prompts([10 * step, 10 * step + 1])).groups
+            rollouts.publish(step - 1)
+            groups = rollouts.take(step).groups
             assert [(found.slot, found.prompt.row) for found in groups] == [(0, 10 * step), (1, 10 * step + 1)]
     assert [engines.submitted[10 * step] for step in range(1, 5)] == [0, 0, 1, 2]
 

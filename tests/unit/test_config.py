@@ -1,13 +1,15 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from vlrl import UserError
 from vlrl.config import dump_config, load_config
-from vlrl.config.files import schema_keys
+from vlrl.config.keys import schema_keys
 
 SMALLEST = "model:\n  path: some/model\ndata:\n  train: a.parquet\ndomains:\n  math:\n    rewards: [{type: math}]\n"
 
@@ -122,15 +124,16 @@ def test_help_and_config_errors_answer_without_torch(path, arguments):
     assert not re.search(r"\| +torch\n", result.stderr)
 
 
-def test_the_manual_lists_exactly_the_schemas_keys_and_defaults():
-    import yaml
+def test_the_manual_is_what_the_docstrings_say():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "config_docs.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run `make docs`"
 
-    from vlrl.config import Config
 
+def test_the_manual_states_each_keys_default():
     page = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
     rows = re.findall(r"^\| `([\w.<>\[\]]+)` \| (.*?) \|", page, re.MULTILINE)
     documented = {re.sub(r"\.<name>|\[\]", "", key): default for key, default in rows}
-    keys = dict(schema_keys())
+    keys = dict(reversed(list(schema_keys())))  # in a union, the first member is the default
     sections = {key for key in keys if any(other.startswith(f"{key}.") for other in keys)}
     aliased = {key for key in keys if key.startswith(("data.eval.", "reference.parallel."))}
     assert set(keys) - sections - aliased <= set(documented) <= set(keys)
@@ -141,8 +144,6 @@ def test_the_manual_lists_exactly_the_schemas_keys_and_defaults():
         else:
             stated = yaml.safe_load(default.strip("`"))
             assert stated == (list(field.default) if isinstance(field.default, tuple) else field.default), key
-    assert set(Config.model_fields) == {key.partition(".")[0] for key in documented}
-    assert not re.findall(r"^.*\| *\|$", page, re.MULTILINE), "each key needs a meaning"
 
 
 def test_overrides_reach_into_shorthands_and_keep_references(path, monkeypatch):

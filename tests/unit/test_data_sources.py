@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests.support.data import all_prompts, check, encoded, messages_by_row, questions, write_jsonl, write_parquet
 from tests.support.layouts import LAYOUTS, geometry3k
-from vlrl.config.schema import Source
+from vlrl.config.sections.data import Source
 from vlrl.data.read import formats
 from vlrl.data.read.sources import find_files
 from vlrl.errors import UserError

@@ -12,7 +12,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from tests.support.data import all_prompts, check, encoded, messages_by_row, questions, write_jsonl, write_parquet
-from vlrl.config.schema import Columns
+from vlrl.config.sections.data import Columns
 from vlrl.data.problems import BadRow
 from vlrl.data.read.formats import read_rows
 from vlrl.data.rows import parse_row

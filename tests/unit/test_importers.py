@@ -85,8 +85,8 @@ def test_a_shipped_recipe_has_the_settings_of_its_import(name):
     )
     left, right = settings(theirs), settings(ours)
     assert {key for key in right if left.get(key) != right[key]} == set(departures.split())
-    assert theirs.reference_ranks == ours.reference_ranks
-    assert theirs.engine_replicas == ours.engine_replicas or ours.rollout.engine == "vllm_server"
+    assert theirs.reference_role.ranks == ours.reference_role.ranks
+    assert theirs.engine_role.replicas == ours.engine_role.replicas or ours.rollout.engine == "vllm_server"
     assert "warning: " in result.stderr
     assert "PLACEHOLDER" in result.stdout
 
@@ -378,7 +378,12 @@ def test_chatlearn_on_fsdp_has_one_model_a_constant_rate_and_decay_everywhere():
         {TRAINER}num_gpu=4 {TRAINER}fsdp_size=4 {TRAINER}optimizer.min_lr=0 runtime_args.num_training_epoch=2"""
     config = load_config(yaml.safe_load(import_recipe("chatlearn", words.split())))
     train = config.train
-    assert (config.model.path, train.backend, train.ranks, config.engine_replicas) == ("Qwen/Qwen3-8B", "torch", 4, 4)
+    assert (config.model.path, train.backend, train.ranks, config.engine_role.replicas) == (
+        "Qwen/Qwen3-8B",
+        "torch",
+        4,
+        4,
+    )
     assert (train.schedule, train.decay_norms_and_biases, train.passes_per_step) == ("constant", True, 2)
 
 
@@ -400,7 +405,7 @@ def test_early_ms_swift_gives_vllm_its_own_gpus_or_all_of_the_trainers(monkeypat
     words = f"""swift rlhf --rlhf_type grpo --model a/b --dataset c/d --reward_funcs format --num_generations 6
         --use_vllm true --num_infer_workers {workers}"""
     config = load_config(yaml.safe_load(import_recipe("swift", words.split())))
-    assert (config.rollout.colocate, config.engine_replicas) == (colocate, replicas)
+    assert (config.rollout.colocate, config.engine_role.replicas) == (colocate, replicas)
 
 
 def test_keys_of_earlier_releases():

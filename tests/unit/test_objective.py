@@ -11,7 +11,7 @@ import torch
 
 from tests.support.scored import make_config
 from vlrl import GroupScores, Tokens, UserError
-from vlrl.config.schema import AdvantageConfig, GrpoConfig
+from vlrl.config.sections.grpo import AdvantageConfig, GrpoConfig
 from vlrl.objective.advantages import estimator, group_advantages
 from vlrl.objective.losses import importance_weights
 from vlrl.objective.policy_loss import loss_function, token_losses
@@ -186,9 +186,9 @@ def test_an_estimator_that_goes_wrong_is_named(mine, body, message):
     [
         ("cispoo", "did you mean cispo"),
         ("nowhere.py:f", "cannot read"),
-        ({"type": "sapo", "tau": 1}, "no such option"),
-        ({"type": "sapo", "tau_pos": 0}, "at least"),
-        ({"type": "clip", "dual_clip": 3}, "set grpo.dual_clip"),
+        ({"type": "sapo", "tau": 1}, "tau: unknown key; did you mean tau_"),
+        ({"type": "sapo", "tau_pos": 0}, "tau_pos: should be greater than or equal to"),
+        ({"type": "clip", "dual_clip": 3}, "did you mean grpo.dual_clip"),
         ({"type": "math:sqrt", "scale": 1}, "cannot be called"),
     ],
 )

@@ -24,6 +24,7 @@ from vlrl.report.diagnosis import diagnose
 from vlrl.report.groups import result, shown_group, with_current_keys
 from vlrl.report.overview import ending
 from vlrl.report.reading import Run
+from vlrl.rollout.source import StepGroups
 from vlrl.types import Box
 
 
@@ -89,7 +90,9 @@ def test_entropy_is_judged_by_domain(tmp_path):
                 for completion in scored.completions:
                     completion.logprobs[:] = -surprisal
             trained = {"entropy": 1, "tokens/trained": 1, "time/update": 1}
-            records.step(step_metrics(step, groups, trained, {"generate": 1, "step": 1}), groups, {})
+            records.step(
+                step_metrics(step, StepGroups(groups, groups, {}), trained, {"generate": 1, "step": 1}), groups, {}
+            )
     (found,) = diagnose(Run(tmp_path))
     assert found.domain == "narrow" and found.facts.startswith("Entropy fell from 0.625 to 0.0112")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from vlrl import Sample, Score
-from vlrl.config.schema import DomainConfig
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.rewards.outcomes import combine
 from vlrl.rewards.results import checked
 from vlrl.types import Box

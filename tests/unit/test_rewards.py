@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.boxes import random_scene, reference_ap
 from vlrl import Sample, Score, UserError
-from vlrl.config.schema import Config, DomainConfig
+from vlrl.config.schema import Config
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.grading import formulas
 from vlrl.rewards import check_rewards, truth_problem
 from vlrl.rewards.registry import load_reward

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from vlrl import Sample
-from vlrl.config.schema import DomainConfig
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.rewards import Router
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.grading import grade
 from vlrl import Sample
-from vlrl.config.schema import AdvantageConfig, GrpoConfig, OverlongBuffer
+from vlrl.config.sections.grpo import AdvantageConfig, GrpoConfig, OverlongBuffer
 from vlrl.rewards.registry import load_reward
 
 FOLDER = Path(os.environ.get("VLRL_VECTORS") or Path(__file__).parents[1] / "vectors")

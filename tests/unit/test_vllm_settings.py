@@ -40,7 +40,7 @@ def test_a_recurrent_family_in_float32_is_refused(tiny_model):
 @pytest.mark.parametrize(("name", "fix"), [("dtype", "set model.dtype"), ("logprobs_mode", "remove it")])
 def test_arguments_that_vlrl_depends_on_are_refused(tiny_vl, name, fix):
     with pytest.raises(UserError, match=f"rollout.vllm.args.{name}: .*{fix}"):
-        engine_arguments(load_config(config_tree(tiny_vl), [f"rollout.vllm.args.{name}=x"]), model_spec(tiny_vl))
+        load_config(config_tree(tiny_vl), ["rollout.engine=vllm", f"rollout.vllm.args.{name}=x"])
 
 
 def test_arguments_become_vllms_flags():

@@ -25,8 +25,10 @@ def serve(config: Config) -> None:
     require_extra("vllm", "vllm", "vlrl serve")
     # Trainer ranks mean nothing to a server, whichever engine the config names.
     served = config.model_copy(update={"rollout": config.rollout.model_copy(update={"engine": "vllm_server"})})
+    if problems := list(served.engine_role.kind.rules(served.rollout, served.max_sequence_tokens)):
+        raise UserError("\n".join(problems))
     model = _model(served)
-    arguments = engine_arguments(served, model) | {"data_parallel_size": served.engine_replicas}
+    arguments = engine_arguments(served, model) | {"data_parallel_size": served.engine_role.replicas}
     os.environ |= environment(model.device_type)
     os.environ |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_RUST_FRONTEND": "0"}  # the latter would skip the guard
     os.environ[SERVER_PID_VARIABLE] = str(os.getpid())
@@ -81,7 +83,7 @@ def _address(config: Config) -> tuple[str, int]:
 
 def _model(config: Config) -> ModelSpec:
     """The model to serve. Data and rewards are not checked, since the server's machine may lack them."""
-    replicas, tensor, found = config.engine_replicas, config.rollout.parallel.tensor, torch.cuda.device_count()
+    replicas, tensor, found = config.engine_role.replicas, config.rollout.parallel.tensor, torch.cuda.device_count()
     on_gpus = config.placement.device == "cuda" or (config.placement.device == "auto" and found > 0)
     if on_gpus and replicas * tensor > found:
         raise UserError(
@@ -89,5 +91,5 @@ def _model(config: Config) -> ModelSpec:
             f"and this machine has {found}"
         )
     prompt_format = PromptFormat.load(config.model.path, config.data.min_pixels, config.data.max_pixels)
-    dtype_name = config.model.dtype if config.model.dtype != "auto" else "bfloat16" if on_gpus else "float32"
-    return ModelSpec(model_folder(config.model.path), prompt_format, "cuda" if on_gpus else "cpu", dtype_name)
+    device_type = "cuda" if on_gpus else "cpu"
+    return ModelSpec(model_folder(config.model.path), prompt_format, device_type, config.model.dtype_on(device_type))

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from vlrl import loop
-from vlrl.build import Plan, start_trainer
+from vlrl.build import Plan, group_source, start_trainer
 from vlrl.commands.common import count_steps, splits_of, usable_data
 from vlrl.commands.evaluate import evaluate_rows
 from vlrl.config import Config
@@ -18,7 +18,6 @@ from vlrl.data.read.cache import CACHE_FORMAT
 from vlrl.errors import ProcessDied, UserError, counted
 from vlrl.monitoring.guards import Guards
 from vlrl.monitoring.records import Records
-from vlrl.rollout.demonstrations import Demonstrations
 from vlrl.runs.checkpoint import Saver, check_free_space
 from vlrl.runs.folder import training_folder
 from vlrl.runs.settings import run_settings
@@ -39,8 +38,7 @@ def train(config: Config) -> Path:
             try:
                 return _attempt(plan, data, restarted=restarts > 0)
             except ProcessDied as death:
-                cause = str(death).partition("\nSaved ")[0]
-                log.warning("%s\nRestarting from the last checkpoint (restart %d of %d)", cause, restarts + 1, limit)
+                log.warning("%s\nRestarting from the last checkpoint (restart %d of %d)", death, restarts + 1, limit)
             gc.collect()  # the last attempt's models may still hold a GPU
         try:
             return _attempt(plan, data, restarted=limit > 0)
@@ -77,18 +75,15 @@ def _attempt(plan: Plan, data: DataCheck, restarted: bool) -> Path:
         stack.enter_context(_stop_on_signals(trainer.collector.stop))
 
         def evaluate_step(step: int) -> None:
-            if "eval" in splits_of(config):
-                evaluate_rows(plan, model, trainer.collector, data.dataset("eval"), records, step, step / total_steps)
+            evaluate_rows(plan, model, trainer.collector, data.dataset("eval"), records, step, step / total_steps)
 
-        source = Demonstrations(plan.prompt_format, trainer.collector.stop) if config.supervised else trainer.collector
         model_files = partial(plan.prompt_format.save, dtype=model.dtype_name)
         loop.train(
             loop.Run(
                 config=config,
                 finished_steps=finished_steps,
                 total_steps=total_steps,
-                draw=sampler.prompts,
-                take=source.take,
+                source=group_source(plan, trainer.collector, sampler.prompts, total_steps),
                 evaluate=evaluate_step,
                 collector=trainer.collector,
                 learner=Learner(config, trainer.policy, trainer.reference, total_steps, trainer.teacher),

@@ -11,15 +11,14 @@ from typing import IO, Any
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, ValidationError
-from pydantic.fields import FieldInfo
+from pydantic import ValidationError
 
+from vlrl.config.keys import KeyPath, explain
 from vlrl.config.rules import conflicts
 from vlrl.config.schema import Config
 from vlrl.config.supervised import as_supervised
-from vlrl.errors import UserError, suggest
+from vlrl.errors import UserError
 
-KeyPath = tuple[str | int, ...]
 _SECRET = "\0environment\0"
 OmegaConf.register_resolver("vlrl.secret", lambda *_: _SECRET, replace=True)
 
@@ -47,7 +46,7 @@ def load_config(
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        raise UserError(_explain(error)) from None
+        raise UserError(explain(error)) from None
     if supervised:
         config = as_supervised(config)
         from_environment = {path: text for path, text in from_environment.items() if path[0] not in ("grpo", "rollout")}
@@ -167,54 +166,3 @@ def _environment_references(written: Any) -> dict[KeyPath, str]:
         )
 
     return dict(walk(written, ()))
-
-
-def _section_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
-
-
-def schema_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key, with list indices and domain names left out."""
-    for name, field in section.model_fields.items():
-        yield prefix + name, field
-        if inner := _section_in(field.annotation):
-            yield from schema_keys(inner, f"{prefix}{name}.")
-
-
-def _locate(location: KeyPath) -> tuple[str, type[BaseModel]]:
-    """The dotted key of an error, without pydantic's labels for union members, and the section that holds it."""
-    section: type[BaseModel] | None = Config
-    holder: type[BaseModel] = Config
-    keys: list[str] = []
-    for part in location:
-        if isinstance(part, int) or keys == ["domains"]:
-            keys.append(str(part))
-        elif section and part != section.__name__ and part != "bool":
-            keys.append(part)
-            holder, field = section, section.model_fields.get(part)
-            section = _section_in(field.annotation) if field else None
-    return ".".join(keys), holder
-
-
-def _explain(error: ValidationError) -> str:
-    reasons: dict[str, list[str]] = {}
-    inputs: dict[str, str] = {}
-    for problem in error.errors():
-        key, section = _locate(problem["loc"])
-        if problem["type"] == "extra_forbidden":
-            name = key.rpartition(".")[2]
-            elsewhere = [known for known, _ in schema_keys() if known.endswith(f".{name}")]
-            fix = suggest(name, section.model_fields)
-            if elsewhere and not fix.startswith("did"):
-                fix = f"did you mean {' or '.join(elsewhere)}?"
-            reason = f"unknown key; {fix}"
-        elif problem["type"] == "missing":
-            reason = "is required"
-        else:
-            reason = "should be a mapping of keys" if problem["type"] == "model_type" else problem["msg"]
-            reason = reason.removeprefix("Input ").removeprefix("Value error, ")
-            inputs[key] = f" (got {problem['input']!r:.80})"
-        reasons.setdefault(key, []).append(reason)
-    return "\n".join(f"{key}: {', or '.join(found)}{inputs.get(key, '')}" for key, found in reasons.items())

@@ -12,9 +12,10 @@ def idle_keys(config: Config) -> Iterator[str]:
     """A warning for each reason that applies. A key at its default does not count."""
     data, rollout, train = config.data, config.rollout, config.train
     grpo = config.grpo
+    read_sections = config.engine_role.kind.sections
+    unread_sections = [f"rollout.{name}" for name in ("vllm", "server") if name not in read_sections]
     table = [
-        ("rollout.vllm rollout.server", rollout.engine == "embedded", "rollout.engine is embedded"),
-        ("rollout.server", rollout.engine == "vllm", "rollout.engine is vllm, not vllm_server"),
+        (" ".join(unread_sections), True, f"rollout.engine is {rollout.engine}"),
         (
             "reference grpo.kl_estimator",
             not (config.uses_reference or grpo.distill or config.supervised),

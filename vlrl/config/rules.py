@@ -1,37 +1,22 @@
 """Combinations of keys that cannot work. Each message names the keys and a fix."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 
-from vlrl.config.schema import BackendName, Config, Parallel
+from vlrl.config.roles import ModelRole
+from vlrl.config.schema import Config
+from vlrl.config.sections.training import Parallel
 from vlrl.errors import suggest
 
 # These share the `reward/` prefix of metrics with the domains.
 RESERVED_DOMAIN_NAMES = ("mean", "errors")
-# Engine arguments that `rollout.vllm.args` may not change, and the keys that do.
-_RESERVED_VLLM_ARGUMENTS = {
-    "model": "model.path",
-    "dtype": "model.dtype",
-    "max_model_len": "rollout.vllm.max_model_len",
-    "tensor_parallel_size": "rollout.parallel.tensor",
-    "pipeline_parallel_size": "rollout.parallel.tensor",
-    "data_parallel_size": "rollout.replicas",
-    "weight_transfer_config": "rollout.weight_transfer",
-    "logprobs_mode": None,
-    "worker_extension_cls": None,
-}
-# The built-in losses' options, each with its least value.
-_CLIP_OPTIONS = {"clip_low": 0.0, "clip_high": 0.0}
-_LOSS_OPTIONS = {"clip": _CLIP_OPTIONS, "cispo": _CLIP_OPTIONS, "sapo": {"tau_pos": 1e-6, "tau_neg": 1e-6}, "sft": {}}
 
 
 def conflicts(config: Config) -> list[str]:
     return [
         *_sources(config),
         *_domains(config),
-        *_loss(config),
         *_batches(config),
         *_layouts(config),
         *_engine(config),
@@ -93,16 +78,6 @@ def _domains(config: Config) -> Iterator[str]:
         yield f"domains.{unset[0]}.probability: set it, since other domains set theirs; or leave it out of all"
 
 
-def _loss(config: Config) -> Iterator[str]:
-    loss = config.grpo.loss
-    for key, value in loss.options.items() if loss.type in _LOSS_OPTIONS else ():
-        if key not in (known := _LOSS_OPTIONS[loss.type]):
-            fix = f"set grpo.{key}" if hasattr(config.grpo, key) else suggest(key, [*known, "type"])
-            yield f"grpo.loss.{key}: the {loss.type} loss has no such option; {fix}"
-        elif isinstance(value, bool) or not isinstance(value, int | float) or not known[key] <= value < math.inf:
-            yield f"grpo.loss.{key}: should be a number of at least {known[key]:g} (got {value!r:.80})"
-
-
 def _batches(config: Config) -> Iterator[str]:
     train, rollout = config.train, config.rollout
     if train.steps is not None and train.epochs is not None:
@@ -124,8 +99,9 @@ def _batches(config: Config) -> Iterator[str]:
         )
 
 
-def _layout(key: str, backend: BackendName, ranks: int, parallel: Parallel) -> Iterator[str]:
-    if backend == "torch" and parallel != Parallel():
+def _layout(role: ModelRole) -> Iterator[str]:
+    key, ranks, parallel = role.section, role.ranks, role.parallel
+    if role.backend == "torch" and parallel != Parallel():
         yield f"{key}.parallel needs {key}.backend: megatron; the torch backend is data-parallel only"
     elif ranks % parallel.ranks_per_model:
         yield (
@@ -136,7 +112,7 @@ def _layout(key: str, backend: BackendName, ranks: int, parallel: Parallel) -> I
 
 def _layouts(config: Config) -> Iterator[str]:
     train, reference = config.train, config.reference
-    yield from _layout("train", train.backend, train.ranks, train.parallel)
+    yield from _layout(config.policy_role)
     if train.backend == "megatron" and config.model.lora:
         yield "model.lora needs train.backend: torch"
     if train.backend == "megatron" and train.master_weights == "compensated":
@@ -148,8 +124,8 @@ def _layouts(config: Config) -> Iterator[str]:
             yield "reference: under model.lora it is the policy with adapters off; remove its keys or set its path"
         return
     if reference.parallel or reference.ranks or reference.backend:
-        yield from _layout("reference", config.reference_backend, config.reference_ranks, config.reference_parallel)
-    if reference.colocate and config.reference_ranks > train.ranks:
+        yield from _layout(config.reference_role)
+    if reference.colocate and config.reference_role.ranks > train.ranks:
         yield (
             f"reference.ranks ({reference.ranks}) exceeds train.ranks ({train.ranks}), whose devices it shares; "
             "lower it or set reference.colocate: false"
@@ -157,30 +133,17 @@ def _layouts(config: Config) -> Iterator[str]:
 
 
 def _engine(config: Config) -> Iterator[str]:
-    rollout = config.rollout
-    if rollout.max_lag_steps and rollout.on_trainer_devices:
+    rollout, engine = config.rollout, config.engine_role
+    yield from engine.kind.rules(rollout, config.max_sequence_tokens)
+    if rollout.max_lag_steps and engine.on_trainer_devices:
         yield (
             "rollout.max_lag_steps above 0 generates while training, so the engine needs devices of its own: "
             "set rollout.engine: vllm_server or rollout.colocate: false"
         )
-    if rollout.engine == "embedded" and rollout.parallel.tensor > 1:
-        yield "rollout.parallel.tensor above 1 needs rollout.engine: vllm or vllm_server"
-    if rollout.engine == "embedded" and rollout.weight_transfer in ("ipc", "nccl"):
-        yield f"rollout.weight_transfer: {rollout.weight_transfer} needs vLLM; the embedded engine takes auto or files"
-    if rollout.weight_transfer == "ipc" and not rollout.on_trainer_devices:
+    if rollout.weight_transfer == "ipc" and not engine.on_trainer_devices:
         yield "rollout.weight_transfer: ipc needs the engine on the trainer's GPUs; use nccl or files"
-    if rollout.weight_transfer == "nccl" and rollout.engine == "vllm" and rollout.colocate:
+    if rollout.weight_transfer == "nccl" and engine.kind.has_gpu_routes and engine.on_trainer_devices:
         yield "rollout.weight_transfer: nccl cannot join two processes on one GPU; use ipc or rollout.colocate: false"
-    for written in rollout.vllm.args:
-        if (name := written.replace("-", "_")) in _RESERVED_VLLM_ARGUMENTS:
-            fix = f"set {key} instead" if (key := _RESERVED_VLLM_ARGUMENTS[name]) else "remove it"
-            yield f"rollout.vllm.args.{written}: vlrl sets this argument; {fix}"
-    length = rollout.vllm.max_model_len
-    if rollout.engine != "embedded" and length and length < config.max_sequence_tokens:
-        yield (
-            f"rollout.vllm.max_model_len ({length}) is below data.max_prompt_tokens + max_completion_tokens; "
-            f"raise it to {config.max_sequence_tokens} or leave it null"
-        )
 
 
 def _keep_best(config: Config) -> Iterator[str]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlrl.config.schema import Config, DomainConfig
+from vlrl.config.schema import Config
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.data.problems import BadRow
 from vlrl.data.rows import Row
 from vlrl.errors import UserError

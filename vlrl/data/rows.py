@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import unquote, unquote_to_bytes
 
-from vlrl.config.schema import Columns
+from vlrl.config.sections.data import Columns
 from vlrl.data.messages import as_written, conversation_in, is_prefill, literal, read_messages
 from vlrl.data.problems import BadRow, shown
 from vlrl.data.template import render

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from vlrl.config import load_config
-from vlrl.config.files import schema_keys
+from vlrl.config.keys import schema_keys
 from vlrl.errors import UserError
 from vlrl.importers.fitting import fit_rules
 from vlrl.importers.translation import Translation

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from vlrl.config.schema import Config, LoraConfig, Parallel
+from vlrl.config.roles import ModelRole
+from vlrl.config.schema import Config
+from vlrl.config.sections.model import LoraConfig
+from vlrl.config.sections.training import Parallel
 from vlrl.memory.activations import ActivationSizer
 from vlrl.models.family import Family, VisionFamily
 from vlrl.models.head import CHUNK_CELLS
@@ -182,25 +185,29 @@ class Footprint:
         if choice != "auto" or card_bytes is None:
             return choice == "compensated"
         held = self.weight_bytes(False) + self.gradient_bytes() + self.optimizer_bytes(False)
-        if config.has_reference_model and config.reference.colocate and not config.offloads_reference:
+        if config.has_reference_model and config.reference.colocate and not config.reference_role.offloads_weights:
             held += Footprint(config, self.family, self.dtype, self.device_type, trains=False).weight_bytes(False)
-        if config.rollout.engine == "embedded" and config.rollout.colocate:
+        if config.engine_role.in_trainer_process:
             held += KEPT_CACHE_SHARE * card_bytes
         fitting = (_EFFICIENT_PACK_TOKENS - config.data.max_prompt_tokens) // config.rollout.max_completion_tokens
         piece = longest_piece(config, self.family, max(1, min(fitting, config.rollout.completions_per_prompt)))
         return self.activation_bytes(piece, True) > self.pack_bytes(usable_bytes(card_bytes) - held, True)
 
+    @cached_property
+    def role(self) -> ModelRole:
+        return self.config.policy_role if self.trains else self.config.reference_role
+
     @property
     def ranks(self) -> int:
-        return self.config.train.ranks if self.trains else self.config.reference_ranks
+        return self.role.ranks
 
     @property
     def parallel(self) -> Parallel:
-        return self.config.train.parallel if self.trains else self.config.reference_parallel
+        return self.role.parallel
 
     @property
     def compiles(self) -> bool:
-        return self.config.compiles_on(self.device_type)
+        return self.config.train.compiles_on(self.device_type)
 
     @property
     def max_auto_pack_tokens(self) -> int:
@@ -209,7 +216,7 @@ class Footprint:
 
     @property
     def _on_megatron(self) -> bool:
-        return (self.config.train.backend if self.trains else self.config.reference_backend) == "megatron"
+        return self.role.backend == "megatron"
 
     @property
     def _megatron_decoder_weights(self) -> float:

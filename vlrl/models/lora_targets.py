@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from vlrl.config.schema import LoraConfig
+from vlrl.config.sections.model import LoraConfig
 from vlrl.errors import UserError, suggest
 from vlrl.models.expert_layouts import is_fused
 from vlrl.models.family import Family

@@ -17,62 +17,77 @@ class Guards:
     """Stops a run whose reward errors, log-prob gap or non-finite gradients last for several steps."""
 
     def __init__(self, config: Config, device_type: str, dtype_name: str) -> None:
-        self._config, self._max_lag_steps = config.guards, config.rollout.max_lag_steps
+        self._limits = config.guards
+        self._max_lag_steps = config.rollout.max_lag_steps
         self._rounding_gap = _ROUNDING_GAP.get((device_type, dtype_name), _BFLOAT16_GAP)
         self._streaks: dict[str, list[str]] = defaultdict(list)
-        self._no_signal = NoSignalWatch()
-        self._supervised, self._distils = config.supervised, bool(config.grpo.distill)
+        # A teacher gives a signal even where the rewards are equal.
+        self._no_signal = None if config.grpo.distill else NoSignalWatch()
 
     def verdict(self, metrics: Mapping[str, float], drawn: Sequence[ScoredGroup]) -> str | None:
         """Why the run must stop, once a fault has lasted `patience` steps. A domain counts only steps that draw it."""
-        if not (self._supervised or self._distils):  # these learn from equal rewards too
+        if self._no_signal:
             self._no_signal.observe(drawn)
         for guard, fault in self._faults(metrics, drawn):
-            self._streaks[guard] = streak = [*self._streaks[guard], fault] if fault else []
-            if len(streak) >= self._config.patience:
+            streak = self._streaks[guard]
+            if fault:
+                streak.append(fault)
+            else:
+                streak.clear()
+            if len(streak) >= self._limits.patience:
                 return f"for {len(streak)} steps in a row (guards.patience), {streak[0]}"
         return None
 
     def _faults(self, metrics: Mapping[str, float], drawn: Sequence[ScoredGroup]) -> Iterator[tuple[str, str | None]]:
-        reason = (
-            "the gradient was not finite. Those updates were skipped; check the rewards' scale and the learning rate"
-        )
-        yield "gradient", reason if metrics["updates/non_finite"] else None
-        if self._supervised:
-            return
+        """Each guard that this step concerns, with its fault or None."""
+        yield "gradient", _gradient_fault(metrics)
+        if drawn:
+            yield "gap", self._gap_fault(metrics)
+        for domain in dict.fromkeys(group.prompt.domain for group in drawn):
+            groups = [group for group in drawn if group.prompt.domain == domain]
+            yield f"errors/{domain}", self._reward_fault(groups, metrics[f"error_rate/{domain}"])
+            if any(group.tool_calls for group in groups):
+                yield f"tools/{domain}", self._tool_fault(groups)
 
-        gap, max_gap = metrics["logprob_gap"], self._config.max_logprob_gap
+    def _gap_fault(self, metrics: Mapping[str, float]) -> str | None:
+        gap = metrics["logprob_gap"]
+        max_gap = self._limits.max_logprob_gap
         if max_gap == "auto":
             lag_steps = min(metrics["lag_steps"], self._max_lag_steps)  # more means that a sync was lost
             max_gap = self._rounding_gap + _GAP_PER_LAG_STEP * lag_steps
-        reason = (
-            f"logprob_gap ({gap:.3g}) was above guards.max_logprob_gap ({max_gap}): the engine samples from "
-            "stale or wrong weights, or sees another prompt than the trainer does"
+        if max_gap and gap > max_gap:
+            return (
+                f"logprob_gap ({gap:.3g}) was above guards.max_logprob_gap ({max_gap}): the engine samples from "
+                "stale or wrong weights, or sees another prompt than the trainer does"
+            )
+        return None
+
+    def _reward_fault(self, groups: Sequence[ScoredGroup], error_rate: float) -> str | None:
+        limit = self._limits.max_reward_error_rate
+        if limit is None or error_rate <= limit:
+            return None
+        errors = [(group.prompt, outcome.error) for group in groups for outcome in group.outcomes if outcome.error]
+        prompt, error = errors[0]
+        return (
+            f"rewards of domain {prompt.domain} failed on {error_rate:.0%} of samples, above "
+            f"guards.max_reward_error_rate ({limit}). The first, for {prompt.file} row {prompt.row}:\n{error}"
         )
-        yield "gap", reason if max_gap and gap > max_gap else None
 
-        limit = self._config.max_reward_error_rate
-        for domain in dict.fromkeys(group.prompt.domain for group in drawn):
-            rate, fault = metrics[f"error_rate/{domain}"], None
-            if limit is not None and rate > limit:
-                groups = (group for group in drawn if group.prompt.domain == domain)
-                prompt, error = next(
-                    (g.prompt, outcome.error) for g in groups for outcome in g.outcomes if outcome.error
-                )
-                fault = (
-                    f"rewards of domain {domain} failed on {rate:.0%} of samples, above guards.max_reward_error_rate "
-                    f"({limit}). The first, for {prompt.file} row {prompt.row}:\n{error}"
-                )
-            yield f"errors/{domain}", fault
+    def _tool_fault(self, groups: Sequence[ScoredGroup]) -> str | None:
+        limit = self._limits.max_reward_error_rate
+        calls = [(group.prompt, call) for group in groups for call in group.tool_calls]
+        failed = [(prompt, call) for prompt, call in calls if call.tool_failed]
+        if limit is None or len(failed) <= limit * len(calls):
+            return None
+        prompt, call = failed[0]
+        return (
+            f"tools of domain {prompt.domain} failed on {len(failed) / len(calls):.0%} of calls, above "
+            f"guards.max_reward_error_rate ({limit}). The first, {call.name} for {prompt.file} row "
+            f"{prompt.row}:\n{call.error}"
+        )
 
-            calls = [(g.prompt, call) for g in drawn if g.prompt.domain == domain for call in g.tool_calls]
-            failed, fault = [(prompt, call) for prompt, call in calls if call.tool_failed], None
-            if limit is not None and len(failed) > limit * len(calls):
-                prompt, call = failed[0]
-                fault = (
-                    f"tools of domain {domain} failed on {len(failed) / len(calls):.0%} of calls, above "
-                    f"guards.max_reward_error_rate ({limit}). The first, {call.name} for {prompt.file} row "
-                    f"{prompt.row}:\n{call.error}"
-                )
-            if calls:
-                yield f"tools/{domain}", fault
+
+def _gradient_fault(metrics: Mapping[str, float]) -> str | None:
+    if not metrics["updates/non_finite"]:
+        return None
+    return "the gradient was not finite. Those updates were skipped; check the rewards' scale and the learning rate"

@@ -6,62 +6,71 @@ from statistics import fmean
 
 import numpy as np
 
+from vlrl.rollout.source import StepGroups
 from vlrl.types import ScoredGroup, tool_counts
 
-# These mean nothing in supervised training.
-_OF_ROLLOUTS: tuple[str, ...] = (
-    "reward/",
-    "error_rate/",
-    "entropy/",
-    "groups/",
-    "turns/",
-    "tools/",
-    "length/truncated",
-    "lag_steps",
-)
-_OF_ROLLOUTS += ("logprob_gap", "kl", "clip_share", "tokens/generated", "time/reference")
+# These compare the policy with the engine or the reference, so they mean nothing where no tokens were sampled.
+_NEED_SAMPLES = ("logprob_gap", "kl", "clip_share", "time/reference")
 
 
 def step_metrics(
-    step: int, drawn: Sequence[ScoredGroup], trained: Mapping[str, float], seconds: Mapping[str, float]
+    step: int, taken: StepGroups, trained: Mapping[str, float], seconds: Mapping[str, float]
 ) -> dict[str, float]:
-    """Rewards are over all groups drawn, so that dynamic sampling does not bias their curves."""
-    means: dict[str, list[float]] = defaultdict(list)
-    surprisals: dict[str, list[np.ndarray]] = defaultdict(list)  # their mean estimates the entropy
-    for group in drawn:
-        domain = group.prompt.domain
-        if graded := all(outcome.has_rewards for outcome in group.outcomes):
-            means["groups/equal_share"].append(not group.rewards_differ)
-            means[f"groups/equal_share/{domain}"].append(not group.rewards_differ)
-        for completion, outcome in zip(group.completions, group.outcomes, strict=True):
-            means["length/mean"].append(completion.sampled_count)
-            means["turns/mean"].append(len(completion.turns))
-            means["length/truncated_share"].append(completion.finish_reason == "length")
-            means[f"error_rate/{domain}"].append(outcome.error is not None)
-            surprisals[domain].append(-completion.logprobs)
-            if graded and not outcome.masked:
-                means["reward/mean"].append(outcome.reward)
-                means[f"reward/{domain}"].append(outcome.reward)
-                for name, value in outcome.parts.items():
-                    means[f"reward/{domain}/{name}"].append(value)
-    versions = [completion.weights_version for group in drawn for completion in group.completions]
-    generated = sum(means["length/mean"])
+    """Rewards and lengths cover all the groups drawn, so that dynamic sampling does not bias their curves."""
+    groups = taken.drawn or taken.groups
+    lengths = [completion.sampled_count for group in groups for completion in group.completions]
     metrics = {
         "step": step,
-        "reward/mean": 0.0,
-        **{name: fmean(values) for name, values in sorted(means.items())},
-        **{f"entropy/{domain}": float(np.concatenate(found).mean()) for domain, found in sorted(surprisals.items())},
-        "reward/errors": sum(outcome.error is not None for group in drawn for outcome in group.outcomes),
-        **{f"tools/{name}": count for name, count in tool_counts(drawn).items()},
-        "groups/drawn": len(drawn),
-        "length/max": max(means["length/mean"]),
-        "tokens/generated": generated,
-        "lag_steps": step - 1 - min(versions),
+        "length/mean": fmean(lengths),
+        "length/max": max(lengths),
         **trained,
         **{f"time/{stage}": value for stage, value in seconds.items()},
         "tokens_per_second/update": trained["tokens/trained"] / trained["time/update"],
-        "tokens_per_second/step": generated / seconds["step"],
+        "tokens_per_second/step": sum(lengths) / seconds["step"],
     }
-    if "generate" not in seconds:
-        return {name: value for name, value in metrics.items() if not name.startswith(_OF_ROLLOUTS)}
-    return metrics | {"tokens_per_second/generate": generated / seconds["generate"]}
+    if not taken.drawn:
+        return {name: value for name, value in metrics.items() if name not in _NEED_SAMPLES}
+    return {
+        "step": step,
+        **_reward_metrics(taken.drawn),
+        **_sampling_metrics(step, taken.drawn),
+        **metrics,
+        "tokens/generated": sum(lengths),
+        "tokens_per_second/generate": sum(lengths) / seconds["generate"],
+    }
+
+
+def _reward_metrics(drawn: Sequence[ScoredGroup]) -> dict[str, float]:
+    values: dict[str, list[float]] = defaultdict(list)
+    for group in drawn:
+        domain = group.prompt.domain
+        has_rewards = all(outcome.has_rewards for outcome in group.outcomes)
+        if has_rewards:
+            values["groups/equal_share"].append(not group.rewards_differ)
+            values[f"groups/equal_share/{domain}"].append(not group.rewards_differ)
+        for outcome in group.outcomes:
+            values[f"error_rate/{domain}"].append(outcome.error is not None)
+            if has_rewards and not outcome.masked:
+                values["reward/mean"].append(outcome.reward)
+                values[f"reward/{domain}"].append(outcome.reward)
+                for name, value in outcome.parts.items():
+                    values[f"reward/{domain}/{name}"].append(value)
+    means = {name: fmean(values[name]) for name in sorted(values)}
+    errors = sum(outcome.error is not None for group in drawn for outcome in group.outcomes)
+    return {"reward/mean": 0.0, **means, "reward/errors": errors}
+
+
+def _sampling_metrics(step: int, drawn: Sequence[ScoredGroup]) -> dict[str, float]:
+    completions = [completion for group in drawn for completion in group.completions]
+    # The mean surprisal of the sampled tokens estimates the entropy.
+    surprisals: dict[str, list[np.ndarray]] = defaultdict(list)
+    for group in drawn:
+        surprisals[group.prompt.domain] += [-completion.logprobs for completion in group.completions]
+    return {
+        "length/truncated_share": fmean(completion.finish_reason == "length" for completion in completions),
+        "turns/mean": fmean(len(completion.turns) for completion in completions),
+        **{f"entropy/{domain}": float(np.concatenate(surprisals[domain]).mean()) for domain in sorted(surprisals)},
+        **{f"tools/{name}": count for name, count in tool_counts(drawn).items()},
+        "groups/drawn": len(drawn),
+        "lag_steps": step - 1 - min(completion.weights_version for completion in completions),
+    }

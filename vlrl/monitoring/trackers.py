@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from vlrl.config import Config
 from vlrl.config.files import public_values
-from vlrl.config.schema import WandbConfig
+from vlrl.config.sections.records import WandbConfig
 from vlrl.evaluation.summaries import evaluation_numbers
 from vlrl.system.atomic import write_file
 

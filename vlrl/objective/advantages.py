@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlrl.config.schema import AdvantageConfig, OverlongBuffer
+from vlrl.config.sections.grpo import AdvantageConfig, OverlongBuffer
 from vlrl.errors import UserError
 from vlrl.objective.functions import call_checked, find_function
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from vlrl.config.schema import GrpoConfig
+from vlrl.config.sections.grpo import GrpoConfig
 
 
 def loss_weights(lengths: Tensor, truncated: Tensor, config: GrpoConfig, max_completion_tokens: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from vlrl.config.schema import KlEstimator
+from vlrl.config.sections.grpo import KlEstimator
 from vlrl.objective.limits import MAX_LOG_RATIO, clamped
 
 _MAX_K3 = 10.0

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vlrl.config.schema import GrpoConfig
+from vlrl.config.sections.grpo import GrpoConfig
 from vlrl.errors import UserError
 from vlrl.objective import losses
 from vlrl.objective.functions import call_checked, find_function

@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 
 import ray
 
-from vlrl.config.schema import Config, DomainConfig
+from vlrl.config.schema import Config
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.errors import UserError
 from vlrl.placement.environment import DriverEnvironment, use_address
 from vlrl.placement.local import Host

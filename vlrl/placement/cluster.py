@@ -225,7 +225,7 @@ class RayPlacement(Placement):
             return LocalTeam(self._driver, name)
         actors = self._hosts[role]
         if name == "engine" and role == "policy":
-            actors = actors[: self._config.engine_replicas]
+            actors = actors[: self._config.engine_role.replicas]
         message = self._serializer.pack((name, factory, args, kwargs))
         self._watch.wait([actor.run.remote(Host.build.__name__, message)[1] for actor in actors])
         return RayTeam(actors, name, self._serializer, self._watch)
@@ -279,7 +279,7 @@ class RayPlacement(Placement):
 
     def _start_hosts(self) -> None:
         on_gpu, seconds = self._layout.device_type == "cuda", self._config.placement.timeout_seconds
-        starts_vllm = self._config.rollout.engine == "vllm"
+        starts_vllm = self._config.engine_role.kind.runs_in == "child"
         for role, spans in self._layout.hosts.items():
             self._hosts[role] = []
             for rank, span in enumerate(spans):

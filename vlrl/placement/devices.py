@@ -29,7 +29,7 @@ def check_gpu(config: Config) -> None:
             "or set placement.device: cpu"
         )
     major, minor = torch.cuda.get_device_capability()
-    if major < 8 and (config.model.dtype != "float32" or (major < 7 and config.compiles_on("cuda"))):
+    if major < 8 and (config.model.dtype != "float32" or (major < 7 and config.train.compiles_on("cuda"))):
         raise UserError(
             f"{torch.cuda.get_device_name()} has compute capability {major}.{minor}, and bfloat16 with flash attention "
             "needs 8.0 (Ampere) or later; set model.dtype: float32 and train.compile: false"
@@ -39,9 +39,9 @@ def check_gpu(config: Config) -> None:
 def check_compiler(config: Config, device_type: str) -> None:
     """Require a compiler and Python's headers where torch.compile or vLLM will build an extension."""
     on_gpu = device_type == "cuda"
-    if on_gpu and config.rollout.engine == "vllm":
+    if on_gpu and config.engine_role.kind.needs_compiler:
         needed_by, other_fix = "vLLM", ""
-    elif config.compiles_on(device_type):
+    elif config.train.compiles_on(device_type):
         needed_by, other_fix = "torch.compile", ", or set train.compile: false"
     else:
         return

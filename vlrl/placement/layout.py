@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from vlrl.config.schema import Config, Parallel
+from vlrl.config.roles import ModelRole
+from vlrl.config.schema import Config
+from vlrl.config.sections.training import Parallel
 from vlrl.errors import UserError
 from vlrl.models.family import Family
 from vlrl.placement.devices import check_compiler, check_gpu, has_gpu
@@ -38,30 +40,34 @@ class Layout:
 
 
 def plan_layout(config: Config, trains: bool) -> Layout:
-    rollout, ranks = config.rollout, config.train.ranks if trains else 0
-    hosts = {"policy": _spans(0, ranks)} if trains else {}
-    guests = {}
+    hosts: dict[str, list[range]] = {}
+    guests: dict[str, str] = {}
+    policy, reference, engine = config.policy_role, config.reference_role, config.engine_role
+    if trains:
+        hosts["policy"] = _spans(0, policy.ranks)
+
     if trains and (config.uses_reference or config.grpo.distill):
-        # Megatron's parallel state is global, so a process holds one Megatron layout.
-        clashes = config.train.backend == config.reference_backend == "megatron" and (
-            config.reference_parallel.model_dump(exclude={"sequence"})
-            != config.train.parallel.model_dump(exclude={"sequence"})
-        )
-        if config.reference.colocate and config.reference_ranks == ranks and not clashes:
+        if not config.reference.colocate:
+            hosts["reference"] = _spans(policy.ranks, reference.ranks)
+        elif _can_share_processes(policy, reference):
             guests["reference"] = "policy"
         else:
-            hosts["reference"] = _spans(0 if config.reference.colocate else ranks, config.reference_ranks)
-    if rollout.engine != "vllm_server" and (config.generates or not trains):
-        replicas, tensor = config.engine_replicas, rollout.parallel.tensor
-        if trains and rollout.colocate and replicas * tensor > ranks:
+            hosts["reference"] = _spans(0, reference.ranks)
+
+    if engine.kind.runs_in != "server" and (config.generates or not trains):
+        beside_trainer = trains and engine.on_trainer_devices
+        if beside_trainer and engine.device_count > policy.ranks:
             raise UserError(
-                f"rollout.replicas x rollout.parallel.tensor = {replicas} x {tensor} = {replicas * tensor} devices, "
-                f"but colocation has train.ranks = {ranks}; lower them or set rollout.colocate: false"
+                f"rollout.replicas x rollout.parallel.tensor = {engine.replicas} x {engine.devices_per_replica} = "
+                f"{engine.device_count} devices, but colocation has train.ranks = {policy.ranks}; lower them or set "
+                "rollout.colocate: false"
             )
-        if trains and rollout.colocate and (rollout.engine == "embedded" or ranks == 1):
+        if beside_trainer and (engine.in_trainer_process or policy.ranks == 1):
             guests["engine"] = "policy"
         else:
-            hosts["engine"] = _spans(0 if rollout.colocate else _device_count(hosts), replicas, tensor)
+            first_device = 0 if engine.on_trainer_devices else _device_count(hosts)
+            hosts["engine"] = _spans(first_device, engine.replicas, engine.devices_per_replica)
+
     processes = sum(map(len, hosts.values()))
     uses_ray = processes > 1 or bool(processes and config.placement.ray_address)
     device_type = config.placement.device
@@ -69,6 +75,15 @@ def plan_layout(config: Config, trains: bool) -> Layout:
         wants_gpus = _device_count(hosts) > 1 or config.placement.ray_address or has_gpu()
         device_type = "cuda" if wants_gpus else "cpu"
     return Layout(device_type, hosts, guests, uses_ray)
+
+
+def _can_share_processes(policy: ModelRole, reference: ModelRole) -> bool:
+    """Megatron's parallel state is global, so a process can hold only one Megatron layout."""
+    if policy.ranks != reference.ranks:
+        return False
+    if policy.backend == reference.backend == "megatron":
+        return policy.parallel.model_dump(exclude={"sequence"}) == reference.parallel.model_dump(exclude={"sequence"})
+    return True
 
 
 def check_devices(config: Config, layout: Layout) -> None:
@@ -107,8 +122,8 @@ def check_model_fits(config: Config, family: Family, trains: bool) -> None:
 
 
 def check_frozen_model_fits(config: Config, family: Family) -> None:
-    if config.reference_backend == "megatron":
-        _check_megatron("reference", config.reference_parallel, family)
+    if config.reference_role.backend == "megatron":
+        _check_megatron("reference", config.reference_role.parallel, family)
 
 
 def _check_vllm(config: Config, family: Family) -> None:

@@ -76,8 +76,9 @@ class Estimate:
     @property
     def vllm_share_bytes(self) -> float:
         """vLLM fills its whole share with KV cache, whatever it needs."""
-        rollout = self.config.rollout
-        return 0 if rollout.engine == "embedded" else rollout.vllm.gpu_memory_utilization * self.card_bytes
+        if not self.config.engine_role.kind.reserves_memory:
+            return 0
+        return self.config.rollout.vllm.gpu_memory_utilization * self.card_bytes
 
     def _phase(self, role: str, name: str, parts: Parts, shrinks_by: float = 0) -> Phase:
         spare = self._usable - sum(parts.values()) + shrinks_by
@@ -86,9 +87,9 @@ class Estimate:
     def _trainer_parts(self, generating: bool) -> Parts:
         """What the policy and the reference keep on the policy's GPU."""
         config, policy = self.config, self._policy
-        offload = config.train_offload if generating else "none"
+        offload = config.policy_role.offload if generating else "none"
         keeps_gradients = not generating or (config.train.backend == "megatron" and offload == "none")
-        beside = config.has_reference_model and config.reference.colocate and not config.offloads_reference
+        beside = config.has_reference_model and config.reference.colocate and not config.reference_role.offloads_weights
         return {
             "weights": policy.weight_bytes(self.compensated) * (offload != "all" or self._shares_weights),
             "gradients": policy.gradient_bytes() * keeps_gradients,
@@ -101,9 +102,9 @@ class Estimate:
             return
         config = self.config
         held = self._trainer_parts(generating=False)
-        if config.beside_vllm:
+        if config.engine_role.takes_turns:
             held["engine_workspace"] = _ASLEEP_VLLM_BYTES
-        elif config.rollout.on_trainer_devices:
+        elif config.engine_role.on_trainer_devices:
             engine = self._rollout_phase().parts
             held["kv_cache"] = engine["kv_cache"] * (engine["kv_cache"] <= KEPT_CACHE_SHARE * self.card_bytes)
             held["engine_workspace"] = self._logit_bytes()
@@ -118,7 +119,7 @@ class Estimate:
 
     def _pass(self, role: str, name: str, footprint: Footprint, held: Parts, groups: int) -> Phase:
         config, learning = self.config, footprint.trains
-        limit = config.max_tokens_per_pack(learning)
+        limit = footprint.role.max_tokens_per_pack
         sequence, group = (longest_piece(config, self._family, n) for n in (1, config.rollout.completions_per_prompt))
         groups = -(-groups * footprint.parallel.ranks_per_model // footprint.ranks)  # on one rank
         tokens = max(
@@ -137,7 +138,7 @@ class Estimate:
 
     def _rollout_phase(self) -> Phase:
         config, rollout, tensor = self.config, self.config.rollout, self.config.rollout.parallel.tensor
-        shared_gpu = self._trains and rollout.on_trainer_devices
+        shared_gpu = self._trains and config.engine_role.on_trainer_devices
         role, trainer = ("policy", self._trainer_parts(generating=True)) if shared_gpu else ("engine", {})
         prompt = longest_piece(config, self._family, 0)
         prefill = self._inference.activation_bytes(prompt, False) * max(1, PREFILL_TOKENS / prompt.tokens) / tensor
@@ -147,7 +148,7 @@ class Estimate:
         )
         least_tokens = (rollout.vllm.max_model_len or config.max_sequence_tokens) + 2 * self._cache_shape().state_tokens
         least_cache = token_bytes * least_tokens
-        if rollout.engine != "embedded":
+        if config.engine_role.kind.reserves_memory:
             engine = {
                 "engine_weights": weights,
                 "engine_workspace": prefill + _VLLM_WORKSPACE_BYTES,
@@ -180,7 +181,7 @@ class Estimate:
             return CacheShape(
                 MAX_SEQUENCES, config.data.max_prompt_tokens, MAX_SEQUENCES, config.eval_completion_tokens, states
             )
-        prompts = -(-rollout.prompts_per_step // config.engine_replicas) * (1 + rollout.max_lag_steps)
+        prompts = -(-rollout.prompts_per_step // config.engine_role.replicas) * (1 + rollout.max_lag_steps)
         sequences = prompts * rollout.completions_per_prompt
         return CacheShape(prompts, config.data.max_prompt_tokens, sequences, rollout.max_completion_tokens, states)
 
@@ -199,15 +200,18 @@ class Estimate:
         here |= {role: here[host] for role, host in self._layout.guests.items()}
         ranks, references, engines = (here.get(role, 0) for role in ("policy", "reference", "engine"))
         references *= config.has_reference_model
-        on_vllm, model_bytes = rollout.engine == "vllm", self._inference.weight_bytes(False)
+        on_vllm = config.engine_role.kind.runs_in == "child"
+        model_bytes = self._inference.weight_bytes(False)
         processes = sum(here[role] for role in self._layout.hosts) + self._layout.uses_ray
         processes += on_vllm * engines * (2 + (rollout.parallel.tensor > 1) * rollout.parallel.tensor)
         optimizer = policy.optimizer_bytes(self.compensated)
-        offloaded = ranks * optimizer * (config.train_offload != "none")
+        offloaded = ranks * optimizer * (config.policy_role.offload != "none")
         offloaded += (
-            ranks * policy.weight_bytes(self.compensated) * (config.train_offload == "all" and not self._shares_weights)
+            ranks
+            * policy.weight_bytes(self.compensated)
+            * (config.policy_role.offload == "all" and not self._shares_weights)
         )
-        offloaded += references * self._frozen_bytes * config.offloads_reference
+        offloaded += references * self._frozen_bytes * config.reference_role.offloads_weights
         if (
             self._trains
             and rollout.colocate
@@ -219,7 +223,7 @@ class Estimate:
             self._layout.guests.get("reference") and not config.reference.path and not policy.counts.trains_tower
         )
         caches = ranks * (not policy.counts.trains_tower) + references * (not one_cache)
-        caches += engines * (rollout.engine == "embedded" and not self._shares_weights)
+        caches += engines * (config.engine_role.kind.runs_in == "trainer" and not self._shares_weights)
         steps = (rollout.max_lag_steps + 2) * config.grpo.dynamic_sampling_attempts  # one more is loaded ahead
         saves_state = config.checkpoint.every_steps != 0 and config.checkpoint.optimizer
         return {

@@ -13,7 +13,7 @@ from vlrl.rewards.results import MAX_ANSWER_CHARS, Result
 from vlrl.types import Box, Outcome, Sample
 
 if TYPE_CHECKING:
-    from vlrl.config.schema import DomainConfig, RewardConfig
+    from vlrl.config.sections.domains import DomainConfig, RewardConfig
 
 
 def combine(domain: DomainConfig, sample: Sample, results: Sequence[Result | str]) -> Outcome:

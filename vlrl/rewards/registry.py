@@ -32,7 +32,8 @@ from vlrl.workers.protocol import describe
 from vlrl.workers.user_code import check_named, load_named
 
 if TYPE_CHECKING:
-    from vlrl.config.schema import Config, DomainConfig, RewardConfig
+    from vlrl.config.schema import Config
+    from vlrl.config.sections.domains import DomainConfig, RewardConfig
 
 ENTRY_POINT_GROUP = "vlrl.rewards"
 # These names came before any entry point. A later one yields to a package that has taken it.

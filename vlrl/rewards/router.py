@@ -15,12 +15,12 @@ from vlrl.rewards.outcomes import combine
 from vlrl.rewards.registry import Reward, scores_groups
 from vlrl.system.futures import then
 from vlrl.types import BoxFrame, Group, Outcome, Sample, ScoredGroup, Turn
-from vlrl.workers.pool import PoolSpec
+from vlrl.workers.pool import Limits, PoolSpec
 from vlrl.workers.protocol import Results
 from vlrl.workers.supervisor import Supervisor
 
 if TYPE_CHECKING:
-    from vlrl.config.schema import DomainConfig
+    from vlrl.config.sections.domains import DomainConfig
 
 
 class Scorer(Protocol):
@@ -38,7 +38,7 @@ class Router:
         """Domains with `workers: 0` run here. The others go to `cluster`, if there is one."""
         self._domains, self._cluster = dict(domains), cluster
         specs = {
-            name: PoolSpec(f"domains.{name}.rewards", domain, [Reward(r.type, r.options) for r in domain.rewards])
+            name: PoolSpec(f"domains.{name}.rewards", Limits.of(domain), _rewards_of(domain))
             for name, domain in domains.items()
             if domain.rewards and not (cluster and domain.workers)
         }
@@ -76,6 +76,10 @@ class Router:
     def close(self) -> None:
         """Kill the workers. Groups that are not yet scored fail with RunError."""
         self._workers.close()
+
+
+def _rewards_of(domain: DomainConfig) -> list[Reward]:
+    return [Reward(reward.type, reward.options) for reward in domain.rewards]
 
 
 def _call_pickled(function: bytes) -> Any:

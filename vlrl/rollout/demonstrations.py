@@ -6,21 +6,26 @@ import time
 import numpy as np
 
 from vlrl.processing.prompts import PromptFormat
-from vlrl.rollout.collector import Draw, Rollout
 from vlrl.rollout.dispatcher import Stopped
+from vlrl.rollout.source import Draw, StepGroups
 from vlrl.types import Completion, Outcome, Prompt, ScoredGroup
 
 
 class Demonstrations:
-    def __init__(self, prompt_format: PromptFormat, stop: threading.Event) -> None:
-        self._prompt_format, self._stop = prompt_format, stop
+    def __init__(self, draw: Draw, prompt_format: PromptFormat, stop: threading.Event) -> None:
+        self._draw = draw
+        self._prompt_format = prompt_format
+        self._stop = stop
 
-    def take(self, step: int, total_steps: int, draw: Draw) -> Rollout:
+    def publish(self, version: int) -> None:
+        """Demonstrations do not depend on the policy."""
+
+    def take(self, step: int) -> StepGroups:
         if self._stop.is_set():
             raise Stopped
         began = time.perf_counter()
-        groups = [self._group(slot, prompt) for slot, prompt in enumerate(draw(step, 0))]
-        return Rollout(groups, groups, {"data": time.perf_counter() - began})
+        groups = [self._group(slot, prompt) for slot, prompt in enumerate(self._draw(step, 0))]
+        return StepGroups(groups, drawn=[], seconds={"data": time.perf_counter() - began})
 
     def _group(self, slot: int, prompt: Prompt) -> ScoredGroup:
         assert prompt.response is not None  # the data check refuses a row without one

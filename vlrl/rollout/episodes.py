@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -15,7 +14,7 @@ from vlrl.rollout.dispatcher import Dispatcher
 from vlrl.rollout.tools.syntax import written_calls
 from vlrl.rollout.tools.tool import offers_tools
 from vlrl.rollout.tools.toolbox import Toolbox
-from vlrl.system.futures import awaited, start_on
+from vlrl.system.futures import BackgroundLoop, awaited
 from vlrl.types import Completion, Group, Request, Sampling, Turn
 
 _DOES_NOT_FIT = "the reply does not fit in what is left of max_completion_tokens"
@@ -29,31 +28,31 @@ def derived_seed(seed: int, *place: int) -> int:
 class Episodes:
     """Runs each episode as a coroutine, so that it waits for nothing but its engine and its tools."""
 
-    def __init__(self, config: Config, prompt_format: PromptFormat, dispatcher: Dispatcher, toolbox: Toolbox) -> None:
-        self._domains, self._prompt_format = config.domains, prompt_format
-        self._dispatcher, self._toolbox = dispatcher, toolbox
+    def __init__(
+        self,
+        config: Config,
+        prompt_format: PromptFormat,
+        dispatcher: Dispatcher,
+        toolbox: Toolbox,
+        loop: BackgroundLoop,
+    ) -> None:
+        self._domains = config.domains
         self._template_args = {name: config.template_args(name) for name in config.domains}
+        self._prompt_format = prompt_format
+        self._dispatcher = dispatcher
+        self._toolbox = toolbox
+        self._loop = loop
         self._cache_keys = itertools.count()
-        self._loop, self._closing = asyncio.SelectorEventLoop(), asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name="vlrl-episodes", daemon=True)
-        self._thread.start()
 
     def start(self, work: Sequence[tuple[Request, Sampling]]) -> list[Future[Group]]:
         """A sampling's `max_completion_tokens` bounds the whole episode, with its tools' replies."""
         work = [(self._keyed(request), sampling) for request, sampling in work]
-        first_turns = self._dispatcher.generate([(r, self._for_turn(r, sampling, 0)) for r, sampling in work])
+        first_requests = [(request, self._for_turn(request, sampling, 0)) for request, sampling in work]
+        first_turns = self._dispatcher.generate(first_requests)
         return [
-            start_on(self._loop, self._group(*pair, first_turn))
-            for pair, first_turn in zip(work, first_turns, strict=True)
+            self._loop.start(self._group(request, sampling, first_turn))
+            for (request, sampling), first_turn in zip(work, first_turns, strict=True)
         ]
-
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._closing.set)
-        self._thread.join()
-
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # on leaving, it cancels what is left
-            runner.run(self._closing.wait())
 
     def _keyed(self, request: Request) -> Request:
         domain = self._domains[request.prompt.domain]

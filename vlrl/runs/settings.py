@@ -8,6 +8,7 @@ from typing import Any
 
 from vlrl.config import Config
 from vlrl.config.files import map_strings, public_values
+from vlrl.config.sections.grpo import UserLoss
 from vlrl.workers.user_code import stable_name
 
 Settings = dict[str, Any]
@@ -91,6 +92,8 @@ def run_settings(
     for key, value in flat_values(config.model_dump(mode="json")):
         if key.endswith("system_prompt_file") and value:
             settings[key] = _digest(Path(value).expanduser().read_bytes())
+    if not isinstance(config.grpo.loss, UserLoss):
+        settings["grpo.loss"] = config.grpo.loss.model_dump(exclude_defaults=True) | {"type": config.grpo.loss.type}
     return settings | {
         "model.path": _weights_digest(model),
         "model.dtype": dtype,

@@ -19,5 +19,5 @@ def _reason(failure: BaseException) -> str:
     if isinstance(failure, KeyboardInterrupt):
         return "interrupted by a signal"
     if isinstance(failure, RunError | UserError):
-        return str(failure)
+        return "\n".join([str(failure), *getattr(failure, "__notes__", [])])
     return "".join(traceback.format_exception_only(failure)).strip()

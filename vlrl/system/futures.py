@@ -5,6 +5,7 @@ memory until a full garbage collection, which in a process that has imported tor
 """
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -65,6 +66,8 @@ def start_on(loop: asyncio.AbstractEventLoop, work: Awaitable[T]) -> Future[T]:
 
 async def awaited(future: Future[T]) -> T:
     """Wait for another thread's future, on this event loop."""
+    if future.done():
+        return future.result()
     loop, done = asyncio.get_running_loop(), asyncio.Event()
 
     def wake(_: object) -> None:
@@ -74,3 +77,25 @@ async def awaited(future: Future[T]) -> T:
     future.add_done_callback(wake)
     await done.wait()
     return future.result()
+
+
+class BackgroundLoop:
+    """An event loop in a thread of its own. Closing it cancels whatever still runs there."""
+
+    def __init__(self, thread_name: str) -> None:
+        self._loop = asyncio.SelectorEventLoop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name=thread_name, daemon=True)
+        self._thread.start()
+
+    def start(self, work: Awaitable[T]) -> Future[T]:
+        """Run `work` on the loop, from any thread. Cancelling the result cancels it."""
+        return start_on(self._loop, work)
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +16,9 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlrl.config.schema import BackendName, Config, Parallel
+from vlrl.config.roles import ModelRole
+from vlrl.config.schema import Config
+from vlrl.config.sections.training import Parallel
 from vlrl.errors import RunError, UserError
 from vlrl.memory.footprint import Footprint
 from vlrl.models.files import StoredWeights, write_weights
@@ -41,10 +44,6 @@ FILLER_PACK = (
 )
 
 
-def layer_runner(config: Config, device_type: str) -> LayerRunner:
-    return LayerRunner(config.train.recompute, config.compiles_on(device_type))
-
-
 @dataclass(frozen=True)
 class BackendSpec:
     """All that one rank needs to build its backend."""
@@ -56,17 +55,18 @@ class BackendSpec:
     adapter: Path | None = None  # LoRA weights to resume from
     shares_device: bool = False  # with another process of the trainer, which cannot use what this one has cached
 
-    @property
-    def backend(self) -> BackendName:
-        return self.config.train.backend if self.trains else self.config.reference_backend
+    @cached_property
+    def role(self) -> ModelRole:
+        return self.config.policy_role if self.trains else self.config.reference_role
 
     @property
     def parallel(self) -> Parallel:
-        return self.config.train.parallel if self.trains else self.config.reference_parallel
+        return self.role.parallel
 
     @property
     def runner(self) -> LayerRunner:
-        return layer_runner(self.config, self.model.device_type)
+        train = self.config.train
+        return LayerRunner(train.recompute, train.compiles_on(self.model.device_type))
 
 
 class Backend(ABC):
@@ -95,7 +95,7 @@ class Backend(ABC):
         self._parked_weights.restore()
         with torch.no_grad():
             found = self._in_packs_that_fit(work, attempt)
-        if not self.spec.trains and self.spec.config.offloads_reference:
+        if not self.spec.trains and self.spec.role.offloads_weights:
             self.offload_weights()
         elif not self.spec.trains and self.spec.shares_device:
             torch.cuda.empty_cache()
@@ -258,7 +258,7 @@ class Backend(ABC):
                 log.warning("a pack ran out of memory; going on with packs of up to %d tokens", ceiling)
 
     def _plan(self, work: Sequence[Work]) -> Packs:
-        limit = self.spec.config.max_tokens_per_pack(self.spec.trains)
+        limit = self.spec.role.max_tokens_per_pack
         if limit == "auto" and self.device.type == "cuda":
             limit = self.tokens_that_fit(work, self._agree(free_bytes(self.device), dist.ReduceOp.MIN))
         elif limit == "auto":

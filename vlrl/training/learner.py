@@ -11,7 +11,8 @@ from typing import Concatenate
 import numpy as np
 import torch
 
-from vlrl.config.schema import Config, TrainConfig
+from vlrl.config.schema import Config
+from vlrl.config.sections.training import TrainConfig
 from vlrl.models.experts import load_metrics
 from vlrl.objective.advantages import GroupScores, group_advantages
 from vlrl.objective.aggregation import loss_weights

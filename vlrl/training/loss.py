@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlrl.config.schema import GrpoConfig
+from vlrl.config.sections.grpo import GrpoConfig
 from vlrl.models.head import TokenScores
 from vlrl.objective.losses import Tokens, importance_weights
 from vlrl.objective.policy_loss import token_losses

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
-from vlrl.config.schema import TrainConfig
+from vlrl.config.sections.training import TrainConfig
 from vlrl.memory.footprint import BUCKET_WEIGHTS
 
 State = dict[str, Tensor]  # tensors of one shape: a weight, and what the optimizer keeps for it

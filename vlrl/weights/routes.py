@@ -19,16 +19,17 @@ def choose_route(config: Config, device_type: str) -> Route:
 
 def shares_weights(config: Config) -> bool:
     rollout, train = config.rollout, config.train
-    beside = rollout.engine == "embedded" and rollout.colocate and rollout.weight_transfer == "auto"
+    beside = config.engine_role.in_trainer_process and rollout.weight_transfer == "auto"
     return beside and train.backend == "torch" and train.ranks == 1
 
 
 def _default_route(config: Config, device_type: str) -> Route:
-    rollout = config.rollout
-    if rollout.engine == "embedded" and rollout.colocate:
+    engine = config.engine_role
+    if engine.in_trainer_process:
         return "shared" if shares_weights(config) else "memory"
     if device_type != "cuda":
         return "files"
-    if rollout.engine == "embedded":
-        raise UserError("on GPUs of its own, the embedded engine needs rollout.weight_transfer: files; or use vllm")
-    return "ipc" if rollout.on_trainer_devices else "nccl"
+    if not engine.kind.has_gpu_routes:
+        name = config.rollout.engine
+        raise UserError(f"on GPUs of its own, the {name} engine needs rollout.weight_transfer: files; or use vllm")
+    return "ipc" if engine.on_trainer_devices else "nccl"

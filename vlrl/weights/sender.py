@@ -25,15 +25,16 @@ class WeightSender:
     def __init__(self, parts: Parts, route: Route, folder: Path) -> None:
         self._parts, self._route, self._folder = parts, route, folder.absolute()
         self._backend = parts["policy"]
-        self._config: Config = self._backend.spec.config
-        rank, worker_count = self._backend.rank, self._config.engine_replicas * self._config.rollout.parallel.tensor
+        config: Config = self._backend.spec.config
+        self._engine = engine = config.engine_role
+        rank = self._backend.rank
         self._link: IpcSender | NcclSender | None = None
-        if route == "ipc" and rank < worker_count:  # memory that is shared and never opened would never be freed
+        # Only ranks with an engine's worker on their GPU share memory, since what is never opened is never freed.
+        if route == "ipc" and rank < engine.device_count:
             self._link = IpcSender()
         elif route == "nccl" and rank == 0:
-            rollout = self._config.rollout
-            server_host = urlsplit(rollout.server.url).hostname if rollout.engine == "vllm_server" else None
-            self._link = NcclSender(worker_count, server_host)
+            server_host = urlsplit(config.rollout.server.url).hostname if engine.kind.runs_in == "server" else None
+            self._link = NcclSender(engine.device_count, server_host)
         self._parcels: Iterator[Parcel] = iter(())
         self._checksums: dict[str, int] = {}
 
@@ -64,12 +65,12 @@ class WeightSender:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _make_room(self) -> None:
-        if self._config.beside_vllm:  # it is about to wake, and cannot use what this process has cached
+        if self._engine.takes_turns:  # the engine is about to wake, and cannot use what this process has cached
             torch.cuda.empty_cache()
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         tied = self._backend.family.config.tie_word_embeddings
-        transposes = self._backend.family.transposes_experts and self._config.rollout.engine != "embedded"
+        transposes = self._backend.family.transposes_experts and self._engine.kind.takes_published_weights
         for name, tensor in self._backend.weights():
             if self._backend.rank == 0:
                 self._checksums[name] = checksum(tensor)

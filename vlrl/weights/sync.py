@@ -29,7 +29,8 @@ class WeightSync:
 
     def __init__(self, config: Config, route: Route, policy: Team[Offloading], senders: Team[WeightSender]) -> None:
         self._route, self._policy, self._senders = route, policy, senders
-        self._offload, self._workers_per_engine = config.train_offload, config.rollout.parallel.tensor
+        self._offload = config.policy_role.offload
+        self._workers_per_engine = config.engine_role.devices_per_replica
 
     def push(self, engines: Team[EngineControl], version: int) -> None:
         if self._offload != "none":

@@ -12,7 +12,7 @@ class DriverPool:
     """The pool for `workers: 0`. Calls run on the thread that submits them, with no time limit."""
 
     def __init__(self, spec: PoolSpec) -> None:
-        self._retries, self._lock = spec.domain.retries, threading.Lock()
+        self._retries, self._lock = spec.limits.retries, threading.Lock()
         try:
             self._functions = LoadedFunctions(spec.functions, passing=(KeyboardInterrupt, bdb.BdbQuit))
         except UserError as error:

@@ -11,15 +11,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from vlrl.errors import UserError
 from vlrl.workers.child import Launch
 from vlrl.workers.process import WorkerProcess
 from vlrl.workers.protocol import Function, Ready, Results, Setup, Task, timed_out
-
-if TYPE_CHECKING:
-    from vlrl.config.schema import DomainConfig
 
 START_SECONDS = 600.0
 CANCEL_SECONDS = 1.0  # a worker cancels a late `async def` call itself, and is killed only if that fails
@@ -29,14 +26,28 @@ GROW_AFTER_SECONDS = 1.0
 SHRINK_AFTER_SECONDS = 60.0
 
 
+class Limits(NamedTuple):
+    """How many workers a pool has, and what it allows each call."""
+
+    workers: int  # at 0, the functions run in the driver
+    concurrency: int  # `async def` calls in flight in each worker
+    timeout_seconds: float
+    retries: int
+
+    @classmethod
+    def of(cls, section: Any) -> Limits:
+        """Read them from a section of the config that has these keys."""
+        return cls(section.workers, section.concurrency, section.timeout_seconds, section.retries)
+
+
 class PoolSpec(NamedTuple):
     """The functions that a pool of workers runs, and its limits."""
 
     key: str  # of the functions in the config, for messages
-    domain: DomainConfig
+    limits: Limits
     functions: Sequence[Function]
     members: Sequence[PoolSpec] = ()  # those that share this pool
-    max_workers: int = 0  # while calls wait, it may grow from `domain.workers` to this
+    max_workers: int = 0  # while calls wait, it may grow from `limits.workers` to this
 
 
 @dataclass(eq=False)
@@ -76,7 +87,7 @@ class Pool:
 
     def __init__(self, spec: PoolSpec, launch: Launch) -> None:
         self.ready: Future[None] = Future()
-        self._spec, self._domain, self._launch = spec, spec.domain, launch
+        self._spec, self._limits, self._launch = spec, spec.limits, launch
         self._workers: list[_Worker] = []
         self._is_async: list[bool] = []
         self._start_failure = ""
@@ -86,7 +97,7 @@ class Pool:
         self._suspects: deque[Call] = deque()  # were running together when their worker was lost
 
     def start(self) -> None:
-        for _ in range(self._domain.workers):
+        for _ in range(self._limits.workers):
             self._start_worker()
 
     def submit(self, calls: list[Call]) -> None:
@@ -102,7 +113,7 @@ class Pool:
             if not worker.ready and now > worker.start_deadline:
                 self._lose(worker, f"they did not load in {START_SECONDS:g} s")
             elif any(now > call.deadline for call in worker.running):
-                self._lose(worker, f"{timed_out(self._domain.timeout_seconds)}; its worker was replaced")
+                self._lose(worker, f"{timed_out(self._limits.timeout_seconds)}; its worker was replaced")
         self._resize(now)
 
     def _resize(self, now: float) -> None:
@@ -114,7 +125,7 @@ class Pool:
         for worker in self._workers[::-1]:
             if worker.running or not worker.ready:
                 worker.last_busy = now
-            elif now - worker.last_busy > SHRINK_AFTER_SECONDS and len(self._workers) > self._domain.workers:
+            elif now - worker.last_busy > SHRINK_AFTER_SECONDS and len(self._workers) > self._limits.workers:
                 self._workers.remove(worker)
                 worker.process.kill()
 
@@ -131,7 +142,7 @@ class Pool:
             return
         self._workers.append(worker)
         python_path = self._launch.environment.get("PYTHONPATH")
-        worker.process.send(Setup(self._spec.functions, self._domain.timeout_seconds, python_path))
+        worker.process.send(Setup(self._spec.functions, self._limits.timeout_seconds, python_path))
 
     def _fail_to_start(self, reason: str) -> None:
         self._start_failure = reason
@@ -175,7 +186,7 @@ class Pool:
         self._finish(call, [error] * (len(call.argument) if isinstance(call.argument, list) else 1))
 
     def _finish(self, call: Call, results: Results) -> None:
-        if call.failures < self._domain.retries and any(isinstance(result, str) for result in results):
+        if call.failures < self._limits.retries and any(isinstance(result, str) for result in results):
             delay = FIRST_BACKOFF_SECONDS * 2 ** min(call.failures, MAX_DOUBLINGS)
             call.failures += 1
             asyncio.get_running_loop().call_later(delay, self.submit, [call])
@@ -200,7 +211,7 @@ class Pool:
                     self._send(worker, plain)
         while self._async_calls and free:
             worker = min(free, key=lambda worker: len(worker.awaited))
-            if len(worker.awaited) >= self._domain.concurrency:
+            if len(worker.awaited) >= self._limits.concurrency:
                 break
             self._send(worker, [self._async_calls.popleft()])
 
@@ -209,7 +220,7 @@ class Pool:
         worker.process.send([call.task() for call in calls])
         if self._is_async[calls[0].function]:
             (call,) = calls
-            call.deadline = time.monotonic() + self._domain.timeout_seconds + CANCEL_SECONDS
+            call.deadline = time.monotonic() + self._limits.timeout_seconds + CANCEL_SECONDS
             worker.awaited[call.id] = call
         else:
             worker.in_turn += calls
@@ -217,4 +228,4 @@ class Pool:
 
     def _start_clock(self, worker: _Worker) -> None:
         if worker.in_turn:
-            worker.in_turn[0].deadline = time.monotonic() + self._domain.timeout_seconds
+            worker.in_turn[0].deadline = time.monotonic() + self._limits.timeout_seconds

@@ -14,8 +14,7 @@ def shared_pools(specs: Mapping[str, PoolSpec]) -> Iterator[tuple[PoolSpec, Plac
     """Merge the domains' pools where that is safe. Different user files stay apart, since one may be slow or large."""
     alike: dict[object, dict[str, PoolSpec]] = defaultdict(dict)
     for name, spec in specs.items():
-        domain = spec.domain
-        alike[_code(spec), domain.workers, domain.concurrency, domain.timeout_seconds, domain.retries][name] = spec
+        alike[_code(spec), spec.limits][name] = spec
     for members in alike.values():
         functions: list[Function] = []
         places: Places = {}
@@ -28,9 +27,9 @@ def shared_pools(specs: Mapping[str, PoolSpec]) -> Iterator[tuple[PoolSpec, Plac
                     functions.append(function)
                 places.setdefault(name, []).append(place)
         first = next(iter(members.values()))
-        most = first.domain.workers * len(members)
+        most = first.limits.workers * len(members)
         if not _code(first):  # built-in functions only compute, so more workers than cores gain nothing
-            most = min(most, max(first.domain.workers, os.cpu_count() or 1))
+            most = min(most, max(first.limits.workers, os.cpu_count() or 1))
         yield first._replace(functions=functions, members=tuple(members.values()), max_workers=most), places
 
 

@@ -26,10 +26,10 @@ class Supervisor:
     def __init__(self, kind: str, specs: Mapping[str, PoolSpec]) -> None:
         """`kind` is what messages call the functions: reward or tool."""
         self._kind, launch = kind, Launch()
-        self._in_driver = {name: DriverPool(spec) for name, spec in specs.items() if not spec.domain.workers}
+        self._in_driver = {name: DriverPool(spec) for name, spec in specs.items() if not spec.limits.workers}
         self._pools: list[Pool] = []
         self._places: dict[str, tuple[Pool, list[int]]] = {}  # a name's pool, and its functions' indices there
-        for spec, places in shared_pools({name: spec for name, spec in specs.items() if spec.domain.workers}):
+        for spec, places in shared_pools({name: spec for name, spec in specs.items() if spec.limits.workers}):
             self._pools.append(Pool(spec, launch))
             self._places |= {name: (self._pools[-1], indices) for name, indices in places.items()}
         self._unfinished: set[Future[Any]] = set()

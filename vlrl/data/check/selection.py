@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from vlrl.config.schema import Source
+from vlrl.config.sections.data import Source
 from vlrl.data.check.subsets import held_out, within_pass_rates
 from vlrl.data.read.sources import Split, Warn, find_files
 from vlrl.data.read.store import RowStore, build_store, open_store, store_path

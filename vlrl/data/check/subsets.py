@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from vlrl.config.schema import Keep
+from vlrl.config.sections.data import Keep
 from vlrl.data.verdicts import CheckedFile, Verdict
 from vlrl.errors import UserError, counted
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from vlrl.config.schema import Source
+from vlrl.config.sections.data import Source
 from vlrl.data.read.formats import CSV_SUFFIXES
 from vlrl.errors import UserError, suggest
 

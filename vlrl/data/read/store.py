@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from vlrl.config.schema import Source
+from vlrl.config.sections.data import Source
 from vlrl.data.images import ImageRef
 from vlrl.data.problems import BadRow
 from vlrl.data.read.cache import cache_key, file_stamp, writing

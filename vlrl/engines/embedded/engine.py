@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from safetensors.torch import load_file
 
+from vlrl.config import Config
 from vlrl.engines.embedded.batch import PREFILL_TOKENS, Batch, Job
 from vlrl.engines.embedded.cache import FREE_MEMORY_SHARE, CacheShape, KVCache, cache_bytes_per_token, state_tokens
 from vlrl.engines.embedded.decoding import TOKEN_STEP, Decoder, rounded_up
@@ -16,10 +17,11 @@ from vlrl.models.features import FeatureCache
 from vlrl.models.layers import LayerRunner
 from vlrl.models.network import Network
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import POLL_SECONDS, Parcel
+from vlrl.protocols import POLL_SECONDS, Parcel, Parts
 from vlrl.system.device_memory import KEPT_CACHE_SHARE, Parking, free_bytes, total_bytes
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.checksums import checksum
+from vlrl.weights.routes import Route
 
 CPU_CACHE_BYTES = 1 << 30
 _ADMISSION_SHARE = 1 / 8  # of the rows must be free: a prefill stalls all sequences, so it should serve several
@@ -185,3 +187,13 @@ class EmbeddedEngine:
             completion_tokens=max(job.completion_tokens for job in jobs),
             state_tokens=self._state_tokens,
         ).within(budget_tokens)
+
+
+def check(config: Config) -> None:
+    """The embedded engine needs nothing beyond what the registry's rules check."""
+
+
+def start(parts: Parts, config: Config, model: ModelSpec, route: Route | None) -> EmbeddedEngine:
+    runner = LayerRunner(config.train.recompute, config.train.compiles_on(model.device_type))
+    shared = parts["policy"].network if route == "shared" else None
+    return EmbeddedEngine(model, runner, shared)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlrl.config import Config
-from vlrl.engines.vllm.http import Connection, WorkerFault
+from vlrl.engines.vllm.http import Connection, WorkerFault, server_token, server_url
 from vlrl.engines.vllm.settings import (
     architecture,
     image_keys,
@@ -27,7 +27,7 @@ from vlrl.engines.vllm.settings import (
 from vlrl.errors import RunError, UserError
 from vlrl.models.network import empty_model
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import POLL_SECONDS, Parcel
+from vlrl.protocols import POLL_SECONDS, Parcel, Parts
 from vlrl.system.futures import start_on
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.checksums import checksum
@@ -126,7 +126,7 @@ class VllmServerEngine:
             raise UserError(f"{name} runs in {served['dtype']}, and this run in {model.dtype_name}; set model.dtype")
         if served["max_model_len"] < (needed := max_model_tokens(config, model.prompt_format)):
             raise UserError(f"{name} takes {served['max_model_len']} tokens, and this run needs {needed}; {fix}")
-        expected = config.engine_replicas * config.rollout.parallel.tensor
+        expected = config.engine_role.device_count
         if route == "nccl" and (workers := self._count_workers()) != expected:
             raise UserError(
                 f"{name} has {workers} GPU(s), and rollout.replicas x rollout.parallel.tensor = {expected}; "
@@ -221,3 +221,13 @@ def _data_url(image: NDArray[Any]) -> str:
     file = io.BytesIO()
     Image.fromarray(image).save(file, "PNG", compress_level=1)
     return "data:image/png;base64," + base64.b64encode(file.getbuffer()).decode()
+
+
+def check(config: Config) -> None:
+    """Refuse an address or a token that cannot work."""
+    server_url(config)
+    server_token(config)
+
+
+def start(_: Parts, config: Config, model: ModelSpec, route: Route | None) -> VllmServerEngine:
+    return VllmServerEngine(config, model, route)

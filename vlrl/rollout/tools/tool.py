@@ -24,7 +24,7 @@ from vlrl.workers.protocol import describe
 from vlrl.workers.user_code import check_named, load_named
 
 if TYPE_CHECKING:
-    from vlrl.config.schema import DomainConfig
+    from vlrl.config.sections.domains import DomainConfig
 
 BUILT_INS = {"zoom": zoom}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from vlrl.config.schema import DomainConfig
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.errors import UserError
 from vlrl.models.pixels import PixelRule
 from vlrl.rollout.tools.context import ToolContext
@@ -16,7 +16,7 @@ from vlrl.rollout.tools.syntax import parse_call
 from vlrl.rollout.tools.tool import Reply, ToolRequest, tool_schemas, tools_of
 from vlrl.system.futures import awaited
 from vlrl.types import IMAGE_MARK, BoxFrame, Prompt, ToolCall
-from vlrl.workers.pool import PoolSpec
+from vlrl.workers.pool import Limits, PoolSpec
 from vlrl.workers.supervisor import Supervisor
 
 MAX_CALLS_PER_TURN = 8
@@ -35,7 +35,11 @@ class Toolbox:
         self._pixels, self._box_frame = pixels, box_frame
         self._schemas = {name: tool_schemas(name, domain) for name, domain in domains.items()}
         self._indices = {name: _indices_by_name(domain) for name, domain in domains.items()}
-        specs = {name: PoolSpec(f"domains.{name}.tools", d, tools_of(d)) for name, d in domains.items() if d.tools}
+        specs = {
+            name: PoolSpec(f"domains.{name}.tools", Limits.of(domain), tools_of(domain))
+            for name, domain in domains.items()
+            if domain.tools
+        }
         self.workers = Supervisor("tool", specs)
 
     async def run(

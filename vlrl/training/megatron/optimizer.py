@@ -11,7 +11,7 @@ from megatron.core.dist_checkpointing.strategies import torch as strategies
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from vlrl.config.schema import TrainConfig
+from vlrl.config.sections.training import TrainConfig
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

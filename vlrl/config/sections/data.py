@@ -1,0 +1,97 @@
+"""The `data` section: the files, and how their rows become prompts."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from vlrl.config.sections.base import Auto, Count, Fraction, ImageCount, Number, Positive, Section, Text, as_list
+
+
+class Columns(Section):
+    prompt: Text | None = None
+    """The column of the question or the messages. Here and below, null tries the [usual names](data.md#columns)."""
+    images: Text | None = None
+    """The column of the row's image or images."""
+    ground_truth: Text | None = None
+    """The column that rewards compare with."""
+    tag: Text | None = None
+    """The column that picks the row's domain."""
+    options: Text | None = None
+    """The column of a multiple-choice row's options."""
+    system: Text | None = None
+    """The column of the row's system message."""
+    response: Text | None = None
+    """The column of a reference reply, which `vlrl sft` trains on. It is never part of the prompt."""
+
+
+class Keep(Section):
+    scores: Text
+    """An evaluation's `samples.jsonl`, by which rows are [kept or left out](data.md#subsets)."""
+    min_pass_rate: Fraction = 0.0
+    """A row is kept only if at least this share of its samples was correct."""
+    max_pass_rate: Fraction = 1.0
+    """A row is kept only if at most this share of its samples was correct."""
+
+
+class Source(Section):
+    path: Text
+    """A file, a folder, a glob or the name of a data set."""
+    tag: Text | None = None
+    """Gives all of its rows this tag."""
+    limit: Count | None = None
+    """Takes a random subset of this many rows."""
+    split: Text | None = None
+    """The split of a data set or a folder. For one file, it is a workbook's sheet or a value of the `split` column."""
+    image_root: Text | None = None
+    """The folder where image paths start. Null tries the data file's folder, and then the working directory."""
+    template: Text | None = None
+    """A Jinja template over the row's columns, in place of a prompt column."""
+    holdout: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    """Moves this share of its rows to evaluation."""
+    keep: Keep | None = None
+    columns: Columns = Columns()
+
+
+def _as_source(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+Sources = Annotated[list[Annotated[Source, BeforeValidator(_as_source)]], BeforeValidator(as_list)]
+
+
+class DataConfig(Section):
+    """[Data](data.md) describes the formats and the check."""
+
+    train: Sources = []
+    """The training sources. Each is a path, or a mapping of the keys below."""
+    eval: Sources = []
+    """The held-out sources, with the same keys as the training sources."""
+    min_pixels: Count | None = None
+    """A smaller image is enlarged to this area. Null takes `$MIN_PIXELS`, or else the model's limit."""
+    max_pixels: Count | None = None
+    """A larger image is shrunk to this area. Null takes `$MAX_PIXELS`, or else the model's limit."""
+    max_prompt_tokens: Count = 2048
+    """The longest prompt, image tokens included."""
+    max_images_per_prompt: ImageCount = 16
+    """A row with more images is a bad row. The limit can be at most 1,024."""
+    on_overlong: Literal["skip", "error"] = "skip"
+    """Whether a longer prompt stops the run (`error`) or is left out (`skip`). Prompts are never cut."""
+    on_bad_row: Literal["error", "skip"] = "error"
+    """Whether a [bad row](data.md#the-check) stops the run (`error`) or is left out (`skip`)."""
+    system_prompt_file: Text | None = None
+    """A text file with the system message, which replaces a row's own."""
+    prompt_suffix: str | None = None
+    """Text that follows the last user message, such as the form that the answer should take."""
+    chat_template_args: dict[str, Any] = {}
+    """Arguments for the model's chat template, such as `{enable_thinking: false}`."""
+    workers: Auto | Count = "auto"
+    """The number of processes that check rows and decode images. `auto` is one per core, up to 16."""
+    timeout_seconds: Positive = 60
+    """A data worker that makes no progress for this long is replaced."""
+    cache_dir: Text | None = None
+    """Where [copies of data files](data.md#cache-and-workers) are kept. Null takes `$VLRL_CACHE_DIR`, or else `vlrl` in
+    the user's cache folder."""
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval) or any(source.holdout for source in self.train)
