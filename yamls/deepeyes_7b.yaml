@@ -8,6 +8,7 @@ data:
   train: data/deepeyes/*.parquet
   max_pixels: 4014080   # 5,120 tokens
   max_prompt_tokens: 8192
+  on_overlong: skip   # as verl does
 domains:
   all:   # rows with an empty `env_name` get no tool
     tools: [{type: zoom, name: image_zoom_in_tool}]

@@ -7,6 +7,7 @@ data:
   train: data/gsm8k/train.parquet
   eval: data/gsm8k/test.parquet
   max_prompt_tokens: 512
+  on_overlong: skip   # as verl does
 domains:
   gsm8k:
     tags: [openai/gsm8k]

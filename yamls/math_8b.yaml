@@ -8,6 +8,7 @@ data:
   train: data/math/train.parquet
   eval: data/math/test.parquet
   max_prompt_tokens: 1024
+  on_overlong: skip   # as ChatLearn does
   chat_template_args: {enable_thinking: false}
 domains:
   math:

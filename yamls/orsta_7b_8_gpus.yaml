@@ -14,6 +14,7 @@ data:
   min_pixels: 3136
   max_pixels: 1048576
   max_prompt_tokens: 2048
+  on_overlong: skip   # as ROLL does
 domains:
   math:
     probability: 0.5

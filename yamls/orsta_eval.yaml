@@ -10,6 +10,7 @@ data:
   min_pixels: 3136
   max_pixels: 1048576
   max_prompt_tokens: 2048
+  on_overlong: skip   # the same rows as in orsta_7b.yaml
 domains:
   math:
     tags: [mm_math, megabench_math]

@@ -66,7 +66,7 @@ def test_a_huge_image_is_bounded_and_a_row_of_thirty_is_named(tmp_path, tiny_vl)
         assert "(3000 from 30 images)" in messages_by_row(result)[2]
         assert image_tokens(tiny_vl, all_prompts(result)[1]) == 27 * 27 <= 768
     with check(tiny_vl, write_parquet(path, rows[::2]), max_pixels=602112, max_images_per_prompt=32) as result:
-        assert result.refusal is None
+        assert "data.on_overlong=skip" in result.refusal
         assert "(3000 from 30 images), above data.max_prompt_tokens (2048)" in messages_by_row(result)[1]
 
 
@@ -88,13 +88,13 @@ def test_an_overlong_prompt_is_never_cut_and_gives_the_limit_needed(tmp_path, ti
         long = all_prompts(result)[1]
     needed = len(long.token_ids)
     assert image_tokens(tiny_vl, long) == 576
-    with check(tiny_vl, path, max_pixels=602112, max_prompt_tokens=512) as result:
+    with check(tiny_vl, path, max_pixels=602112, max_prompt_tokens=512, on_overlong="skip") as result:
         assert result.refusal is None and [prompt.row for prompt in all_prompts(result)] == [0]
         assert "skipped 1 overlong row of 2" in caplog.text and f"raise it to {needed}" in caplog.text
     for limit in (needed - 1, needed):
-        with check(tiny_vl, path, max_pixels=602112, max_prompt_tokens=limit, on_overlong="error") as result:
+        with check(tiny_vl, path, max_pixels=602112, max_prompt_tokens=limit) as result:
             assert (f"raise it to {needed}" in (result.refusal or "")) == (limit < needed)
-    with check(tiny_vl, path, max_pixels=602112, max_prompt_tokens=5) as result:
+    with check(tiny_vl, path, max_pixels=602112, max_prompt_tokens=5, on_overlong="skip") as result:
         assert "domains.main is empty" in result.refusal and "max_prompt_tokens (5)" in result.refusal
     room = prompt_format(tiny_vl).context_tokens - needed
     with check(tiny_vl, path, max_pixels=602112, top={"rollout": {"max_completion_tokens": room + 1}}) as result:

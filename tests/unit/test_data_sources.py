@@ -201,7 +201,7 @@ def test_limit_is_a_seeded_subset_of_all_the_entry_s_files(tmp_path, tiny_text):
         write_jsonl(tmp_path / f"{name}.jsonl", questions(30))
 
     def kept(seed):
-        with check(tiny_text, {"path": tmp_path, "limit": 20, "tag": "t"}, top={"seed": seed}) as result:
+        with check(tiny_text, {"path": tmp_path, "limit": 20, "tag": "t"}, seed=seed) as result:
             return [(prompt.file, prompt.row, prompt.ground_truth) for prompt in all_prompts(result)]
 
     first = kept(1)

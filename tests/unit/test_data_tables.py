@@ -250,7 +250,7 @@ def test_holdout_is_seeded_and_keeps_an_images_rows_together(tmp_path, tiny_vl):
     ]
 
     def colours(seed, splits=("train", "eval")):
-        with check(tiny_vl, sources, top={"seed": seed}, splits=splits) as result:
+        with check(tiny_vl, sources, seed=seed, splits=splits) as result:
             return [[image[0, 0, 0] for p in all_prompts(result, split) for image in p.images] for split in splits]
 
     trained, held = colours(1)

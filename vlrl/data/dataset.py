@@ -17,9 +17,11 @@ class Dataset:
     """The usable rows of one split, from all its files."""
 
     def __init__(self, files: list[CheckedFile], loader: Loader) -> None:
-        self._files, self.loader = files, loader
+        self.loader = loader
+        self._files = files
         usable = [file.having(Verdict.USABLE) for file in files]
-        self._rows = [rows["row"].copy() for rows in usable]
+        self._row_numbers = [rows["row"].copy() for rows in usable]
+        self._token_caps = [rows["token_cap"].copy() for rows in usable]
         self._starts = np.cumsum([0, *map(len, usable)])
         self.skipped_rows = sum(len(file.problems) for file in files)
         self.fingerprint = hashlib.sha256(b"".join(rows["digest"].tobytes() for rows in usable)).hexdigest()[:32]
@@ -39,44 +41,61 @@ class Dataset:
         return int(self._starts[-1])
 
     def last_modified(self) -> float:
-        """When any file behind these rows last changed. It reads every row."""
-        pairs = zip(self._files, self._rows, strict=True)
+        """When any file behind these rows last changed. This reads every row."""
+        pairs = zip(self._files, self._row_numbers, strict=True)
         return max(self.loader.pool.submit(file.store.last_modified, rows.tolist()).result() for file, rows in pairs)
 
     def start_loading(self, indices: Iterable[int]) -> Pending:
-        """`loader.finish` turns the result into Prompts."""
-        refs = []
-        for index in indices:
-            place = int(np.searchsorted(self._starts, index, side="right")) - 1
-            file = self._files[place]
-            refs.append(RowRef(file.store, int(self._rows[place][index - self._starts[place]]), file.given_tag))
-        return self.loader.start(refs)
+        """Start decoding these rows' images. `loader.finish` turns the result into Prompts."""
+        return self.loader.start([self._ref(index) for index in indices])
+
+    def _ref(self, index: int) -> RowRef:
+        file_index = int(np.searchsorted(self._starts, index, side="right")) - 1
+        place = index - self._starts[file_index]
+        file = self._files[file_index]
+        row = int(self._row_numbers[file_index][place])
+        return RowRef(file.store, row, file.given_tag, int(self._token_caps[file_index][place]))
 
     def batches(self, rows_per_batch: int) -> Iterator[list[Prompt]]:
-        """Every usable row once, in order, with the next batch decoded ahead."""
+        """Yield every usable row once, in order, with the next batch decoded ahead."""
         indices = range(len(self))
         ahead = self.start_loading(indices[:rows_per_batch])
         for end in range(rows_per_batch, len(self) + rows_per_batch, rows_per_batch):
-            current, ahead = ahead, self.start_loading(indices[end : end + rows_per_batch])
+            current = ahead
+            ahead = self.start_loading(indices[end : end + rows_per_batch])
             yield self.loader.finish(current)
 
-    def find(self, file: str, row: int) -> Prompt:
-        wanted = os.path.realpath(os.path.expanduser(file))
-        listings = [checked for checked in self._files if checked.name == file] or [
-            checked for checked in self._files if os.path.realpath(checked.name) == wanted
-        ]
-        if not listings:
-            names = {checked.name for checked in self._files}
-            raise UserError(
-                f"{file} is not among the data files; {suggest(file, names) if names else 'there are none'}"
-            )
+    def find(self, file: str, row: int, tag: str | None = None) -> Prompt:
+        """Load a row by its file and number. Where a file is listed several times, `tag` picks the listing."""
+        listings = self._listings_of(file)
         row_count = listings[0].store.row_count
         if not 0 <= row < row_count:
             raise UserError(f"{file} has no row {row}: it has {row_count} rows, counted from 0")
-        reason = "is outside the subset that `limit`, `split`, `holdout` or `keep` takes"
-        for checked in listings:
-            if row in checked.problems:
-                reason = f"was skipped: {checked.problems[row]}"
-            elif row in checked.rows["row"]:
-                return self.loader.finish(self.loader.start([RowRef(checked.store, row, checked.given_tag)]))[0]
-        raise UserError(f"{file}, row {row} {reason}")
+        problem = None
+        other_tags = []
+        for listing in listings:
+            for entry in listing.rows[listing.rows["row"] == row]:
+                row_tag = listing.names[entry["tag"]]
+                if tag is not None and row_tag not in (tag, ""):
+                    other_tags.append(row_tag)
+                elif row in listing.problems:
+                    problem = listing.problems[row]
+                else:
+                    ref = RowRef(listing.store, row, listing.given_tag, int(entry["token_cap"]))
+                    return self.loader.finish(self.loader.start([ref]))[0]
+        if problem:
+            raise UserError(f"{file}, row {row} was skipped: {problem}")
+        if other_tags:
+            raise UserError(f"{file}, row {row} has the tag {' or '.join(other_tags)}, not {tag}")
+        raise UserError(f"{file}, row {row} is outside the subset that `limit`, `split`, `holdout` or `keep` takes")
+
+    def _listings_of(self, file: str) -> list[CheckedFile]:
+        listings = [listing for listing in self._files if listing.name == file]
+        if not listings:
+            real_path = os.path.realpath(os.path.expanduser(file))
+            listings = [listing for listing in self._files if os.path.realpath(listing.name) == real_path]
+        if not listings:
+            names = {listing.name for listing in self._files}
+            fix = suggest(file, names) if names else "there are none"
+            raise UserError(f"{file} is not among the data files; {fix}")
+        return listings

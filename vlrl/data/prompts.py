@@ -32,6 +32,8 @@ class RowRef(NamedTuple):
     store: RowStore
     row: int
     given_tag: str | None
+    token_cap: int
+    """The cap that the check chose for each image, so that the prompt fits. At 0, there is none."""
 
 
 class Loader:
@@ -78,7 +80,7 @@ def _load_row(ref: RowRef, rules: RowRules) -> dict[str, Any]:
     tag, domain = rules.routing.route(row, ref.given_tag)
     try:
         originals = load_images(row.images)
-        resized = tuple(np.array(rules.pixels[domain.name].resize(image)) for image in originals)
+        resized = tuple(np.array(rules.pixels[domain.name].resize(image, ref.token_cap)) for image in originals)
     except ValueError as problem:
         reason = f"an image {problem}" if isinstance(problem, BadRow) else f"an image has changed: {problem}"
         raise UserError(f"{ref.store.file.name}, row {ref.row}: since the check, {reason}") from None

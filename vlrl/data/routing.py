@@ -30,6 +30,7 @@ class Domain:
     prompt_suffix: str
     template_args: dict[str, Any]
     tool_schemas: list[Schema]
+    fits_images: bool
 
     def messages_for(self, row: Row[Any]) -> list[Message]:
         """The row's messages with its options, the suffix and the system prompt."""
@@ -94,7 +95,9 @@ def _domain(name: str, config: Config) -> Domain:
             key = f"domains.{name}" if domain.system_prompt_file else "data"
             reason = getattr(error, "strerror", "save it as UTF-8")
             raise UserError(f"{key}.system_prompt_file: cannot read {path}: {reason}") from None
-    return Domain(name, domain, system_prompt, suffix or "", config.template_args(name), tool_schemas(name, domain))
+    fits_images = not (domain.max_pixels or data.max_pixels)
+    schemas = tool_schemas(name, domain)
+    return Domain(name, domain, system_prompt, suffix or "", config.template_args(name), schemas, fits_images)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ ROW_FIELDS = np.dtype(
     [
         ("row", "i8"),
         ("verdict", "i1"),
-        *((name, "i4") for name in ("tag", "domain", "tokens", "images")),
+        *((name, "i4") for name in ("tag", "domain", "tokens", "images", "token_cap")),
         ("digest", "<u8"),  # of all that the row holds
         ("question", "<u8"),  # of its prompt and its images alone
     ]

@@ -1,6 +1,8 @@
 """The size and colours in which a model sees an image. Workers import this file, so it needs no torch."""
 
+import bisect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,16 +14,25 @@ MAX_ASPECT_RATIO = 200
 
 
 def smart_resize(height: int, width: int, factor: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
-    """Qwen's rule: sides become multiples of `factor`, never 0, with an area inside the limits."""
+    """Apply Qwen's rule: the sides become multiples of `factor`, never 0, with an area inside the limits."""
     if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
         raise ValueError(f"a {width}x{height} image is beyond the aspect-ratio limit of {MAX_ASPECT_RATIO}")
-    rows, columns = (max(1, round(side / factor)) for side in (height, width))
+    rows = max(1, round(height / factor))
+    columns = max(1, round(width / factor))
     if rows * columns * factor**2 > max_pixels:
         shrink = math.sqrt(height * width / max_pixels)
-        rows, columns = (max(1, math.floor(side / shrink / factor)) for side in (height, width))
+        rows = max(1, math.floor(height / shrink / factor))
+        columns = max(1, math.floor(width / shrink / factor))
     elif rows * columns * factor**2 < min_pixels:
-        grow = math.sqrt(min_pixels / (height * width))
-        rows, columns = (math.ceil(side * grow / factor) for side in (height, width))
+        return _smallest_size(height, width, factor, min_pixels)
+    return rows * factor, columns * factor
+
+
+def _smallest_size(height: int, width: int, factor: int, min_pixels: int) -> tuple[int, int]:
+    """Scale the image to `min_pixels`, rounding both sides up."""
+    scale = math.sqrt(min_pixels / (height * width))
+    rows = math.ceil(height * scale / factor)
+    columns = math.ceil(width * scale / factor)
     return rows * factor, columns * factor
 
 
@@ -29,20 +40,43 @@ def smart_resize(height: int, width: int, factor: int, min_pixels: int, max_pixe
 class PixelRule:
     """How an image is resized for a model, and how many tokens it then takes."""
 
-    factor: int  # the side of the square of pixels behind one token
+    factor: int
+    """The side of the square of pixels behind one token."""
     min_pixels: int
     max_pixels: int
-    square_side: int | None = None  # for models that see every image at one size
+    square_side: int | None = None
+    """Set for models that see every image at one size."""
     resample: Image.Resampling = Image.Resampling.BICUBIC
 
-    def resized_size(self, size: Size) -> Size:
+    def resized_size(self, size: Size, token_cap: int = 0) -> Size:
+        """The size at which the model sees the image. A `token_cap` above 0 shrinks it towards that many tokens."""
         if self.square_side:
             return self.square_side, self.square_side
         height, width = smart_resize(size[1], size[0], self.factor, self.min_pixels, self.max_pixels)
+        if token_cap and self.token_count((width, height)) > token_cap:
+            return min((width, height), self._shrunk_size(size, token_cap), key=self.token_count)
         return width, height
 
-    def resize(self, image: Image.Image) -> Image.Image:
-        return image.resize(self.resized_size(image.size), self.resample)
+    def _shrunk_size(self, size: Size, token_cap: int) -> Size:
+        """The result keeps to the rule's minimum and aspect ratio, so that vLLM's processor leaves it as it is."""
+        height, width = smart_resize(size[1], size[0], self.factor, 0, token_cap * self.factor**2)
+        width = min(width, MAX_ASPECT_RATIO * height)
+        height = min(height, MAX_ASPECT_RATIO * width)
+        if height * width < self.min_pixels:
+            height, width = _smallest_size(size[1], size[0], self.factor, self.min_pixels)
+        return width, height
+
+    def fitting_cap(self, sizes: Sequence[Size], token_budget: int) -> int:
+        """The highest cap under which these images fit the budget together, or 1 if even that is too much."""
+
+        def total_tokens(token_cap: int) -> int:
+            return sum(self.token_count(self.resized_size(size, token_cap)) for size in sizes)
+
+        caps = range(1, max(token_budget, 1) + 1)
+        return max(1, bisect.bisect_right(caps, token_budget, key=total_tokens))
+
+    def resize(self, image: Image.Image, token_cap: int = 0) -> Image.Image:
+        return image.resize(self.resized_size(image.size, token_cap), self.resample)
 
     def token_count(self, resized: Size) -> int:
         return (resized[0] // self.factor) * (resized[1] // self.factor)
@@ -53,17 +87,23 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey at 255, which turns nearly all of it white."""
+    """Scale deep grey to 8 bits. Pillow's own conversion clips it at 255, which turns nearly all of it white."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    peak = float(values.max())
-    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
-    white = next((limit for limit in ranges if peak <= limit), peak)
+    white = _white_level(image.mode, float(values.max()))
     grey = np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)
+
+
+def _white_level(mode: str, peak: float) -> float:
+    """The top of the smallest usual range that holds the image's brightest value."""
+    if mode.startswith("I;16"):
+        return 65535
+    levels = (1, 255, 65535) if mode == "F" else (255, 65535)
+    return next((level for level in levels if peak <= level), peak)
 
 
 def _on_white(image: Image.Image) -> Image.Image:

@@ -28,7 +28,10 @@ def _remedies(config: Config) -> Iterator[tuple[Changes, str]]:
     yield {"model.lora": {"rank": 16}, "train.backend": "torch"}, "trains adapters, and needs no reference model"
     for factor in (2, 4, 8):
         yield {"rollout.parallel.tensor": factor}, "splits vLLM's model over several GPUs"
-    yield {"data.max_prompt_tokens": min(config.data.max_prompt_tokens, 2048)}, "skips longer prompts"
+    yield (
+        {"data.max_prompt_tokens": min(config.data.max_prompt_tokens, 2048)},
+        "limits prompts, and their images with them",
+    )
     yield {"rollout.max_completion_tokens": min(config.rollout.max_completion_tokens, 1024)}, "cuts longer completions"
 
 

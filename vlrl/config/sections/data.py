@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from vlrl.config.sections.base import Auto, Count, Fraction, ImageCount, Number, Positive, Section, Text, as_list
+from vlrl.config.sections.base import Auto, Count, Fraction, ImageCount, Number, Positive, Section, Seed, Text, as_list
 
 
 class Columns(Section):
@@ -66,15 +66,19 @@ class DataConfig(Section):
     """The training sources. Each is a path, or a mapping of the keys below."""
     eval: Sources = []
     """The held-out sources, with the same keys as the training sources."""
+    seed: Seed = 42
+    """Seeds the rows that `holdout` and `limit` choose. It does not follow `seed`, so runs with different seeds are
+    tested on the same rows."""
     min_pixels: Count | None = None
     """A smaller image is enlarged to this area. Null takes `$MIN_PIXELS`, or else the model's limit."""
     max_pixels: Count | None = None
-    """A larger image is shrunk to this area. Null takes `$MAX_PIXELS`, or else the model's limit."""
+    """A larger image is shrunk to this area. Null takes `$MAX_PIXELS`. Without either, the model's limit applies, and
+    a row's images are shrunk further if its prompt would not fit `max_prompt_tokens`."""
     max_prompt_tokens: Count = 2048
     """The longest prompt, image tokens included."""
     max_images_per_prompt: ImageCount = 16
     """A row with more images is a bad row. The limit can be at most 1,024."""
-    on_overlong: Literal["skip", "error"] = "skip"
+    on_overlong: Literal["error", "skip"] = "error"
     """Whether a longer prompt stops the run (`error`) or is left out (`skip`). Prompts are never cut."""
     on_bad_row: Literal["error", "skip"] = "error"
     """Whether a [bad row](data.md#the-check) stops the run (`error`) or is left out (`skip`)."""

@@ -10,27 +10,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 from vlrl.config.schema import Config
 from vlrl.data.check.findings import DataCheck
-from vlrl.data.check.rows import Inspection, inspect_rows
+from vlrl.data.check.lengths import judge
+from vlrl.data.check.rows import inspect_rows
 from vlrl.data.check.selection import Entry, Selection, by_split, select
 from vlrl.data.prompts import Loader
 from vlrl.data.read.cache import cache_folder, cache_key
 from vlrl.data.read.sources import Split
 from vlrl.data.routing import Routing, RowRules
-from vlrl.data.verdicts import PICTURE_FIELDS, ROW_FIELDS, CheckedFile, Verdict
-from vlrl.errors import RunError, counted
+from vlrl.data.verdicts import PICTURE_FIELDS, ROW_FIELDS, CheckedFile
+from vlrl.errors import RunError
 from vlrl.system.progress import progress
 from vlrl.workers.jobs import WorkerPool, auto_worker_count
 
 if TYPE_CHECKING:
     from vlrl.processing.prompts import PromptFormat
-
-MAX_CHARS_PER_TOKEN = 32
-CHARS_PER_COUNT = 100_000  # tokenising takes some 300 bytes a character, so a huge text is counted in pieces
 
 
 def check_data(config: Config, prompt_format: PromptFormat, splits: Sequence[Split]) -> DataCheck:
@@ -44,11 +41,11 @@ def check_data(config: Config, prompt_format: PromptFormat, splits: Sequence[Spl
         entries = [Entry("train", source) for source in data.train if "train" in splits or source.holdout]
         entries += [Entry("eval", source) for source in data.eval if "eval" in splits]
         warnings: list[str] = []
-        selections = select(entries, config.seed, pool, cache, warnings.append)
+        selections = select(entries, data.seed, pool, cache, warnings.append)
         checked: dict[Entry, list[CheckedFile]] = defaultdict(list)
         for selection, file in zip(selections, _check(selections, config, loader, cache), strict=True):
             checked[selection.entry].append(file)
-        return DataCheck(config, by_split(checked, splits, config.seed), loader, warnings)
+        return DataCheck(config, by_split(checked, splits, data.seed), loader, warnings)
     except BaseException:
         pool.close()
         raise
@@ -105,12 +102,13 @@ def _check_file(selection: Selection, config: Config, loader: Loader, bar: tqdm[
         for inspections in pool.map(inspect_rows, tasks):
             for found in inspections:
                 row = int(selection.rows[index])
-                verdict, tokens, problem = _judge(found, config, loader)
+                judgement = judge(found, config, loader)
                 tag, domain = (names.setdefault(name, len(names)) for name in (found.tag or "", found.domain))
-                table[index] = row, verdict, tag, domain, tokens, len(found.resized_sizes), found.digest, found.question
+                sizes = judgement.tokens, len(found.resized_sizes), judgement.token_cap
+                table[index] = row, judgement.verdict, tag, domain, *sizes, found.digest, found.question
                 pictures += [(row, digest) for digest in found.pictures]
-                if problem:
-                    problems[row] = problem
+                if judgement.problem:
+                    problems[row] = judgement.problem
                 for doubt in found.doubts:
                     doubts[doubt].append(row)
                 index += 1
@@ -122,53 +120,3 @@ def _check_file(selection: Selection, config: Config, loader: Loader, bar: tqdm[
     return CheckedFile(
         store, selection.given_tag, table, list(names), problems, dict(doubts), np.array(pictures, PICTURE_FIELDS)
     )
-
-
-def _judge(found: Inspection, config: Config, loader: Loader) -> tuple[Verdict, int, str | None]:
-    if found.problem:
-        return Verdict.BAD, 0, found.problem
-    data, pixels, images = config.data, loader.rules.pixels.get(found.domain), len(found.resized_sizes)
-    try:
-        if least := _tokens_past_context(found, loader):
-            return Verdict.OVERLONG, least, f"the prompt has over {least:,} tokens, beyond the model's context"
-        tokens = len(ids := loader.encode(found.messages, found.resized_sizes, found.domain, found.has_tools))
-        if found.response and (
-            problem := _overlong_response(found.response, ids, config.completion_tokens(found.domain), loader)
-        ):
-            return Verdict.OVERLONG, tokens, problem
-    except ValueError as error:
-        return Verdict.BAD, 0, str(error)
-    length = f"the prompt has {tokens} tokens"
-    if pixels and images:
-        length += f" ({sum(map(pixels.token_count, found.resized_sizes))} from {counted(images, 'image')})"
-    if images > data.max_images_per_prompt:
-        limit = f"data.max_images_per_prompt ({data.max_images_per_prompt})"
-        return Verdict.BAD, tokens, f"has {counted(images, 'image')}, above {limit}; {length}"
-    if tokens > data.max_prompt_tokens:
-        fix = f"raise it to {tokens}{' or lower data.max_pixels' if images else ''}"
-        return Verdict.OVERLONG, tokens, f"{length}, above data.max_prompt_tokens ({data.max_prompt_tokens}); {fix}"
-    return Verdict.USABLE, tokens, None
-
-
-def _overlong_response(response: str, prompt_ids: NDArray[Any], limit: int, loader: Loader) -> str | None:
-    counted_part = response[: MAX_CHARS_PER_TOKEN * limit]  # a huge text is refused without tokenising all of it
-    tokens = len(loader.prompt_format.encode_response(prompt_ids, counted_part))
-    if tokens <= limit and counted_part == response:
-        return None
-    length = f"{tokens}" if counted_part == response else f"over {tokens}"
-    return f"the response has {length} tokens, above rollout.max_completion_tokens ({limit}); raise it"
-
-
-def _tokens_past_context(found: Inspection, loader: Loader) -> int:
-    """Count a huge text's tokens only until they pass the context, and return that count. Otherwise 0."""
-    text, tokens = "".join(message["content"] for message in found.messages), 0
-    limit = max(loader.prompt_format.context_tokens, loader.rules.max_prompt_tokens)
-    for start in range(0, len(text) - CHARS_PER_COUNT, CHARS_PER_COUNT):
-        tokens += len(
-            loader.encode(
-                [{"role": "user", "content": text[start : start + CHARS_PER_COUNT]}], [], found.domain, found.has_tools
-            )
-        )
-        if tokens > 1.05 * limit:  # each piece's count includes the chat template
-            return tokens
-    return 0

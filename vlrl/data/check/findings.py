@@ -222,7 +222,7 @@ class DataCheck:
             if len(rows) and (tokens := int(rows["tokens"].max())) + completion > context:
                 message = (
                     f"the prompt's {tokens} tokens plus {key} ({completion}) exceed the model's context of {context} "
-                    f"tokens; lower {key}, or data.max_prompt_tokens to skip long prompts"
+                    f"tokens; lower {key}, or data.max_prompt_tokens"
                 )
                 yield Problem(message, file.name, int(rows["row"][rows["tokens"].argmax()]))
 

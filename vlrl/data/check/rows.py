@@ -36,6 +36,7 @@ class Inspection:
     problem: str | None = None
     doubts: list[str] = field(default_factory=list)  # what is probably a mistake, but does not stop a run
     messages: list[Message] = field(default_factory=list)
+    original_sizes: list[Size] = field(default_factory=list)
     resized_sizes: list[Size] = field(default_factory=list)
     has_tools: bool = False
     response: str | None = None  # only for supervised training
@@ -76,7 +77,7 @@ def _inspect(store: RowStore, number: int, given_tag: str | None, rules: RowRule
         result.response = row.response
         content.append(row.response)
     digest = hashlib.sha256(json.dumps(content, sort_keys=True, default=repr).encode())
-    original_sizes = []
+    original_sizes = result.original_sizes
     for index, ref in enumerate(row.images):
         if not rules.pixels:
             raise BadRow("has an image, but the model reads only text; use a vision model or text-only data")

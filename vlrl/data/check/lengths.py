@@ -1,0 +1,104 @@
+"""The half of the check that needs the tokenizer: how long a row's prompt is, and whether it fits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from vlrl.config.schema import Config
+from vlrl.data.check.rows import Inspection
+from vlrl.data.prompts import Loader
+from vlrl.data.verdicts import Verdict
+from vlrl.errors import counted
+
+MAX_CHARS_PER_TOKEN = 32
+CHARS_PER_COUNT = 100_000  # Tokenising takes some 300 bytes a character, so a huge text is counted in pieces.
+
+
+@dataclass(frozen=True, slots=True)
+class Judgement:
+    """Whether a row can be used, and at what length."""
+
+    verdict: Verdict
+    problem: str | None = None
+    tokens: int = 0
+    token_cap: int = 0
+    """The most tokens that each image may take, if the images were shrunk to fit. Otherwise it is 0."""
+
+
+def judge(row: Inspection, config: Config, loader: Loader) -> Judgement:
+    if row.problem:
+        return Judgement(Verdict.BAD, row.problem)
+    try:
+        least_tokens = _tokens_past_context(row, loader)
+        if least_tokens:
+            problem = f"the prompt has over {least_tokens:,} tokens, beyond the model's context"
+            return Judgement(Verdict.OVERLONG, problem, least_tokens)
+        token_ids = loader.encode(row.messages, row.resized_sizes, row.domain, row.has_tools)
+        if row.response:
+            response_problem = _overlong_response(row.response, token_ids, config.completion_tokens(row.domain), loader)
+            if response_problem:
+                return Judgement(Verdict.OVERLONG, response_problem, len(token_ids))
+    except ValueError as error:
+        return Judgement(Verdict.BAD, str(error))
+    return _judge_length(row, len(token_ids), loader)
+
+
+def _judge_length(row: Inspection, tokens: int, loader: Loader) -> Judgement:
+    """Shrink the images of a prompt that is too long, unless the user has set a limit on their pixels."""
+    rules = loader.rules
+    limit = rules.max_prompt_tokens
+    image_count = len(row.original_sizes)
+    if not image_count:
+        if tokens <= limit:
+            return Judgement(Verdict.USABLE, tokens=tokens)
+        problem = f"the prompt has {tokens} tokens, above data.max_prompt_tokens ({limit}); raise it to {tokens}"
+        return Judgement(Verdict.OVERLONG, problem, tokens)
+
+    pixels = rules.pixels[row.domain]
+    image_tokens = sum(map(pixels.token_count, row.resized_sizes))
+    text_tokens = tokens - image_tokens
+    images = counted(image_count, "image")
+    if image_count > rules.max_images:
+        length = f"the prompt has {tokens} tokens ({image_tokens} from {images})"
+        problem = f"has {images}, above data.max_images_per_prompt ({rules.max_images}); {length}"
+        return Judgement(Verdict.BAD, problem, tokens)
+
+    token_cap = 0
+    fits_images = rules.routing.domains[row.domain].fits_images
+    if tokens > limit and fits_images:
+        token_cap = pixels.fitting_cap(row.original_sizes, limit - text_tokens)
+        image_tokens = sum(pixels.token_count(pixels.resized_size(size, token_cap)) for size in row.original_sizes)
+        tokens = text_tokens + image_tokens
+    if tokens <= limit:
+        return Judgement(Verdict.USABLE, tokens=tokens, token_cap=token_cap)
+
+    if fits_images:
+        length = f"the prompt has {tokens} tokens ({image_tokens} from {images} at the smallest size)"
+        fix = f"raise it to {tokens} or more"
+    else:
+        length = f"the prompt has {tokens} tokens ({image_tokens} from {images})"
+        fix = f"raise it to {tokens} or lower data.max_pixels"
+    return Judgement(Verdict.OVERLONG, f"{length}, above data.max_prompt_tokens ({limit}); {fix}", tokens)
+
+
+def _overlong_response(response: str, prompt_ids: NDArray[Any], limit: int, loader: Loader) -> str | None:
+    counted_part = response[: MAX_CHARS_PER_TOKEN * limit]  # A huge text is refused without tokenising all of it.
+    tokens = len(loader.prompt_format.encode_response(prompt_ids, counted_part))
+    if tokens <= limit and counted_part == response:
+        return None
+    length = f"{tokens}" if counted_part == response else f"over {tokens}"
+    return f"the response has {length} tokens, above rollout.max_completion_tokens ({limit}); raise it"
+
+
+def _tokens_past_context(row: Inspection, loader: Loader) -> int:
+    """Count a huge text's tokens only until they pass the context, and return that count. Otherwise return 0."""
+    text = "".join(message["content"] for message in row.messages)
+    limit = max(loader.prompt_format.context_tokens, loader.rules.max_prompt_tokens)
+    tokens = 0
+    for start in range(0, len(text) - CHARS_PER_COUNT, CHARS_PER_COUNT):
+        piece = {"role": "user", "content": text[start : start + CHARS_PER_COUNT]}
+        tokens += len(loader.encode([piece], [], row.domain, row.has_tools))
+        if tokens > 1.05 * limit:  # Each piece's count includes the chat template.
+            return tokens
+    return 0
