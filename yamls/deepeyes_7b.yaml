@@ -1,7 +1,7 @@
 # DeepEyes (Zheng et al., 2025): Qwen2.5-VL-7B learns to zoom before it answers. See docs/tools.md.
 #   hf download ChenShawn/DeepEyes-Datasets-47k --repo-type dataset --local-dir data/deepeyes
 #   sbatch --nodes 4 pipelines/slurm.sh yamls/deepeyes_7b.yaml
-# The paper has a model judge the answers. For that, put examples/judge_reward.py in the place of `accuracy`.
+# The paper has a model judge the answers. For that, put the `judge` reward in the place of `accuracy`.
 name: deepeyes-7b
 model: {path: Qwen/Qwen2.5-VL-7B-Instruct, dtype: bfloat16}
 data:

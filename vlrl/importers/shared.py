@@ -36,7 +36,7 @@ _TOWER = re.compile(r"visual|vision")
 # Why a key is refused.
 NO_EXPERT_PARALLELISM = "vlrl has no expert parallelism; remove it, and train a model with experts on the torch backend"
 NO_EXTRA_HEADS = "vlrl trains no extra prediction heads, and leaves routing to the model"
-NO_REWARD_MODEL = "vlrl runs no reward model or sandbox; call one from a reward function (examples/judge_reward.py)"
+NO_REWARD_MODEL = "vlrl runs no reward model or sandbox; use the judge reward, or your own function (docs/rewards.md)"
 NO_QUANTIZATION = "vlrl trains and generates in bfloat16 or float32"
 ADAMW_ONLY = "vlrl has AdamW, with one learning rate and weight decay"
 PLAIN_SAMPLING = "vlrl samples with a temperature, top-p and top-k, until the model ends its turn"

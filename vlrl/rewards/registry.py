@@ -22,6 +22,7 @@ from vlrl.rewards.detection import Detection
 from vlrl.rewards.format import Format
 from vlrl.rewards.grounding import Grounding
 from vlrl.rewards.gsm8k import Gsm8k
+from vlrl.rewards.judge import Judge
 from vlrl.rewards.math import Math
 from vlrl.rewards.point import Point
 from vlrl.rewards.results import Result, checked
@@ -48,6 +49,7 @@ BUILT_INS: dict[str, Any] = {
     **_RESERVED,
     "choice": Choice,
     "grounding": Grounding,
+    "judge": Judge,
     "point": Point,
     "text": TextMatch,
     "tool_use": ToolUse,

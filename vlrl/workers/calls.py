@@ -20,7 +20,7 @@ class LoadedFunctions:
         """Whatever a function raises is its call's error, but for the exceptions in `passing`."""
         self._functions, self._passing = functions, passing
         self._loaded = [self._load(function) for function in functions]
-        self.is_async = [inspect.iscoroutinefunction(loaded) for loaded in self._loaded]
+        self.is_async = [_is_async(loaded) for loaded in self._loaded]
         self._loop = asyncio.new_event_loop()
         self._running: set[Future[Any]] = set()  # the loop holds its tasks weakly
         self._thread = threading.Thread(target=self._loop.run_forever, name="vlrl-async-calls", daemon=True)
@@ -78,6 +78,10 @@ class LoadedFunctions:
             return [f"returned {reprlib.repr(returned)}, which is not a list of {len(items)} scores"] * len(items)
         function, loaded = self._functions[task.function], self._loaded[task.function]
         return [function.result(loaded, item, value) for item, value in zip(items, returned, strict=True)]
+
+
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def _unpacked(task: Task) -> tuple[Any, list[Any]]:
