@@ -15,12 +15,14 @@ from vlrl.config import Config
 from vlrl.data.read.cache import cache_folder
 from vlrl.engines.replicas import Replica, Replicas
 from vlrl.errors import UserError, missing_extra
+from vlrl.models.export import model_files
 from vlrl.models.files import model_folder
 from vlrl.models.lora_targets import target_layers
 from vlrl.models.network import empty_model
 from vlrl.models.tensor_check import check_tensors
 from vlrl.objective.advantages import estimator
 from vlrl.objective.policy_loss import loss_function
+from vlrl.placement.environment import network_variables
 from vlrl.placement.layout import Layout, check_devices, check_frozen_model_fits, check_model_fits, plan_layout
 from vlrl.placement.local import EmptyTeam, LocalPlacement
 from vlrl.processing.prompts import PromptFormat
@@ -34,6 +36,7 @@ from vlrl.rollout.source import Draw, GroupSource
 from vlrl.rollout.tools.toolbox import Toolbox
 from vlrl.runs.checkpoint import Checkpoint, checkpoints_folder
 from vlrl.system.device_memory import release_device_memory
+from vlrl.system.loopback import with_variables
 from vlrl.training.backend import Backend, BackendSpec
 from vlrl.types import Group, ScoredGroup
 from vlrl.weights.routes import Route, choose_route
@@ -103,6 +106,16 @@ class Plan:
         model, device_type = self.config.model, self.layout.device_type
         spec = ModelSpec(model_folder(model.path), self.prompt_format, device_type, model.dtype_on(device_type))
         return _with_its_tensors(spec)
+
+    def exported_files(self, model: ModelSpec) -> dict[str, bytes]:
+        """All of a trained model's folder but its weights, with the pixel limits that it was trained at.
+
+        Where the trained domains' limits differ, it gets those of `data`.
+        """
+        rules = self.prompt_format.domain_pixels(self.config)
+        trained = {rule for name, rule in rules.items() if self.config.domains[name].probability != 0}
+        pixels = trained.pop() if len(trained) == 1 else self.prompt_format.pixels
+        return model_files(model.family, pixels, self.prompt_format.stop_ids, model.dtype_name)
 
     def frozen_models(self, model: ModelSpec) -> dict[str, ModelSpec]:
         """The reference and the teacher, where the run has them."""
@@ -219,6 +232,7 @@ def start_generator(plan: Plan, model: ModelSpec, folder: Path, total_steps: int
 
 def _start_processes(plan: Plan, shared_paths: list[Path], stack: ExitStack) -> tuple[Placement, Router, Toolbox]:
     """Rewards and tools load first: a mistake in a user's code should not wait for a model."""
+    stack.enter_context(with_variables(network_variables(plan.config)))
     placement: Placement
     if plan.layout.uses_ray:
         from vlrl.placement.cluster import RayPlacement

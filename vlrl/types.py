@@ -67,7 +67,7 @@ class Completion:
     """An episode: all that follows the prompt. Without tools it is one turn, and every token is sampled."""
 
     token_ids: NDArray[Any]  # stop tokens included
-    logprobs: NDArray[Any]  # of the sampled tokens; the engine's, before temperature, banned token ids, top-k and top-p
+    logprobs: NDArray[Any]  # of the sampled tokens, under the distribution that the engine drew them from
     finish_reason: FinishReason
     weights_version: int = 0  # training steps that the engine's weights had taken
     replies: tuple[range, ...] = ()  # where in `token_ids` the tools' replies stand
@@ -152,7 +152,7 @@ class Score:
 
     value: float
     parts: Mapping[str, float] = field(default_factory=dict)
-    correct: bool | None = None  # None: full marks are correct
+    correct: bool | None = None  # whether the answer is right; None leaves that to the domain's graders
     true_boxes: Sequence[Any] | None = None
     predicted_boxes: Sequence[Any] | None = None
 
@@ -169,16 +169,20 @@ class Box:
 class Outcome:
     """All that a domain's rewards made of one response."""
 
-    response: str
-    reward: float  # the weighted sum, finite; 0 after an error
+    response: str | None  # None for a row that `vlrl score` was given no response to
+    reward: float  # the weighted sum, finite; 0 if there is no score
     parts: Mapping[str, float] = field(default_factory=dict)  # unweighted, as `name` and `name/part`
     error: str | None = None  # a traceback, or what happened to the worker
     masked: bool = False  # left out of the loss: an error under `on_error: mask`, or no reward applied
     has_rewards: bool = True  # false for a demonstration, and in a domain that only distils
-    correct: bool = False
+    correct: bool | None = None  # None if no reward grades the answer
     answer: str | None = None  # what was extracted from the response
     true_boxes: tuple[Box, ...] | None = None  # None unless a reward gave boxes
     predicted_boxes: tuple[Box, ...] | None = None
+
+    @property
+    def has_score(self) -> bool:
+        return self.has_rewards and not self.masked and self.error is None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

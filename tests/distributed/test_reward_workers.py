@@ -202,17 +202,26 @@ def test_group_rewards():
         assert rewards_of(submit(pool, "samples.clear() or 1 / 0", "").result()) == [None, None]
 
 
-@pytest.mark.parametrize("name", ["plugged", "choice", "verl"])  # a package may have had these names before vlrl
-def test_an_entry_point_on_the_callers_import_path(tmp_path, monkeypatch, name):
+def install_plugin(tmp_path, monkeypatch, name):
     info = tmp_path / "site" / "plugin-1.dist-info"
     info.mkdir(parents=True)
     (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
     (info / "entry_points.txt").write_text(f"[vlrl.rewards]\n{name} = plugin:wrapped\n")
     (info.parent / "plugin.py").write_text(USER_CODE)
     monkeypatch.syspath_prepend(info.parent)
-    check_rewards(Config(model={"path": "m"}, domains={"d": {"rewards": [name]}}))
-    with router(name) as pool:
-        assert submit(pool, "0.5").result()[0].parts == {name: 0.5}
+    return Config(model={"path": "m"}, domains={"d": {"rewards": [name]}})
+
+
+def test_an_entry_point_on_the_callers_import_path(tmp_path, monkeypatch):
+    check_rewards(install_plugin(tmp_path, monkeypatch, "plugged"))
+    with router("plugged") as pool:
+        assert submit(pool, "0.5").result()[0].parts == {"plugged": 0.5}
+
+
+@pytest.mark.parametrize("name", ["choice", "verl"])
+def test_an_entry_point_with_a_built_in_name_is_refused(tmp_path, monkeypatch, name):
+    with pytest.raises(UserError, match="write type: plugin:wrapped"):
+        check_rewards(install_plugin(tmp_path, monkeypatch, name))
 
 
 def test_no_workers_means_this_process_and_thread():

@@ -37,9 +37,10 @@ def test_logprobs_match_transformers_as_sequences_drop_out(tiny_model, family):
     folder = tiny_model(family)
     groups, plain = generate(make_engine(folder), mixed_prompts(prompt_format_of(folder))), Plain(folder)
     assert len(set(map(len, tokens_of(groups)))) > 3
+    barred = prompt_format_of(folder).barred_ids
     for group in groups:
         for completion in group.completions:
-            expected = plain.logprobs(group.prompt, completion.token_ids).detach().numpy()
+            expected = plain.logprobs(group.prompt, completion.token_ids, barred=barred).detach().numpy()
             assert completion.logprobs == pytest.approx(expected, abs=1e-4)
 
 
@@ -157,7 +158,7 @@ def test_sampling_follows_transformers_distribution(temperature, top_k, top_p):
     tokens, logprobs = draw(logits.expand(draws, -1), torch.linspace(0, 1, draws), barred, [sampling] * draws)
     torch.testing.assert_close(torch.bincount(tokens, minlength=30) / draws, scores.softmax(1)[0], atol=2e-4, rtol=0)
     assert scores[0, tokens].isfinite().all()
-    torch.testing.assert_close(logprobs, logits.log_softmax(1)[0, tokens])
+    torch.testing.assert_close(logprobs, scores.log_softmax(1)[0, tokens])
 
 
 def test_a_model_that_favours_placeholders_never_samples_one(tiny_model):
@@ -174,9 +175,12 @@ def test_a_model_that_favours_placeholders_never_samples_one(tiny_model):
     groups = generate(engine, mixed_prompts(described))
     assert not set(favoured) & {token for tokens in tokens_of(groups) for token in tokens}
     work = [Work(g.prompt, tuple(Response((g.slot, i), c) for i, c in enumerate(g.completions))) for g in groups]
-    for (slot, index), (tempered, raw) in backend.logprobs(work).items():
-        assert raw == pytest.approx(groups[slot].completions[index].logprobs, abs=1e-4)
-        assert (raw < tempered - 2).all(), "the favoured ids should hold most of the raw probability"
+    for (slot, index), (_, as_sampled) in backend.logprobs(work).items():
+        assert as_sampled == pytest.approx(groups[slot].completions[index].logprobs, abs=1e-4)
+    backend._head = replace(backend._head, barred=torch.zeros_like(backend._head.barred))
+    for (slot, index), (raw, _) in backend.logprobs(work).items():
+        sampled = groups[slot].completions[index].logprobs
+        assert (raw < sampled - 2).all(), "the favoured ids should hold most of the raw probability"
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3", "qwen3_5", "qwen3_5_moe"])

@@ -101,11 +101,11 @@ def long_image_prompts(rig, count):
     return [make_prompt(rig.prompt_format, text, [noise_image(row, (112, 84))], row) for row in range(count)]
 
 
-def test_groups_carry_raw_logprobs(rig):
+def test_groups_carry_the_logprobs_of_the_distribution_that_was_sampled(rig):
     requests = requests_for(mixed_prompts(rig.prompt_format))
     groups = generate(rig.engine, requests, completions=4, tokens=12, temperature=0.7, top_k=20, top_p=0.9)
     assert [(g.slot, g.prompt, len(g.completions)) for g in groups] == [(r.slot, r.prompt, 4) for r in requests]
-    assert worst_gap(rig.plain, groups) < TOLERANCE
+    assert worst_gap(rig.plain, groups, temperature=0.7, top_k=20, top_p=0.9) < TOLERANCE
 
 
 def test_greedy_completions_take_the_likeliest_allowed_token(rig):
@@ -245,7 +245,10 @@ def test_requests_with_other_sampling_join_those_that_run(rig):
         together += finished(rig.engine, request.slot == 1)
     together += finished(rig.engine, 4 - len(together))
     assert {g.slot: token_lists(g) for g in together} == {g.slot: token_lists(g) for g in alone}
-    assert worst_gap(rig.plain, together) < TOLERANCE
+    for group in together:
+        sampling = samplings[group.slot]
+        drawn_from = {"temperature": sampling.temperature or 1.0, "top_k": sampling.top_k, "top_p": sampling.top_p}
+        assert worst_gap(rig.plain, [group], **drawn_from) < TOLERANCE
 
 
 def test_a_sync_among_running_requests_leaves_nothing_stale_for_later_ones(rig, monkeypatch):
@@ -260,7 +263,7 @@ def test_a_sync_among_running_requests_leaves_nothing_stale_for_later_ones(rig, 
     rig.engine.submit([late], Sampling(completions_per_prompt=2, max_completion_tokens=8))
     across, after = finished(rig.engine, 2)
     assert [group.completions[0].weights_version for group in (across, after)] == [rig.version - 1, rig.version]
-    assert worst_gap(rig.plain, [after]) < TOLERANCE < worst_gap(rig.plain, [across])
+    assert worst_gap(rig.plain, [after]) < TOLERANCE < worst_gap(rig.plain, [across], temperature=0.3)
 
 
 @pytest.mark.parametrize("started", ["embedded"], indirect=True)

@@ -10,7 +10,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.backends import make_backend, make_work, on_policy_loss, prompt_format_of, weights_of
+from tests.support.backends import (
+    make_backend,
+    make_work,
+    on_policy_loss,
+    prompt_format_of,
+    save_model_files,
+    weights_of,
+)
 from tests.support.commands import read_tensors
 from tests.support.ranks import take_steps
 from tests.support.tiny import Plain
@@ -67,7 +74,7 @@ def test_a_published_layout_loads_and_is_exported(tiny_model, tmp_path, family, 
     torch.testing.assert_close(weights_of(backend), weights, atol=0, rtol=0)
     take_steps(backend, source, [0])
     backend.save_weights(tmp_path / "model")
-    prompt_format_of(source).save(tmp_path / "model", "float32")
+    save_model_files(prompt_format_of(source), tmp_path / "model", "float32")
     expected = dict(in_layout(weights_of(backend), exported)) | {k: v for k, v in tensors.items() if "mtp" in k}
     torch.testing.assert_close(read_tensors(tmp_path / "model"), expected, atol=0, rtol=0)
     torch.testing.assert_close(dict(Plain(tmp_path / "model").model.named_parameters()), weights_of(backend))
@@ -95,7 +102,7 @@ def test_lora_trains_the_experts_as_peft_and_the_merged_model_compute_them(tiny_
     assert not any(name.endswith("mlp.gate.weight") for name in moved), "the router stays"
     backend.save_adapter(tmp_path / "adapter")
     backend.save_weights(tmp_path / "model")
-    prompt_format_of(source).save(tmp_path / "model", "float32")
+    save_model_files(prompt_format_of(source), tmp_path / "model", "float32")
     adapted, found, group = Plain(source), backend.logprobs(work), work[1]
     adapted.model = peft.PeftModel.from_pretrained(adapted.model, tmp_path / "adapter")
     key, tokens = group.responses[0].key, group.responses[0].completion.token_ids

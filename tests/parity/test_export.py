@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.support.backends import make_backend, prompt_format_of, weights_of
+from tests.support.backends import make_backend, prompt_format_of, save_model_files, weights_of
 from tests.support.commands import read_tensors
 from tests.support.ranks import take_steps
 from tests.support.tiny import Plain
@@ -21,7 +21,7 @@ def trained_and_exported(source, folder, *overrides):
     backend = make_backend(source, *overrides)
     take_steps(backend, source, [0])
     backend.save_weights(folder)
-    backend.spec.model.prompt_format.save(folder, "float32")
+    save_model_files(backend.spec.model.prompt_format, folder, "float32")
     return weights_of(backend)
 
 
@@ -46,7 +46,7 @@ def test_tokenizer_files_are_copied_byte_for_byte(tiny_vl, tmp_path):
     source = shutil.copytree(tiny_vl, tmp_path / "source")
     (source / "merges.txt").write_text("#version: 0.2\n")
     (source / "trainer_state.json").write_text("{}")
-    prompt_format_of(source).save(tmp_path / "model", "float32")
+    save_model_files(prompt_format_of(source), tmp_path / "model", "float32")
     for name in ("tokenizer.json", "tokenizer_config.json", "merges.txt", "chat_template.jinja"):
         assert (tmp_path / "model" / name).read_bytes() == (source / name).read_bytes()
     assert not (tmp_path / "model" / "trainer_state.json").exists()
@@ -58,7 +58,7 @@ def test_the_generation_config_names_every_stop_token(tiny_text, tmp_path, gener
     (source / "generation_config.json").unlink()
     if generation:
         (source / "generation_config.json").write_text(json.dumps(generation))
-    prompt_format_of(source).save(tmp_path / "model", "float32")
+    save_model_files(prompt_format_of(source), tmp_path / "model", "float32")
     exported = transformers.GenerationConfig.from_pretrained(tmp_path / "model")
     assert set(torch.tensor(exported.eos_token_id).flatten().tolist()) == set(prompt_format_of(source).stop_ids)
     assert not generation or (exported.top_k, len(exported.eos_token_id)) == (3, 2)

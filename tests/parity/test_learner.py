@@ -71,7 +71,7 @@ def test_two_passes_of_two_updates_match_plain_grpo(tiny_model, tiny_vl):
             c: (
                 plain.logprobs(g.prompt, c.token_ids, TEMPERATURE, barred),
                 reference.logprobs(g.prompt, c.token_ids, TEMPERATURE, barred),
-                (plain.logprobs(g.prompt, c.token_ids) + 6).exp().clamp(max=2),
+                (plain.logprobs(g.prompt, c.token_ids, TEMPERATURE, barred) + 6).exp().clamp(max=2),
             )
             for g in groups
             for c in g.completions

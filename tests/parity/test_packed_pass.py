@@ -14,10 +14,11 @@ from tests.support.backends import (
     make_work,
     on_policy_loss,
     prompt_format_of,
+    save_model_files,
 )
 from tests.support.commands import read_tensors
 from tests.support.parity import assert_parity, dense_attention, random_segments
-from tests.support.tiny import Plain, make_prompt, noise_image
+from tests.support.tiny import Plain, cut_by_transformers, make_prompt, noise_image
 from vlrl.errors import UserError
 from vlrl.models import head as head_module
 from vlrl.models.attention import AttentionPlan, Segment, attend
@@ -121,12 +122,25 @@ def test_chunked_head_matches_whole_logits_with_entropy(monkeypatch):
     found = Head(torch.arange(50) >= 45, 0.6, lambda function: function)(hidden, weight, targets)
     logits = hidden @ weight.T
     policy = torch.distributions.Categorical(logits=logits[:, :45] / 0.6)
-    expected = policy.log_prob(targets), policy.entropy(), logits.log_softmax(1)[range(23), targets].detach()
+    expected = policy.log_prob(targets), policy.entropy(), policy.log_prob(targets).detach()
     torch.testing.assert_close(tuple(found), expected)
     gradients = [
         torch.autograd.grad((torch.stack(scores[:2]) * mix).sum(), (hidden, weight)) for scores in (found, expected)
     ]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (None, 0.6), (40, 0.8), (5000, 1.0), (None, 0.999)])
+def test_the_head_knows_the_distribution_that_top_k_and_top_p_leave(top_k, top_p):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(23, 8), torch.randn(3000, 8)
+    expected = cut_by_transformers(hidden @ weight.T / 2.5, top_k, top_p).log_softmax(1)
+    targets = expected.argmax(1)
+    head = Head(torch.zeros(3000, dtype=torch.bool), 2.5, lambda function: function, top_k=top_k, top_p=top_p)
+    scores = head(hidden, weight, targets)
+    # Past the tokens that the head sorts, the kept mass is known to within one token's probability.
+    tolerance = 1e-5 if top_k else 1e-3
+    torch.testing.assert_close(scores.sampling_logprobs, expected[range(23), targets], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
@@ -189,13 +203,13 @@ def test_a_model_in_the_hubs_own_older_layout_loads_and_exports(tiny_vl, tmp_pat
     assert_parity(folder)
     backend = make_backend(folder)
     backend.save_weights(tmp_path / "exported")
-    backend.spec.model.prompt_format.save(tmp_path / "exported", "float32")
+    save_model_files(backend.spec.model.prompt_format, tmp_path / "exported", "float32")
     assert_parity(tmp_path / "exported")
 
 
 def test_weights_written_in_several_shards_load_in_transformers(tiny_text, tmp_path):
     backend = make_backend(tiny_text)
     write_weights(backend.weights(), tmp_path, shard_bytes=200_000)
-    backend.spec.model.prompt_format.save(tmp_path, "float32")
+    save_model_files(backend.spec.model.prompt_format, tmp_path, "float32")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 3
     assert_parity(tmp_path)

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import vlrl
-from tests.support.commands import BRIEF, VLRL, read_metrics, read_summary, read_weights
+from tests.support.commands import BRIEF, VLRL, read_lines, read_metrics, read_summary, read_weights
 from tests.support.forks import forked_cli
 from vlrl.cli import main
 from vlrl.errors import ProcessDied
@@ -327,3 +327,17 @@ def test_a_stored_run_of_format_1_resumes_evaluates_and_exports(tmp_path, monkey
     state.write_text(state.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(vlrl.UserError, match="format version 99"):
         vlrl.evaluate("run/config.yaml", [f"model.path={checkpoint}", "output_dir=eval"])
+
+
+@pytest.mark.parametrize("config", ["config.yaml", "run/config.yaml"])
+def test_a_stored_run_resumes_with_the_defaults_that_it_began_with(tmp_path, monkeypatch, config):
+    """Its rows depend on its seed, it skips large images, and it trains on failed rewards as 0."""
+    monkeypatch.chdir(shutil.copytree(STORED / "format-1-defaults", tmp_path / "copy"))
+    unbroken = json.loads(Path("unbroken.json").read_text())
+    vlrl.train(config, ["train.steps=3"])
+    metrics = read_metrics(vlrl.train(config, ["train.steps=4"]))  # from a checkpoint of today's format
+    for line, expected in zip(metrics, unbroken["steps"], strict=True):
+        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    samples = read_lines("run/eval/step-000004/samples.jsonl")
+    assert [[sample["row"], sample["response"]] for sample in samples] == unbroken["held_out"]
+    assert main(["report", "run"]) == main(["export", "run", "exported"]) == 0

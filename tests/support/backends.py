@@ -6,6 +6,7 @@ import torch
 
 from tests.support.tiny import Plain, mixed_prompts, random_groups, with_episodes
 from vlrl.config import load_config
+from vlrl.models.export import model_files
 from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
 from vlrl.training.backend import BackendSpec
@@ -90,3 +91,10 @@ def worst_gradient_error(found, expected):
     assert found.keys() == expected.keys()
     floor = 1e-3 * max(gradient.norm() for gradient in expected.values())
     return max(float((found[name] - want).norm() / max(want.norm(), floor)) for name, want in expected.items())
+
+
+def save_model_files(prompt_format, folder, dtype):
+    """Write all of a model folder but its weights, as a run does."""
+    for name, content in model_files(prompt_format.family, prompt_format.pixels, prompt_format.stop_ids, dtype).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)

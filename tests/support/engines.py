@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import torch
 
+from tests.support.backends import prompt_format_of
 from tests.support.commands import QUICK_REWARDS, VLRL, free_port, read_lines, read_weights
 from tests.support.embedded import finished
 from tests.support.tiny import Plain, with_reply, with_turn
@@ -113,14 +114,19 @@ def converse(engine, prompt_format, prompts, between_turns=lambda: None, **optio
 
 
 @torch.no_grad()
-def _gaps(plain, groups):
-    """Against plain transformers' raw log-probs."""
-    pairs = ((group.prompt, completion) for group in groups for completion in group.completions)
-    return np.abs(np.concatenate([plain.sampled_logprobs(prompt, c).numpy() - c.logprobs for prompt, c in pairs]))
+def _gaps(plain, groups, **sampling):
+    """Against plain transformers' log-probs under the distribution that was sampled."""
+    barred = prompt_format_of(plain.folder).barred_ids
+    gaps = [
+        plain.sampled_logprobs(group.prompt, completion, barred=barred, **sampling).numpy() - completion.logprobs
+        for group in groups
+        for completion in group.completions
+    ]
+    return np.abs(np.concatenate(gaps))
 
 
-def worst_gap(plain, groups):
-    return _gaps(plain, groups).max()
+def worst_gap(plain, groups, **sampling):
+    return _gaps(plain, groups, **sampling).max()
 
 
 def mean_gap(plain, groups):

@@ -21,6 +21,7 @@ from tests.support.backends import (
     on_policy_loss,
     plain_pass,
     probed_gradients,
+    save_model_files,
     weights_of,
     worst_gradient_error,
 )
@@ -74,7 +75,7 @@ def save(backend, model, folder):
     take_steps(backend, model, range(3))
     backend.save_weights(folder / "model")
     if backend.rank == 0:
-        backend.spec.model.prompt_format.save(folder / "model", backend.spec.model.dtype_name)
+        save_model_files(backend.spec.model.prompt_format, folder / "model", backend.spec.model.dtype_name)
     backend.save_optimizer(folder / "optimizer")
     take_steps(backend, model, [3])
     backend.save_weights(folder / "unbroken")

@@ -205,6 +205,7 @@ class Plain:
     """transformers' own processor and forward pass, one whole sequence at a time."""
 
     def __init__(self, folder):
+        self.folder = folder
         config = transformers.AutoConfig.from_pretrained(folder)
         self.model = _auto_class(config).from_pretrained(folder, dtype=torch.float32)
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
@@ -233,12 +234,21 @@ class Plain:
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).long()
         return self.model(**inputs).logits[0, -len(token_ids) - 1 : -1]
 
-    def sampled_logprobs(self, prompt, episode, temperature=1.0, barred=()):
+    def sampled_logprobs(self, prompt, episode, temperature=1.0, barred=(), **cuts):
         """One pass over the whole transcript, of which the tools' replies are then left out."""
         written = [i for i in range(len(episode.token_ids)) if not any(i in reply for reply in episode.replies)]
-        return self.logprobs(prompt, episode.token_ids, temperature, barred, episode.images)[written]
+        return self.logprobs(prompt, episode.token_ids, temperature, barred, episode.images, **cuts)[written]
 
-    def logprobs(self, prompt, token_ids, temperature=1.0, barred=(), images=()):
+    def logprobs(self, prompt, token_ids, temperature=1.0, barred=(), images=(), top_k=None, top_p=1.0):
         logits = self.logits(prompt, token_ids, images) / temperature
         logits = logits.index_fill(1, torch.tensor(barred, dtype=torch.long), -torch.inf)
+        logits = cut_by_transformers(logits, top_k, top_p)
         return logits.log_softmax(-1)[range(len(token_ids)), np.array(token_ids).tolist()]
+
+
+def cut_by_transformers(logits, top_k, top_p):
+    if top_k:
+        logits = transformers.TopKLogitsWarper(top_k)(None, logits)
+    if top_p < 1:
+        logits = transformers.TopPLogitsWarper(top_p)(None, logits)
+    return logits

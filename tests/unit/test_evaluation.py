@@ -11,7 +11,8 @@ from PIL import Image
 
 from tests.support.boxes import random_scene, reference_ap
 from tests.support.scored import group, outcome
-from vlrl.evaluation.summaries import format_summary, sample_records, write_evaluation
+from vlrl.evaluation.samples import sample_records
+from vlrl.evaluation.summaries import format_summary, write_evaluation
 from vlrl.runs.thumbnails import Thumbnails
 from vlrl.types import Box
 
@@ -42,7 +43,7 @@ def test_summary_by_domain_and_tag(tmp_path):
         "errors": 1,
         "truncation_rate": pytest.approx(1 / 6),
         "mean_tokens": 3,
-        "parts": {"math": pytest.approx(0.7)},
+        "parts": {"math": pytest.approx(3.5 / 6)},
     }
     assert summary["domains"]["e"]["reward_ci95"] is None
     assert {name: tag["reward"] for name, tag in summary["tags"].items()} == pytest.approx(
@@ -52,9 +53,37 @@ def test_summary_by_domain_and_tag(tmp_path):
     assert [line["error"] for line in read_samples(tmp_path / "step-0")] == [None] * 5 + ["boom", None]
 
     lines = [" ".join(line.split()) for line in format_summary(summary).splitlines()]
-    assert lines[1] == "domain d 6 0.583 0.190 to 0.977 16.7% 1 math 0.700"
+    assert lines[1] == "domain d 6 0.583 0.190 to 0.977 16.7% 1 math 0.583"
     assert lines[-1] == "rows: 7, samples: 7, skipped rows: 2, reward errors: 1"
     assert [line.split()[1] for line in lines[1:-1]] == ["d", "e", "a", "b"]
+
+
+def test_a_failed_reward_never_raises_a_score(tmp_path):
+    failed = outcome(0, parts={}, error="the judge is away", masked=True)
+    entry = write([group(failed), group(outcome(-1)), group(outcome(-3))], tmp_path / "e")["domains"]["d"]
+    assert entry["reward"] == entry["parts"]["math"] == pytest.approx(-7 / 3)
+    assert [line["reward"] for line in read_samples(tmp_path / "e")] == [-3, -1, -3]
+
+
+def test_a_domain_whose_rewards_all_failed_has_no_score(tmp_path):
+    summary = write([group(outcome(0, parts={}, error="boom"))], tmp_path / "e")
+    assert summary["domains"]["d"]["reward"] is None
+    assert format_summary(summary).splitlines()[1].split()[:4] == ["domain", "d", "1", "-"]
+
+
+def test_unanswered_rows_count_in_every_figure_and_have_no_sample(tmp_path):
+    unanswered = outcome(0, response=None, parts={}, masked=True)
+    summary = write([group(outcome(1), outcome(1)), *[group(unanswered)] * 3], tmp_path / "e")
+    entry = summary["domains"]["d"]
+    assert (entry["rows"], entry["unanswered"], entry["samples"]) == (4, 3, 2)
+    assert entry["reward"] == entry["parts"]["math"] == entry["pass@2"] == 0.25
+    assert len(read_samples(tmp_path / "e")) == 2
+    assert format_summary(summary).endswith("unanswered rows: 3")
+
+
+def test_there_is_no_pass_at_k_where_nothing_grades_the_answer(tmp_path):
+    entry = write([group(outcome(1, correct=None), outcome(1, correct=None))], tmp_path / "e")["domains"]["d"]
+    assert "mean@2" in entry and "pass@2" not in entry
 
 
 def test_pass_at_k_over_groups_of_different_sizes(tmp_path):

@@ -12,7 +12,7 @@ from vlrl.config import Config
 from vlrl.data import DataCheck, Sampler, check_data
 from vlrl.data.read.sources import Split
 from vlrl.errors import UserError
-from vlrl.evaluation.summaries import plain_json
+from vlrl.evaluation.samples import plain_json
 from vlrl.models.families import load_family
 from vlrl.models.files import model_folder
 from vlrl.models.tensor_check import check_tensors

@@ -10,11 +10,13 @@ from vlrl.commands.common import usable_data
 from vlrl.config import Config
 from vlrl.data import Dataset
 from vlrl.errors import UserError
+from vlrl.evaluation.summaries import format_score
 from vlrl.models.files import read_json
 from vlrl.monitoring.records import Records
 from vlrl.processing.spec import ModelSpec
 from vlrl.rollout.collector import Collector, sampling_for_eval
 from vlrl.runs.checkpoint import PROGRESS_FILE, Checkpoint
+from vlrl.runs.final_model import require_latest_model
 from vlrl.runs.folder import evaluation_folder
 from vlrl.system.progress import progress as progress_bar
 
@@ -26,6 +28,7 @@ def evaluate(config: Config) -> dict[str, Any]:
         raise UserError("data.eval: list at least one file to evaluate on")
     if (Path(config.model.path) / "state.json").exists():
         Checkpoint.open(Path(config.model.path))  # refuses a format from a later release
+    require_latest_model(Path(config.model.path))
     plan = Plan.make(config, trains=False)
     plan.require_devices()
     with usable_data(config, plan.prompt_format, ["eval"]) as data:
@@ -69,6 +72,6 @@ def evaluate_rows(
     groups = collector.evaluate(rows.batches(max(64, config.rollout.prompts_per_step)), progress)
     shown = progress_bar("eval", len(rows), "row", groups, leave=False)
     summary = records.evaluation(step, shown, settings, rows.skipped_rows)
-    rewards = ", ".join(f"{name} {found['reward']:.3f}" for name, found in summary["domains"].items())
+    rewards = ", ".join(f"{name} {format_score(entry['reward'])}" for name, entry in summary["domains"].items())
     log.info("held-out reward at step %d: %s", step, rewards)
     return summary

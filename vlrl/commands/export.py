@@ -4,8 +4,9 @@ import shutil
 from pathlib import Path
 
 from vlrl.errors import UserError
-from vlrl.runs.checkpoint import read_versioned
-from vlrl.system.atomic import new_folder
+from vlrl.runs.final_model import require_latest_model
+from vlrl.runs.migrations import read_versioned
+from vlrl.system.atomic import filled_folder
 
 
 def export(checkpoint: Path, target: Path, adapter: bool) -> None:
@@ -13,9 +14,12 @@ def export(checkpoint: Path, target: Path, adapter: bool) -> None:
     read_versioned(checkpoint / ("run.json" if (checkpoint / "run.json").exists() else "state.json"))
     if not (checkpoint / "model").is_dir():
         raise UserError(f"{checkpoint} has no model/; if it is an unfinished run, give one of its checkpoints/step-N")
-    if not (source := checkpoint / ("adapter" if adapter else "model")).is_dir():
+    require_latest_model(checkpoint)
+    source = checkpoint / ("adapter" if adapter else "model")
+    if not source.is_dir():
         raise UserError(f"{checkpoint} has no adapter/; it was not trained with LoRA")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if target.exists() and (not target.is_dir() or any(path.name != "lost+found" for path in target.iterdir())):
         raise UserError(f"{target} exists and is not empty; export to a new folder")
-    with new_folder(target.resolve()) as partial:
+    # Without its config, nothing takes a half-filled folder for a model.
+    with filled_folder(target.resolve(), last="adapter_config.json" if adapter else "config.json") as partial:
         shutil.copytree(source, partial, dirs_exist_ok=True)

@@ -1,11 +1,11 @@
 """`vlrl score`: ready-made responses through a config's rewards."""
 
 import json
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,23 @@ from vlrl.errors import UserError
 from vlrl.monitoring.records import Records
 from vlrl.processing.prompts import PromptFormat
 from vlrl.rewards import Router, check_rewards, score_group
+from vlrl.rewards.router import unanswered_group
 from vlrl.runs.folder import evaluation_folder
-from vlrl.types import Completion, Group, ScoredGroup
+from vlrl.system.futures import finished
+from vlrl.types import Completion, Group, Prompt, ScoredGroup
 
 _GROUPS_IN_FLIGHT = 64
+RowKey = tuple[str, int, str]  # a file, a row and a tag, since a config may list one file under several tags
+
+
+class _Line(NamedTuple):
+    """One line of the responses file."""
+
+    where: str
+    file: str
+    row: int
+    tag: str | None
+    response: str
 
 
 def score(config: Config, responses_path: Path) -> dict[str, Any]:
@@ -30,55 +43,71 @@ def score(config: Config, responses_path: Path) -> dict[str, Any]:
     prompt_format = PromptFormat.load(config.model.path, config.data.min_pixels, config.data.max_pixels)
     with usable_data(config, prompt_format, ["eval"]) as data, Router(config.domains) as router:
         rows = data.dataset("eval")
-        by_row: dict[tuple[str, int], list[str]] = {}
-        for where, file, row, response in lines:
+        responses: dict[RowKey, list[str]] = defaultdict(list)
+        for line in lines:
             try:
-                prompt = rows.find(file, row)
+                prompt = rows.find(line.file, line.row, line.tag)
             except UserError as error:
-                raise UserError(f"{where}: {error}") from None
-            by_row.setdefault((prompt.file, prompt.row), []).append(response)
+                raise UserError(f"{line.where}: {error}") from error
+            responses[_key(prompt)].append(line.response)
         router.wait_ready()
         with evaluation_folder(config) as folder, Records(config, folder) as records:
             settings = {"model": config.model.path, "responses": str(responses_path)}
-            groups = _scored(by_row, rows, prompt_format, router)
+            groups = _scored(config, responses, rows, prompt_format, router)
             return records.evaluation(0, groups, settings, rows.skipped_rows)
 
 
-def _read_responses(path: Path) -> Iterator[tuple[str, str, int, str]]:
+def _key(prompt: Prompt) -> RowKey:
+    return prompt.file, prompt.row, prompt.tag
+
+
+def _read_responses(path: Path) -> Iterator[_Line]:
     try:
-        lines = path.read_text("utf-8-sig").split("\n")
+        texts = path.read_text("utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"--responses {path}: cannot be read as UTF-8 text: {error}") from None
-    if not any(map(str.strip, lines)):
+        raise UserError(f"--responses {path}: cannot be read as UTF-8 text: {error}") from error
+    if not any(map(str.strip, texts)):
         raise UserError(f"--responses {path}: holds no responses")
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            where = f"{path} line {number}"
-            try:
-                found = json.loads(line)
-                values = found["file"], found["row"], found["response"]
-            except (ValueError, KeyError, TypeError, RecursionError):
-                values = None, None, None
-            if tuple(map(type, values)) != (str, int, str):
-                raise UserError(f'{where}: should be like {{"file": "test.parquet", "row": 0, "response": "..."}}')
-            yield where, *values
+    for number, text in enumerate(texts, 1):
+        if text.strip():
+            yield _parse_line(text, f"{path} line {number}")
+
+
+def _parse_line(text: str, where: str) -> _Line:
+    mistake = UserError(f'{where}: should be like {{"file": "test.parquet", "row": 0, "response": "..."}}')
+    try:
+        fields = json.loads(text)
+        line = _Line(where, fields["file"], fields["row"], fields.get("tag"), fields["response"])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise mistake from error
+    if (type(line.file), type(line.row), type(line.response)) != (str, int, str):
+        raise mistake
+    if not isinstance(line.tag, str | None):
+        raise UserError(f"{where}: its tag should be text")
+    return line
 
 
 def _scored(
-    by_row: dict[tuple[str, int], list[str]], rows: Dataset, prompt_format: PromptFormat, router: Router
+    config: Config, responses: dict[RowKey, list[str]], rows: Dataset, prompt_format: PromptFormat, router: Router
 ) -> Iterator[ScoredGroup]:
+    """Every row of the evaluation in order, so that those with no response count too."""
     pending: deque[Future[ScoredGroup]] = deque()
-    for slot, ((file, row), responses) in enumerate(by_row.items()):
-        # Tokenised only to be counted: the rewards get the text as it was given.
-        encodable = (response.encode(errors="replace").decode() for response in responses)
-        ids = [
-            np.array(prompt_format.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
-            for text in encodable
-        ]
-        completions = tuple(Completion(token_ids=i, logprobs=np.zeros(len(i)), finish_reason="stop") for i in ids)
-        group = Group(slot=slot, prompt=rows.find(file, row), completions=completions)
-        texts = [prompt_format.as_response(text, group.prompt) for text in responses]
-        pending.append(score_group(router, group, texts, prompt_format.family.box_frame, 0.0))
+    prompts = (prompt for batch in rows.batches(_GROUPS_IN_FLIGHT) for prompt in batch)
+    for slot, prompt in enumerate(prompts):
+        if given := responses.get(_key(prompt)):
+            completions = tuple(_completion(text, prompt_format) for text in given)
+            group = Group(slot=slot, prompt=prompt, completions=completions)
+            texts = [prompt_format.as_response(text, prompt) for text in given]
+            pending.append(score_group(router, group, texts, prompt_format.family.box_frame, 0.0))
+        else:
+            pending.append(finished(unanswered_group(config.domains[prompt.domain], slot, prompt)))
         if len(pending) > _GROUPS_IN_FLIGHT:
             yield pending.popleft().result()
     yield from (future.result() for future in pending)
+
+
+def _completion(response: str, prompt_format: PromptFormat) -> Completion:
+    """The response is tokenised only to be counted: the rewards get the text as it was given."""
+    encodable = response.encode(errors="replace").decode()
+    ids = np.array(prompt_format.tokenizer.encode(encodable, add_special_tokens=False, verbose=False), np.int32)
+    return Completion(token_ids=ids, logprobs=np.zeros(len(ids)), finish_reason="stop")

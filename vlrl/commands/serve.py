@@ -1,6 +1,5 @@
 """`vlrl serve`: vLLM's own server, set up for vlrl's client and guarded by a token."""
 
-import ipaddress
 import json
 import os
 import socket
@@ -18,6 +17,7 @@ from vlrl.errors import RunError, UserError, require_extra
 from vlrl.models.files import model_folder
 from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
+from vlrl.system.loopback import is_loopback, loopback_variables
 
 
 def serve(config: Config) -> None:
@@ -30,6 +30,8 @@ def serve(config: Config) -> None:
     model = _model(served)
     arguments = engine_arguments(served, model) | {"data_parallel_size": served.engine_role.replicas}
     os.environ |= environment(model.device_type)
+    if is_loopback(host):  # no other machine can use this server, so its inner ports need no network either
+        os.environ |= loopback_variables()
     os.environ |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_RUST_FRONTEND": "0"}  # the latter would skip the guard
     os.environ[SERVER_PID_VARIABLE] = str(os.getpid())
     os.environ.pop("VLLM_API_KEY", None)  # a second key, which the client does not send
@@ -70,7 +72,7 @@ def _address(config: Config) -> tuple[str, int]:
     try:
         family, *_, address = socket.getaddrinfo(url.host, port, type=socket.SOCK_STREAM)[0]
         host = str(address[0])
-        if not ipaddress.ip_address(host).is_loopback and not server_token(config):
+        if not is_loopback(host) and not server_token(config):
             raise UserError(
                 f"{key}: whoever can reach {url.host} could replace the model's weights. Put a secret in "
                 f"${config.rollout.server.token_env}, for the server and the trainer, or use 127.0.0.1"

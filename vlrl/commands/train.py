@@ -4,9 +4,10 @@ import gc
 import logging
 import signal
 import threading
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from vlrl import loop
 from vlrl.build import Plan, group_source, start_trainer
@@ -19,7 +20,9 @@ from vlrl.errors import ProcessDied, UserError, counted
 from vlrl.monitoring.guards import Guards
 from vlrl.monitoring.records import Records
 from vlrl.runs.checkpoint import Saver, check_free_space
-from vlrl.runs.folder import training_folder
+from vlrl.runs.final_model import require_latest_model
+from vlrl.runs.folder import earlier_defaults, output_folder, training_folder
+from vlrl.runs.migrations import with_earlier_defaults
 from vlrl.runs.settings import run_settings
 from vlrl.system.signals import STOP_SIGNALS, handling
 from vlrl.training.learner import Learner
@@ -30,25 +33,30 @@ log = logging.getLogger("vlrl")
 def train(config: Config) -> Path:
     if not config.data.train:
         raise UserError("data.train: list at least one file to train on")
+    is_new = config.checkpoint.resume in ("auto", "never") and not (output_folder(config) / "metrics.jsonl").exists()
+    if is_new:  # a run that goes on must keep the model that it began with
+        require_latest_model(Path(config.model.path))
+    kept_defaults = earlier_defaults(config)
+    config = with_earlier_defaults(config, kept_defaults)
     plan = Plan.make(config, trains=True)
     plan.require_devices()
     limit = config.placement.max_restarts if config.checkpoint.every_steps != 0 else 0
     with usable_data(config, plan.prompt_format, splits_of(config)) as data:
         for restarts in range(limit):
             try:
-                return _attempt(plan, data, restarted=restarts > 0)
+                return _attempt(plan, data, kept_defaults, restarted=restarts > 0)
             except ProcessDied as death:
                 log.warning("%s\nRestarting from the last checkpoint (restart %d of %d)", death, restarts + 1, limit)
             gc.collect()  # the last attempt's models may still hold a GPU
         try:
-            return _attempt(plan, data, restarted=limit > 0)
+            return _attempt(plan, data, kept_defaults, restarted=limit > 0)
         except ProcessDied as death:
             if limit:
                 death.add_note(f"Gave up after {counted(limit, 'restart')} (placement.max_restarts).")
             raise
 
 
-def _attempt(plan: Plan, data: DataCheck, restarted: bool) -> Path:
+def _attempt(plan: Plan, data: DataCheck, kept_defaults: Mapping[str, Any], restarted: bool) -> Path:
     """Start every process, and train from the latest checkpoint."""
     config = plan.config
     with ExitStack() as stack:
@@ -59,12 +67,15 @@ def _attempt(plan: Plan, data: DataCheck, restarted: bool) -> Path:
         settings = run_settings(
             config,
             model=model.folder,
+            tokenizer=plan.prompt_format.tokenizer,
             frozen={name: spec.folder for name, spec in frozen.items()},
             dtype=model.dtype_name,
             data_fingerprint=data.dataset("train").fingerprint,
             reader_version=CACHE_FORMAT,
             total_steps=total_steps,
+            earlier_defaults=kept_defaults,
         )
+        model_files = plan.exported_files(model)
         folder, run_id, start = stack.enter_context(
             training_folder(config, settings, total_steps, data.dataset("train").last_modified, restarted)
         )
@@ -77,7 +88,6 @@ def _attempt(plan: Plan, data: DataCheck, restarted: bool) -> Path:
         def evaluate_step(step: int) -> None:
             evaluate_rows(plan, model, trainer.collector, data.dataset("eval"), records, step, step / total_steps)
 
-        model_files = partial(plan.prompt_format.save, dtype=model.dtype_name)
         loop.train(
             loop.Run(
                 config=config,

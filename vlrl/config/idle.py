@@ -30,7 +30,7 @@ def idle_keys(config: Config) -> Iterator[str]:
         ("train.decay_norms_and_biases", not train.weight_decay, "train.weight_decay is 0"),
         ("model.vision_cache_gib", not (config.model.freeze_vision or config.model.lora), "the tower is not frozen"),
         ("eval", not data.evaluates and config.eval.every_steps != 0, "there is no data.eval and no holdout"),
-        ("eval.top_p eval.top_k", not config.eval.temperature, "eval.temperature is 0"),
+        ("eval.top_p eval.top_k", not config.eval_temperature, "eval.temperature is 0"),
         ("checkpoint.keep checkpoint.optimizer", not config.checkpoint.saves, "checkpoint.every_steps is 0"),
     ]
     for keys, applies, reason in table:

@@ -64,6 +64,12 @@ class Config(Section):
         return self.eval.max_completion_tokens or self.rollout.max_completion_tokens
 
     @property
+    def eval_temperature(self) -> float:
+        if self.eval.temperature is not None:
+            return self.eval.temperature
+        return self.rollout.temperature if self.eval.completions_per_prompt > 1 else 0.0
+
+    @property
     def max_sequence_tokens(self) -> int:
         in_training = max(self.completion_tokens(name) for name in self.domains)
         in_evaluation = max(self.completion_tokens(name, evaluating=True) for name in self.domains)

@@ -45,17 +45,16 @@ def prepare(folder: Path, seed: int, task_name: str = "shapes") -> Path:
         raise UserError(f"{config_path} is not the demo's, or is another task's; give vlrl demo another folder")
     from vlrl.demo.scenes import SHAPES
     from vlrl.demo.stripes import ZOOM
-    from vlrl.demo.task import write_examples
+    from vlrl.demo.task import draw_splits, write_examples
 
     log.info("drawing scenes and building a tiny Qwen2.5-VL in %s", folder)
     task = ZOOM if task_name == "zoom" else SHAPES
     (folder / "scenes").mkdir(parents=True, exist_ok=True)
     paths: dict[str, list[Path]] = {split: [] for split in task.rows}
-    for split, counts in task.rows.items():
-        for tag, count in counts.items():
-            chance = random.Random(f"{split} {tag} {seed}")
+    for tag in task.rows["train"]:
+        for split, examples in draw_splits(task, tag, seed).items():
             paths[split].append(folder / "scenes" / f"{tag}-{split}.parquet")
-            write_examples(paths[split][-1], [task.draw(tag, chance) for _ in range(count)])
+            write_examples(paths[split][-1], examples)
     _write_model(folder / "tiny-model", task, seed)
     values = {"run": folder / "run", "model": folder / "tiny-model", "freeze_vision": task.freeze_vision, **paths}
     quoted = {key: json.dumps(value, default=str, ensure_ascii=False) for key, value in values.items()}
@@ -72,14 +71,17 @@ def _write_model(target: Path, task: "Task", seed: int) -> None:
         scratch, chance = Path(scratch_name), random.Random(f"format {seed}")
         write_tiny_model(scratch / "untrained", task.words, seed)
         batches = [task.demonstrate(chance) for _ in range(_WARM_START_STEPS // 4)]
-        write_examples(scratch / "rows.parquet", [example for batch in batches for example in batch])
+        examples = [example for batch in batches for example in batch]
+        files = {example.tag: scratch / f"{example.tag}.parquet" for example in examples}
+        for tag, path in files.items():
+            write_examples(path, [example for example in examples if example.tag == tag])
         schedule = {"steps": _WARM_START_STEPS, "schedule": "cosine", "warmup_steps": 10}
         run = vlrl.sft(
             {
                 "seed": seed,
                 "output_dir": scratch / "run",
                 "model": {"path": scratch / "untrained", "dtype": "float32", "freeze_vision": True},
-                "data": {"train": scratch / "rows.parquet", "workers": 1, "cache_dir": scratch},
+                "data": {"train": list(files.values()), "workers": 1, "cache_dir": scratch},
                 "rollout": {"prompts_per_step": len(batches[0])},
                 "train": {**schedule, "learning_rate": 4e-3, "betas": [0.9, 0.99], "compile": False},
                 "placement": {"device": "cpu"},

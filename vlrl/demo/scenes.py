@@ -1,4 +1,4 @@
-"""The quick start's tasks: count shapes, find a shape, double a number."""
+"""The quick start's tasks: count shapes, find a shape, find the mode of a list of numbers."""
 
 import json
 import random
@@ -16,7 +16,7 @@ _TINTS = [(140, 102, 104), (106, 132, 104), (106, 102, 140), (138, 132, 70)]
 _OPEN, _CLOSE = "<think></think>\n<answer>\n", "\n</answer>"
 WORDS = [
     *(_OPEN, _CLOSE, '[{"bbox_2d":[', '],"label":"', '"}]', "\\boxed{", "user\n", "assistant\n"),
-    *("How many", " shapes", "Find the ", " shape", "What is ", *COLOURS),
+    *("How many", " shapes", "Find the ", " shape", "What is the mode of ", *COLOURS),
 ]
 
 
@@ -43,8 +43,10 @@ def floor(tag: str) -> Image.Image:
 
 def draw_scene(tag: str, chance: random.Random) -> Scene:
     if tag == "math":
-        number = chance.randint(1, 4)  # all answers are equally common, or the model settles on the commonest
-        return Scene(tag, f"What is {number}+{number}?", str(2 * number))
+        mode = chance.randint(1, 4)  # all answers are equally common, or the model settles on the commonest
+        numbers = [mode] * 5 + [chance.randint(1, 4) for _ in range(2)]
+        chance.shuffle(numbers)
+        return Scene(tag, f"What is the mode of {','.join(map(str, numbers))}?", str(mode))
     image = floor(tag)
 
     def add_shape(quadrant: int, size: int) -> tuple[str, list[int]]:
@@ -84,8 +86,8 @@ def _demonstrate(chance: random.Random) -> list[Example]:
 SHAPES = Task(
     words=WORDS,
     rows={
-        "train": {"counting": 2000, "detection": 2000, "math": 200},
-        "test": {"counting": 200, "detection": 200, "math": 36},
+        "train": {"counting": 2000, "detection": 2000, "math": 2000},
+        "test": {"counting": 200, "detection": 200, "math": 200},
     },
     draw=_draw,
     demonstrate=_demonstrate,

@@ -24,6 +24,12 @@ class Example:
     truth: str = ""
     response: str | None = None  # for the warm start
 
+    @property
+    def question(self) -> tuple[str | bytes, ...]:
+        """All that the model sees of the row."""
+        texts = [message["content"] for message in self.messages]
+        return *texts, *(image.tobytes() for image in self.images)
+
 
 @dataclass(frozen=True)
 class Task:
@@ -35,6 +41,21 @@ class Task:
     demonstrate: Callable[[random.Random], list[Example]]  # one step of the warm start
     settings: str  # the config's YAML from `data.max_pixels` on
     freeze_vision: bool = False
+
+
+def draw_splits(task: Task, tag: str, seed: int) -> dict[str, list[Example]]:
+    """A tag's rows. Small scenes often repeat by chance, so a training row that is also a test row is drawn again."""
+    chance = random.Random(f"test {tag} {seed}")
+    test = [task.draw(tag, chance) for _ in range(task.rows["test"][tag])]
+    held_out = {example.question for example in test}
+
+    chance = random.Random(f"train {tag} {seed}")
+    train: list[Example] = []
+    while len(train) < task.rows["train"][tag]:
+        example = task.draw(tag, chance)
+        if example.question not in held_out:
+            train.append(example)
+    return {"train": train, "test": test}
 
 
 def write_examples(path: Path, examples: Sequence[Example]) -> None:

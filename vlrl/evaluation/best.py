@@ -9,7 +9,8 @@ from typing import Any
 from vlrl.config import Config
 from vlrl.errors import UserError, suggest
 from vlrl.evaluation.summaries import evaluation_numbers
-from vlrl.runs.checkpoint import BEST_NAME, Checkpoint, checkpoints_folder, read_versioned
+from vlrl.runs.checkpoint import BEST_NAME, Checkpoint, checkpoints_folder
+from vlrl.runs.migrations import read_versioned
 
 log = logging.getLogger("vlrl")
 # Scores can be compared only while these settings of the evaluation stay the same.

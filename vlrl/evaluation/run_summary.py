@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from vlrl.evaluation.best import best_checkpoints
+from vlrl.evaluation.summaries import format_score
 from vlrl.runs.checkpoint import by_step
 from vlrl.system.tables import table_lines
 
@@ -17,7 +18,7 @@ def run_summary(folder: Path) -> str:
     if found:
         rows = [["held-out reward", *(f"after step {step}" if step else "before" for step in steps)]]
         for domain in found[-1]:
-            rows.append([domain, *(f"{each[domain]['reward']:.3f}" if domain in each else "" for each in found)])
+            rows.append([domain, *(format_score(each.get(domain, {}).get("reward")) for each in found)])
         lines += [*table_lines(rows), ""]
     for best in best_checkpoints(folder)[:1]:
         lines.append(f"Best:   {best.folder} (step {best.step}, {best.score['metric']} {best.score['value']:.3f})")

@@ -2,169 +2,20 @@
 
 import json
 import logging
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from statistics import NormalDist, fmean
 from typing import Any
 
-from vlrl.rewards.coco import CocoBoxes
+from vlrl.evaluation.samples import Record, plain_json, sample_records
+from vlrl.evaluation.tally import Floor, Tally
 from vlrl.runs.thumbnails import HELD_OUT_SIDE_PIXELS, Thumbnails
 from vlrl.system.atomic import new_folder
 from vlrl.system.tables import table_lines
-from vlrl.types import Box, Prompt, ScoredGroup, Turn, tool_counts
+from vlrl.types import ScoredGroup
 
 log = logging.getLogger("vlrl")
 PICTURED_ROWS_PER_TAG = 200  # and every later row that has a sample that is not correct
-MAX_PROMPT_CHARS = 4000
-_Z_95 = NormalDist().inv_cdf(0.975)
-
-
-def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> list[dict[str, Any]]:
-    """One record of strict JSON for each completion. `image_names` is what `save_group` gave, or is empty."""
-    prompt = group.prompt
-    of_prompt, *of_episodes = image_names or [[]] * (1 + len(group.completions))
-    text, truth = _prompt_text(prompt), plain_json(prompt.ground_truth)
-    return [
-        {
-            "file": prompt.file,
-            "row": int(prompt.row),
-            "tag": prompt.tag,
-            "domain": prompt.domain,
-            "sample": index,
-            "response": outcome.response,
-            "turns": _turn_records(completion.turns or (Turn(text=outcome.response),), iter(of_episodes[index])),
-            "reward": outcome.reward,
-            "parts": dict(outcome.parts),
-            "error": outcome.error,
-            "correct": outcome.correct,
-            "answer": outcome.answer,
-            "finish_reason": completion.finish_reason,
-            "token_count": completion.sampled_count,
-            "prompt": text,
-            "images": list(of_prompt),
-            "ground_truth": truth,
-            "true_boxes": _box_records(outcome.true_boxes),
-            "predicted_boxes": _box_records(outcome.predicted_boxes),
-        }
-        for index, (completion, outcome) in enumerate(zip(group.completions, group.outcomes, strict=True))
-    ]
-
-
-def _turn_records(turns: Sequence[Turn], image_names: Iterator[str]) -> list[dict[str, Any]]:
-    return [
-        {
-            "text": turn.text,
-            "calls": [
-                plain_json(vars(call)) | {"images": list(islice(image_names, call.image_count))} for call in turn.calls
-            ],
-        }
-        for turn in turns
-    ]
-
-
-def _prompt_text(prompt: Prompt) -> str:
-    text = "\n\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)
-    half = MAX_PROMPT_CHARS // 2 - 2
-    return text if len(text) <= MAX_PROMPT_CHARS else f"{text[:half]} … {text[-half:]}"
-
-
-def _box_records(boxes: tuple[Box, ...] | None) -> list[dict[str, Any]] | None:
-    return None if boxes is None else [{"label": box.label, "corners": list(box.corners)} for box in boxes]
-
-
-def plain_json(value: Any) -> Any:
-    """What strict JSON cannot hold becomes text."""
-    if isinstance(value, Mapping):
-        return {str(key): plain_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain_json(item) for item in value]
-    if hasattr(value, "tolist"):
-        return plain_json(value.tolist())
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    return str(value)
-
-
-class Mean:
-    """A running mean and its confidence interval (Welford's method)."""
-
-    def __init__(self) -> None:
-        self.count, self.mean, self._squares = 0, 0.0, 0.0
-
-    def add(self, value: float) -> None:
-        self.count += 1
-        before = value - self.mean
-        self.mean += before / self.count
-        self._squares += before * (value - self.mean)
-
-    def interval(self) -> list[float] | None:
-        if self.count < 2:
-            return None
-        margin = _Z_95 * math.sqrt(self._squares / (self.count - 1) / self.count)
-        return [self.mean - margin, self.mean + margin]
-
-
-def pass_at_k(rows_by_result: Counter[tuple[int, int]], k: int) -> float:
-    """The mean pass@k, given how many rows have each count of samples and of correct samples."""
-    missed = sum(n * math.comb(size - hits, k) / math.comb(size, k) for (size, hits), n in rows_by_result.items())
-    return 1 - missed / rows_by_result.total()
-
-
-class _Tally:
-    """The statistics of one domain or tag. A row weighs the same however many samples it has."""
-
-    def __init__(self) -> None:
-        self.reward, self.truncated, self.tokens, self.turns = Mean(), Mean(), Mean(), Mean()
-        self.tool_counts: Counter[str] = Counter()
-        self.parts: dict[str, Mean] = defaultdict(Mean)
-        self.samples = self.errors = 0
-        self.rows_by_result: Counter[tuple[int, int]] = Counter()  # by samples and correct samples
-        self.boxes = CocoBoxes()
-        self.has_area: set[bool] = set()  # among the predicted boxes; a point has none, and no AP
-
-    def add(self, group: ScoredGroup) -> None:
-        outcomes = group.outcomes
-        self.samples += len(outcomes)
-        self.errors += sum(outcome.error is not None for outcome in outcomes)
-        self.reward.add(fmean(outcome.reward for outcome in outcomes))
-        self.truncated.add(fmean(completion.finish_reason == "length" for completion in group.completions))
-        self.tokens.add(fmean(completion.sampled_count for completion in group.completions))
-        self.turns.add(fmean(len(completion.turns) or 1 for completion in group.completions))
-        self.tool_counts.update(tool_counts([group]))
-        self.rows_by_result[len(outcomes), sum(outcome.correct for outcome in outcomes)] += 1
-        for name in dict.fromkeys(name for outcome in outcomes for name in outcome.parts):
-            self.parts[name].add(fmean(outcome.parts[name] for outcome in outcomes if name in outcome.parts))
-        for outcome in outcomes:
-            self.has_area |= {box.corners[:2] != box.corners[2:] for box in outcome.predicted_boxes or ()}
-            if outcome.true_boxes is not None:
-                self.boxes.add(
-                    ((box.label, box.corners) for box in outcome.true_boxes),
-                    ((box.label, box.corners) for box in outcome.predicted_boxes or ()),
-                )
-
-    def summary(self) -> dict[str, Any]:
-        rows = self.reward.count
-        result = {
-            "rows": rows,
-            "samples": self.samples,
-            "reward": self.reward.mean,
-            "reward_ci95": self.reward.interval(),
-            "errors": self.errors,
-            "truncation_rate": self.truncated.mean,
-            "mean_tokens": self.tokens.mean,
-            "parts": {name: part.mean for name, part in self.parts.items()},
-        }
-        if self.tool_counts["calls"]:
-            result |= {"mean_turns": self.turns.mean} | {f"tool_{name}": n for name, n in self.tool_counts.items()}
-        if self.samples > rows:
-            k = min(size for size, _ in self.rows_by_result)
-            result |= {"k": k, f"mean@{k}": self.reward.mean, f"pass@{k}": pass_at_k(self.rows_by_result, k)}
-        if self.boxes.images and self.has_area != {False}:
-            result |= {f"coco_{name}": value for name, value in self.boxes.precision()._asdict().items()}
-        return result
 
 
 def write_evaluation(
@@ -177,32 +28,73 @@ def write_evaluation(
 ) -> dict[str, Any]:
     """Write samples.jsonl and summary.json, and return the summary. `folder` appears whole or not at all."""
     with new_folder(folder) as partial:
-        summary = _write_samples(groups, partial / "samples.jsonl", thumbnails)
+        # What a failed sample counts as depends on all the others, so the rows are summed up in a second pass.
+        journal = partial / "rows.jsonl"
+        with journal.open("w") as file:
+            for row in _row_records(groups, thumbnails):
+                file.write(json.dumps(row, allow_nan=False) + "\n")
+        summary = _summarise(journal, partial / "samples.jsonl")
+        journal.unlink()
         summary = plain_json(summary | {"skipped_rows": skipped_rows, "settings": settings})
         (partial / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n")
     return summary
 
 
-def _write_samples(groups: Iterable[ScoredGroup], path: Path, thumbnails: Thumbnails | None) -> dict[str, Any]:
-    domains: dict[str, _Tally] = defaultdict(_Tally)
-    tags: dict[str, _Tally] = defaultdict(_Tally)
-    with path.open("w") as file:
-        for group in groups:
-            prompt = group.prompt
-            if not group.outcomes:
-                raise ValueError(f"{prompt.file}, row {prompt.row}: the group has no samples")
-            error = next((outcome.error for outcome in group.outcomes if outcome.error), None)
-            if error and not domains[prompt.domain].errors:
-                log.warning("first reward error of %s, at %s row %d: %s", prompt.domain, prompt.file, prompt.row, error)
-            domains[prompt.domain].add(group)
-            tags[prompt.tag].add(group)
-            early = tags[prompt.tag].reward.count <= PICTURED_ROWS_PER_TAG
-            pictured = early or not all(outcome.correct for outcome in group.outcomes)
-            names = thumbnails.save_group(group, HELD_OUT_SIDE_PIXELS) if thumbnails and pictured else []
-            file.writelines(json.dumps(record, allow_nan=False) + "\n" for record in sample_records(group, names))
-    by_domain = {name: domains[name].summary() for name in sorted(domains)}
-    totals = {key: sum(entry[key] for entry in by_domain.values()) for key in ("rows", "samples", "errors")}
-    return {"domains": by_domain, "tags": {name: tags[name].summary() for name in sorted(tags)}, **totals}
+def _row_records(groups: Iterable[ScoredGroup], thumbnails: Thumbnails | None) -> Iterator[list[Record]]:
+    """Each group's records, in which a sample with no score has a reward of None."""
+    rows_by_tag: Counter[str] = Counter()
+    domains_with_errors: set[str] = set()
+    for group in groups:
+        prompt = group.prompt
+        if not group.outcomes:
+            raise ValueError(f"{prompt.file}, row {prompt.row}: the group has no samples")
+        errors = [outcome.error for outcome in group.outcomes if outcome.error]
+        if errors and prompt.domain not in domains_with_errors:
+            domains_with_errors.add(prompt.domain)
+            log.warning("first reward error of %s, at %s row %d: %s", prompt.domain, prompt.file, prompt.row, errors[0])
+
+        image_names: list[list[str]] = []
+        if thumbnails and group.outcomes[0].response is not None:
+            rows_by_tag[prompt.tag] += 1
+            has_miss = any(outcome.correct is False for outcome in group.outcomes)
+            if has_miss or rows_by_tag[prompt.tag] <= PICTURED_ROWS_PER_TAG:
+                image_names = thumbnails.save_group(group, HELD_OUT_SIDE_PIXELS)
+        records = sample_records(group, image_names)
+        for record, outcome in zip(records, group.outcomes, strict=True):
+            if not outcome.has_score:
+                record["reward"] = None
+        yield records
+
+
+def _read_rows(journal: Path) -> Iterator[list[Record]]:
+    with journal.open() as file:
+        yield from map(json.loads, file)
+
+
+def _summarise(journal: Path, samples_path: Path) -> dict[str, Any]:
+    floors: dict[str, Floor] = defaultdict(Floor)
+    for row in _read_rows(journal):
+        for record in row:
+            floors[record["domain"]].lower_to(record)
+
+    tallies: dict[str, dict[str, Tally]] = {kind: defaultdict(Tally) for kind in ("domain", "tag")}
+    with samples_path.open("w") as samples:
+        for row in _read_rows(journal):
+            floor = floors[row[0]["domain"]]
+            for kind, by_name in tallies.items():
+                by_name[row[0][kind]].add(row, floor)
+            for record in row:
+                if record["reward"] is None:
+                    record["reward"] = floor.reward or 0.0
+                if record["response"] is not None:
+                    samples.write(json.dumps(record, allow_nan=False) + "\n")
+
+    summary: dict[str, Any] = {}
+    for kind, by_name in tallies.items():
+        summary[f"{kind}s"] = {name: by_name[name].summary() for name in sorted(by_name)}
+    for total in ("rows", "samples", "errors", "unanswered"):
+        summary[total] = sum(entry.get(total, 0) for entry in summary["domains"].values())
+    return summary
 
 
 def evaluation_numbers(summary: Mapping[str, Any]) -> dict[str, float]:
@@ -215,27 +107,32 @@ def evaluation_numbers(summary: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in values.items() if isinstance(value, int | float)}
 
 
+def format_score(score: float | None) -> str:
+    return "-" if score is None else f"{score:.3f}"
+
+
 def format_summary(summary: Mapping[str, Any]) -> str:
     """The summary as a plain-text table."""
     table = [["", "rows", "reward", "95% interval", "truncated", "errors", "details"]]
     for kind in ("domain", "tag"):
         for name, entry in summary[f"{kind}s"].items():
-            if kind == "tag" and summary["domains"].get(name) == entry:
-                continue  # it would repeat its domain's line
-            details = {
-                key: value for key, value in entry.items() if key.startswith(("mean@", "pass@", "coco_", "mean_turns"))
-            }
-            table.append(
-                [
-                    f"{kind} {name or '(none)'}",
-                    str(entry["rows"]),
-                    f"{entry['reward']:.3f}",
-                    "{:.3f} to {:.3f}".format(*entry["reward_ci95"]) if entry["reward_ci95"] else "-",
-                    f"{entry['truncation_rate']:.1%}",
-                    str(entry["errors"]),
-                    ", ".join(f"{key} {value:.3f}" for key, value in (details | entry["parts"]).items()),
-                ]
-            )
-    lines = table_lines(table, "<>>>>><")
+            repeats_domain = kind == "tag" and summary["domains"].get(name) == entry
+            if not repeats_domain:
+                table.append([f"{kind} {name or '(none)'}", *_cells(entry)])
     counts = "rows: {rows}, samples: {samples}, skipped rows: {skipped_rows}, reward errors: {errors}"
-    return "\n".join([*lines, counts.format_map(summary)])
+    if summary["unanswered"]:
+        counts += ", unanswered rows: {unanswered}"
+    return "\n".join([*table_lines(table, "<>>>>><"), counts.format_map(summary)])
+
+
+def _cells(entry: Mapping[str, Any]) -> list[str]:
+    details = {key: value for key, value in entry.items() if key.startswith(("mean@", "pass@", "coco_", "mean_turns"))}
+    interval = "{:.3f} to {:.3f}".format(*entry["reward_ci95"]) if entry["reward_ci95"] else "-"
+    return [
+        str(entry["rows"]),
+        format_score(entry["reward"]),
+        interval,
+        f"{entry['truncation_rate']:.1%}",
+        str(entry["errors"]),
+        ", ".join(f"{key} {value:.3f}" for key, value in (details | entry["parts"]).items()),
+    ]

@@ -37,7 +37,7 @@ class Family:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = transformers.AutoConfig.from_pretrained(folder)
+        self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.text = self.config.get_text_config()
         if "sliding_attention" in (getattr(self.text, "layer_types", None) or ()):
             raise UserError(f"model {folder}: sliding-window attention is not supported")

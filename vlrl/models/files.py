@@ -61,6 +61,7 @@ class StoredWeights:
 
     def __init__(self, folder: Path, module_name: Callable[[str], str]) -> None:
         self._folder = folder
+        self._held: dict[str, torch.Tensor] = {}
         self._parts: dict[str, list[_Stored]] = {}
         shards = set(read_json(folder / INDEX_NAME).get("weight_map", {}).values()) or {"model.safetensors"}
         for path in (folder / shard for shard in sorted(shards)):
@@ -99,6 +100,11 @@ class StoredWeights:
             return torch.cat(matrices).view(len(experts), *shape[1:])
         return first.read(index).mT if self.transposes_experts and is_fused(name) else first.read(index)
 
+    def hold_unused(self, used_names: Iterable[str]) -> None:
+        """Read the tensors that the model does not use, so that `in_this_layout` no longer needs the folder."""
+        unused_names = self._parts.keys() - {*used_names, "lm_head.weight"}
+        self._held = {part.name: part.read().clone() for name in unused_names for part in self._parts[name]}
+
     def in_this_layout(self, weights: NamedTensors, transpose_experts: bool = False) -> NamedTensors:
         """A model's weights as this folder stores them, with its tensors that the model does not use."""
         unwritten = dict(self._parts)
@@ -112,8 +118,10 @@ class StoredWeights:
                 yield first.name, tensor.mT if transposed else tensor
             if name.endswith("embed_tokens.weight"):
                 embedding = tensor
-        for name, parts in unwritten.items():  # a head that is left over is tied, and was stored all the same
-            yield from ((part.name, embedding.clone() if name == "lm_head.weight" else part.read()) for part in parts)
+        for name, parts in unwritten.items():
+            for part in parts:
+                # A head that is left over is tied, and was stored all the same.
+                yield part.name, embedding.clone() if name == "lm_head.weight" else self._held[part.name]
 
 
 def buckets(weights: NamedTensors, max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:

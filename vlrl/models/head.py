@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vlrl.models.cpu_linear import linear
+from vlrl.models.truncation import log_kept_mass
 
 CHUNK_CELLS = {"cpu": 1 << 24, "cuda": 1 << 28}
 _BARRED_LOGIT = -1e30  # finite, so that a shard holding only barred ids stays a number
@@ -19,7 +20,7 @@ class TokenScores(NamedTuple):
 
     logprobs: Tensor  # over the temperature, with barred ids masked: what the loss uses
     entropy: Tensor  # of that same distribution
-    raw_logprobs: Tensor  # what an engine reports; carries no gradient
+    sampling_logprobs: Tensor  # after top-k and top-p too, as an engine reports them; they carry no gradient
 
 
 @dataclass(frozen=True)
@@ -31,24 +32,26 @@ class Head:
     fused: Callable[[Callable[..., Any]], Callable[..., Any]]
     first_id: int = 0  # of this rank's rows, when `group` splits the vocabulary
     group: dist.ProcessGroup | None = None
+    top_k: int | None = None
+    top_p: float = 1.0
 
     def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> TokenScores:
         """Under a split vocabulary, the gradient for `hidden` is this rank's part of a sum."""
-        logprobs, entropy, raw = _Scores.apply(hidden, weight, targets - self.first_id, self)
+        logprobs, entropy, sampling_logprobs = _Scores.apply(hidden, weight, targets - self.first_id, self)
         # No engine samples a barred id. One that arrives all the same has no probability to learn from.
-        return TokenScores(logprobs.masked_fill(self.barred[targets], 0.0), entropy, raw)
+        return TokenScores(logprobs.masked_fill(self.barred[targets], 0.0), entropy, sampling_logprobs)
 
 
 def _statistics(logits: Tensor, targets: Tensor, barred: Tensor, temperature: float) -> Tensor:
     logits = logits.float()
-    raw_log_total, scaled = logits.logsumexp(1), logits / temperature
+    scaled = logits / temperature
     masked = scaled.masked_fill(barred, _BARRED_LOGIT)
     top = masked.amax(1, keepdim=True)
     weights = masked.sub_(top).exp_()  # in place: uncompiled, fresh memory costs more than the arithmetic
     total = weights.sum(1)
     inside = targets.clamp(0, logits.shape[1] - 1)
     picked = logits.gather(1, inside[:, None])[:, 0] * (inside == targets)
-    return torch.stack([picked, raw_log_total, top[:, 0] + total.log(), weights.mul_(scaled).sum(1) / total])
+    return torch.stack([picked, top[:, 0] + total.log(), weights.mul_(scaled).sum(1) / total])
 
 
 def _logit_gradient(logits: Tensor, targets: Tensor, barred: Tensor, temperature: float, saved: Tensor) -> Tensor:
@@ -72,23 +75,28 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor, Tensor]:
         barred = head.barred[head.first_id : head.first_id + len(weight)]
-        statistics = hidden.new_empty(4, len(hidden), dtype=torch.float32)
+        statistics = hidden.new_empty(3, len(hidden), dtype=torch.float32)
+        log_kept = hidden.new_zeros(len(hidden), dtype=torch.float32)
         for rows in _chunks(hidden, weight):
-            statistics[:, rows] = head.fused(_statistics)(
-                linear(hidden[rows], weight), targets[rows], barred, head.temperature
-            )
+            logits = linear(hidden[rows], weight)
+            statistics[:, rows] = head.fused(_statistics)(logits, targets[rows], barred, head.temperature)
+            if head.top_k or head.top_p < 1:
+                logits = logits.float().div_(head.temperature).masked_fill_(barred, _BARRED_LOGIT)
+                log_kept[rows] = log_kept_mass(logits, head.top_k, head.top_p, head.group)
+            del logits  # or two chunks would be held while the next is computed
         shards = [statistics]
         if head.group is not None and head.group.size() > 1 and len(hidden):
             shards = [torch.empty_like(statistics) for _ in range(head.group.size())]
             dist.all_gather(shards, statistics, head.group)
-        picks, raw_log_totals, log_totals, means = torch.stack(shards, dim=1)
+        picks, log_totals, means = torch.stack(shards, dim=1)
         picked, log_total = picks.sum(0), log_totals.logsumexp(0)
         mean = ((log_totals - log_total).exp() * means).sum(0)
-        raw = picked - raw_log_totals.logsumexp(0)
+        logprobs = picked / head.temperature - log_total
+        sampling_logprobs = logprobs - log_kept
         ctx.save_for_backward(hidden, weight, targets, barred, log_total, mean)
         ctx.head = head
-        ctx.mark_non_differentiable(raw)
-        return picked / head.temperature - log_total, log_total - mean, raw
+        ctx.mark_non_differentiable(sampling_logprobs)
+        return logprobs, log_total - mean, sampling_logprobs
 
     @staticmethod
     def backward(ctx: Any, for_logprobs: Tensor, for_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

@@ -19,7 +19,9 @@ class Guards:
     def __init__(self, config: Config, device_type: str, dtype_name: str) -> None:
         self._limits = config.guards
         self._max_lag_steps = config.rollout.max_lag_steps
-        self._rounding_gap = _ROUNDING_GAP.get((device_type, dtype_name), _BFLOAT16_GAP)
+        # A temperature below 1 magnifies the logits, and their rounding with them.
+        rounding_gap = _ROUNDING_GAP.get((device_type, dtype_name), _BFLOAT16_GAP)
+        self._rounding_gap = rounding_gap / min(1.0, config.rollout.temperature)
         self._streaks: dict[str, list[str]] = defaultdict(list)
         # A teacher gives a signal even where the rewards are equal.
         self._no_signal = None if config.grpo.distill else NoSignalWatch()

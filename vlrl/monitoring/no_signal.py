@@ -42,6 +42,8 @@ def _explanation(groups: Sequence[ScoredGroup], steps: int) -> str:
         advice = "A group of one has nothing to compare; raise rollout.completions_per_prompt."
     elif outcome.error or outcome.masked:
         advice = f"Its rewards {'failed: ' + _shown(outcome.error) if outcome.error else 'do not apply to these rows'}."
+    elif outcome.correct is None:
+        advice = "No reward of this domain grades the answer; add one that does, such as accuracy."
     elif outcome.correct:
         advice = "All are correct: these rows have become too easy, or the reward pays for anything."
     elif group.completions[0].finish_reason == "length":

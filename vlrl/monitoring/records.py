@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vlrl.config import Config
-from vlrl.evaluation.summaries import sample_records, write_evaluation
+from vlrl.evaluation.samples import sample_records
+from vlrl.evaluation.summaries import write_evaluation
 from vlrl.monitoring.trackers import Trackers
 from vlrl.report import write_report
 from vlrl.runs.checkpoint import step_name

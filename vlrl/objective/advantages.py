@@ -26,6 +26,7 @@ class GroupScores:
     parts: Mapping[str, Values] = field(default_factory=dict)  # unweighted; 0 where a completion lacks one
     weights: Mapping[str, float] = field(default_factory=dict)  # of the parts that `rewards` sums
     domain: str = ""
+    has_part: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)  # false where that reward did not apply
 
 
 def overlong_penalty(length: int, max_tokens: int, buffer: OverlongBuffer) -> float:
@@ -46,8 +47,12 @@ def reinforce_pp(group: GroupScores, _: AdvantageConfig) -> Values:
 
 
 def gdpo(group: GroupScores, config: AdvantageConfig) -> Values:
-    apart = (weight * _standardised(group.parts[name], config) for name, weight in group.weights.items())
-    return sum(apart, np.zeros_like(group.rewards))
+    """Each reward is standardised apart, among the completions that it applies to."""
+    total = np.zeros_like(group.rewards)
+    for name, weight in group.weights.items():
+        applies = group.has_part.get(name, slice(None))
+        total[applies] += weight * _standardised(group.parts[name][applies], config)
+    return total
 
 
 _BUILT_INS = {function.__name__: function for function in (grpo, rloo, reinforce_pp, gdpo)}

@@ -19,6 +19,7 @@ from vlrl.placement.local import Host
 from vlrl.protocols import Handle
 from vlrl.rewards import Router
 from vlrl.system.futures import awaited
+from vlrl.system.loopback import listening_store
 from vlrl.types import Outcome, Prompt, Sample
 
 Message = tuple[bytes, list[Any]]  # pickled arguments, and the objects in Ray's store that they refer to
@@ -94,10 +95,8 @@ class HostActor:
         return getattr(self._host, method)(*Serializer.unpack(message)), None
 
     def open_store(self) -> tuple[str, int]:
-        import torch.distributed as dist
-
         address = ray.util.get_node_ip_address()
-        self._store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+        self._store = listening_store(address)
         return address, self._store.port
 
     def join(self, store: tuple[str, int], rank: int, ranks: int, on_gpu: bool, timeout_seconds: float) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import ray
+from ray._private import ray_constants
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -25,6 +26,7 @@ from vlrl.placement.environment import DriverEnvironment
 from vlrl.placement.layout import Layout, require_gpus
 from vlrl.placement.local import Host, LocalTeam
 from vlrl.protocols import Handle, Part, Placement, Result, Team
+from vlrl.system.loopback import with_variables
 from vlrl.system.signals import WARNING_SIGNALS, handling
 from vlrl.types import Outcome, Sample
 
@@ -149,13 +151,25 @@ def _connect(config: Config, layout: Layout) -> None:
     if address and not ray.is_initialized():
         _join(address)
     elif not ray.is_initialized():
-        with handling(WARNING_SIGNALS, signal.SIG_IGN):  # Ray's processes inherit this, so they can still save
-            ray.init("local", num_cpus=layout.device_count, include_dashboard=False, logging_level=logging.ERROR)
+        _start_local_ray(layout.device_count)
     resources = ray.cluster_resources()
     if layout.device_type == "cuda":
         require_gpus(layout, int(resources.get("GPU", 0)), "the Ray cluster")
     elif layout.device_count > (found := int(resources.get("CPU", 0))):
         raise UserError(f"this config needs {layout.device_count} CPUs, and the Ray cluster has {found}")
+
+
+def _start_local_ray(cpus: int) -> None:
+    """With its clustering off, as it is on a Mac, Ray takes loopback for the node's address and listens only there."""
+    no_clustering = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}  # for Ray's own processes
+    before = ray_constants.ENABLE_RAY_CLUSTER  # this process read the variable when it imported Ray
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        # Ray's processes inherit the ignored signals, so they can still save after a scheduler's warning.
+        with with_variables(no_clustering), handling(WARNING_SIGNALS, signal.SIG_IGN):
+            ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
 
 
 def _join(address: str) -> None:

@@ -4,8 +4,10 @@ import os
 import re
 import sys
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
-import psutil
+from vlrl.config import Config
+from vlrl.system.loopback import interface_of, is_loopback, loopback_variables
 
 # These describe one machine, one shell or one process, and would be wrong on another.
 _LOCAL_VARIABLES = re.compile(
@@ -41,10 +43,18 @@ class DriverEnvironment:
                 os.environ[name] = value
 
 
+def network_variables(config: Config) -> dict[str, str]:
+    """The variables that keep a run on one machine off the network. A cluster's nodes keep their own."""
+    ray = sys.modules.get("ray")
+    if config.placement.ray_address or (ray and ray.is_initialized()):
+        return {}
+    uses_server = config.engine_role.kind.runs_in == "server"
+    return loopback_variables(uses_server and not is_loopback(urlsplit(config.rollout.server.url).hostname))
+
+
 def use_address(address: str, starts_vllm: bool) -> None:
     """Listen where Ray reaches this node. Gloo would go by the hostname, which often resolves to loopback."""
-    for interface, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if interface := interface_of(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if starts_vllm:  # it would go by the default route, which a private cluster may lack
         os.environ.setdefault("VLLM_HOST_IP", address)

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from vlrl.config.schema import Config
 from vlrl.errors import UserError
-from vlrl.models.export import write_model_files
 from vlrl.models.families import load_family
 from vlrl.models.family import Family, VisionFamily
 from vlrl.models.files import model_folder, read_json
@@ -254,10 +253,6 @@ class PromptFormat:
         for start, end in edges.reshape(-1, 2):
             keep[start - len(before) : start] = keep[start + 1 : end + len(after)] = False
         return token_ids[keep].tolist()
-
-    def save(self, folder: Path, dtype: str) -> None:
-        """Write all of a model folder but the weights, with the pixel limits in use."""
-        write_model_files(self.family, self.pixels, self.stop_ids, dtype, folder)
 
     def _content(self, text: str, has_images: bool) -> str | list[dict[str, str]]:
         text.encode()  # raises a ValueError for lone surrogates, which the tokenizer cannot take

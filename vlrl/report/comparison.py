@@ -9,7 +9,7 @@ from pathlib import PurePath
 from statistics import fmean
 
 from vlrl.evaluation.best import COMPARABLE_SETTINGS
-from vlrl.evaluation.summaries import Mean
+from vlrl.evaluation.tally import Mean
 from vlrl.report.reading import Run, SampleFile, StoredGroup
 
 BECAME_RIGHT, BECAME_WRONG = FLIPS = ("became right", "became wrong")

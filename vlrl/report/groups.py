@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import Any
 
 from vlrl.grading.extract import final_answer
-from vlrl.grading.geometry import iou
 from vlrl.types import IMAGE_MARK
 
 Record = dict[str, Any]
@@ -29,29 +28,6 @@ ALL_RIGHT, ALL_WRONG, EQUAL, TRUNCATED, REPEATED = SYMPTOMS = (
     "truncated",
     "one response repeated",
 )
-
-
-def with_current_keys(record: Record) -> Record:
-    """Upgrade a line stored before `answer` existed. Its `correct` asked for exact boxes, which no model draws."""
-    if "answer" not in record and record["true_boxes"]:
-        record["correct"] = _pair_off(record["true_boxes"], record["predicted_boxes"] or [])
-    return record
-
-
-def _pair_off(true: Sequence[Record], predicted: Sequence[Record]) -> bool:
-    if len(true) != len(predicted):
-        return False
-    overlaps = [
-        (iou(wanted["corners"], drawn["corners"]), t, p)
-        for t, wanted in enumerate(true)
-        for p, drawn in enumerate(predicted)
-        if wanted["label"] == drawn["label"] and None not in drawn["corners"]
-    ]
-    paired: dict[int, int] = {}
-    for overlap, t, p in sorted(overlaps, reverse=True):
-        if overlap >= RIGHT_IOU and t not in paired and p not in paired.values():
-            paired[t] = p
-    return len(paired) == len(true)
 
 
 def result(record: Record) -> str:

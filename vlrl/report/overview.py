@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from vlrl.evaluation.summaries import pass_at_k
+from vlrl.evaluation.tally import pass_at_k
 from vlrl.report.groups import Record
 from vlrl.report.reading import Run
 
@@ -43,7 +43,9 @@ def held_out_table(run: Run) -> list[Record]:
             rows = [group.outline for group in last.groups if getattr(group.outline, kind) == name]
             results = Counter((row.samples, row.right) for row in rows)
             details = {key: value for key, value in entry.items() if key.startswith(("mean@", "pass@", "coco_"))}
-            if rows and "k" in entry:
+            if unanswered := entry.get("unanswered"):
+                results[0, 0] = details["unanswered"] = unanswered
+            if rows and f"pass@{entry.get('k')}" in entry:
                 details[f"pass@{entry['k']}"] = pass_at_k(results, entry["k"])
             right_share = pass_at_k(results, 1) if rows else None
             lines.append(

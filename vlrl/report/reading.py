@@ -13,7 +13,7 @@ import yaml
 
 from vlrl.errors import UserError
 from vlrl.evaluation.best import best_checkpoints
-from vlrl.report.groups import Outline, Record, outline, with_current_keys
+from vlrl.report.groups import Outline, Record, outline
 from vlrl.runs.checkpoint import by_step, step_name
 from vlrl.runs.settings import flat_values
 from vlrl.runs.status import STATUS_FILE
@@ -81,7 +81,7 @@ class SampleFile:
             if group and record["sample"] == 0:
                 yield offset_bytes, group
                 offset_bytes, group = offset, []
-            group.append(with_current_keys(record))
+            group.append(record)
         if group:
             yield offset_bytes, group
 
@@ -147,7 +147,8 @@ class Run:
 
     def held_out(self, domain: str) -> dict[int, Record]:
         """The domain's part of each evaluation's summary, by step."""
-        return {step: each["domains"][domain] for step, each in self.summaries.items() if domain in each["domains"]}
+        entries = {step: summary["domains"].get(domain) for step, summary in self.summaries.items()}
+        return {step: entry for step, entry in entries.items() if entry and entry["reward"] is not None}
 
     @cached_property
     def domains(self) -> list[str]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from vlrl.grading.extract import final_answer
 from vlrl.types import Box, Sample, Score
@@ -13,6 +13,9 @@ NEVER_SCORES = "its own truth, given as the answer, is not correct, so no respon
 
 class BuiltIn(ABC):
     """A dataclass whose fields are the reward's options. A wrong option raises ValueError("option: why")."""
+
+    judges_answer: ClassVar[bool] = True
+    """Whether it is a grader. A grader says what is correct in its `Score`, or else by returning 1."""
 
     @abstractmethod
     def __call__(self, sample: Sample) -> float | Score: ...

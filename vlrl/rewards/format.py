@@ -12,6 +12,7 @@ _TAG = re.compile(r"(</?(?:think|answer)>)")
 
 @dataclass(frozen=True)
 class Format(BuiltIn):
+    judges_answer = False
     strict: bool = False
 
     def __post_init__(self) -> None:

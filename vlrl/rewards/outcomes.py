@@ -2,79 +2,109 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vlrl.grading.extract import final_answer
-from vlrl.rewards.registry import built_ins, pays_for_tool_use
-from vlrl.rewards.results import MAX_ANSWER_CHARS, Result
+from vlrl.rewards.registry import built_ins, may_judge_answer
+from vlrl.rewards.results import MAX_ANSWER_CHARS, MAX_REWARD, Result
 from vlrl.types import Box, Outcome, Sample
 
 if TYPE_CHECKING:
     from vlrl.config.sections.domains import DomainConfig, RewardConfig
 
+_FULL_MARKS = 1 - 1e-6
+
+
+class _Scored(NamedTuple):
+    """One of a domain's rewards, and what it made of a sample."""
+
+    reward: RewardConfig
+    result: Result
+
 
 def combine(domain: DomainConfig, sample: Sample, results: Sequence[Result | str]) -> Outcome:
     """`results` holds each reward's result or error, in the config's order."""
-    applying: list[tuple[RewardConfig, Result]] = []
+    applying = []
     for reward, result in zip(domain.rewards, results, strict=True):
         if isinstance(result, str):
             return _failed(domain, sample, f"{reward.label}: {result}")
         if result.applies:
-            applying.append((reward, result))
-    judging = [(reward, result) for reward, result in applying if not pays_for_tool_use(reward)]
-    if not (applied := [result for _, result in sorted(judging, key=lambda pair: _is_format(pair[0]))]):
-        return Outcome(
-            response=sample.response, reward=0.0, masked=bool(domain.rewards), has_rewards=bool(domain.rewards)
-        )
-    total, correct = 0.0, _is_correct(applied)
+            applying.append(_Scored(reward, result))
+    if not domain.rewards:
+        return Outcome(response=sample.response, reward=0.0, has_rewards=False, answer=_answer_of(sample))
+    if all(reward.only_if_correct for reward, _ in applying):  # also if none applies
+        return Outcome(response=sample.response, reward=0.0, masked=True)
+
+    graders = _graders(applying)
+    correct = all(map(_finds_correct, graders)) if graders else None
+    total = 0.0
     parts: dict[str, float] = {}
     for reward, result in applying:
-        value, label = result.value * (correct or not pays_for_tool_use(reward)), reward.label
+        value = 0.0 if reward.only_if_correct and not correct else result.value
         total += reward.weight * value
-        parts |= {label: value} | {f"{label}/{name}": part for name, part in result.parts.items()}
-    if not math.isfinite(total):
-        return _failed(domain, sample, f"the weighted sum of the rewards is {total}")
-    with_boxes = next((result for result in applied if result.true_boxes is not None), applied[0])
+        parts[reward.label] = value
+        parts |= {f"{reward.label}/{name}": part for name, part in result.parts.items()}
+    if not abs(total) <= MAX_REWARD:
+        return _failed(domain, sample, f"the weighted sum of the rewards is {total:g}, beyond ±{MAX_REWARD:g}")
+
+    graders_first = [*graders, *(result for _, result in applying)]
+    with_boxes = next((result for result in graders_first if result.true_boxes is not None), graders_first[0])
     return Outcome(
         response=sample.response,
         reward=total,
         parts=parts,
         correct=correct,
-        answer=applied[0].answer,
+        answer=graders_first[0].answer,
         true_boxes=with_boxes.true_boxes,
         predicted_boxes=with_boxes.predicted_boxes,
     )
 
 
-def _is_format(reward: RewardConfig) -> bool:
-    return "format" in (reward.type, *reward.label.lower().split("_"))
+def unanswered(domain: DomainConfig, row: Sample) -> Outcome:
+    """The outcome of a row that has no response."""
+    return Outcome(response=None, reward=0.0, masked=True, correct=False, true_boxes=_true_boxes(domain, row))
 
 
-def _is_correct(results: Sequence[Result]) -> bool:
-    """The first reward that reports correctness decides. If none does, the first reward must have full marks."""
-    if said := [result.correct for result in results if result.correct is not None]:
-        return said[0]
-    return results[0].parts.get("accuracy", results[0].value) >= 1 - 1e-6
+def _graders(applying: Sequence[_Scored]) -> list[Result]:
+    """The results that decide whether the answer is correct. Neither their order nor their names play a part."""
+    verdicts = [scored for scored in applying if scored.result.correct is not None]
+    if verdicts:
+        # A grader of weight 0 is only logged, so it decides only where no other does.
+        weighted = [result for reward, result in verdicts if reward.weight]
+        return weighted or [result for _, result in verdicts]
+    return [result for reward, result in applying if reward.weight > 0 and may_judge_answer(reward)]
+
+
+def _finds_correct(result: Result) -> bool:
+    """A user's reward that returns a bare number finds an answer correct by giving it full marks."""
+    if result.correct is None:
+        return result.value >= _FULL_MARKS
+    return result.correct
 
 
 def _failed(domain: DomainConfig, sample: Sample, error: str) -> Outcome:
-    true, answer = _true_boxes(domain, sample), final_answer(sample.response)
+    true_boxes = _true_boxes(domain, sample)
     return Outcome(
         response=sample.response,
         reward=0.0,
         error=error,
         masked=domain.on_error == "mask",
-        answer=answer and answer[-MAX_ANSWER_CHARS:],
-        true_boxes=true,
-        predicted_boxes=None if true is None else (),
+        correct=False,
+        answer=_answer_of(sample),
+        true_boxes=true_boxes,
+        predicted_boxes=None if true_boxes is None else (),
     )
 
 
+def _answer_of(sample: Sample) -> str | None:
+    answer = final_answer(sample.response)
+    return answer and answer[-MAX_ANSWER_CHARS:]
+
+
 def _true_boxes(domain: DomainConfig, sample: Sample) -> tuple[Box, ...] | None:
-    """The true boxes of a sample whose reward failed. They count as missed, or errors would raise the AP."""
+    """The true boxes of a sample that has no score. They count as missed, or failures would raise the AP."""
     with suppress(ValueError, TypeError):
         for _, reward in built_ins(domain):
             if (boxes := reward.true_boxes(sample)) is not None:

@@ -28,7 +28,7 @@ from vlrl.rewards.point import Point
 from vlrl.rewards.results import Result, checked
 from vlrl.rewards.text import TextMatch
 from vlrl.rewards.tool_use import ToolUse
-from vlrl.types import Sample
+from vlrl.types import Sample, Score
 from vlrl.workers.protocol import describe
 from vlrl.workers.user_code import check_named, load_named
 
@@ -37,19 +37,15 @@ if TYPE_CHECKING:
     from vlrl.config.sections.domains import DomainConfig, RewardConfig
 
 ENTRY_POINT_GROUP = "vlrl.rewards"
-# These names came before any entry point. A later one yields to a package that has taken it.
-_RESERVED: dict[str, Any] = {
+BUILT_INS: dict[str, Any] = {
     "accuracy": Accuracy,
+    "choice": Choice,
     "detection": Detection,
     "format": Format,
-    "gsm8k": Gsm8k,
-    "math": Math,
-}
-BUILT_INS: dict[str, Any] = {
-    **_RESERVED,
-    "choice": Choice,
     "grounding": Grounding,
+    "gsm8k": Gsm8k,
     "judge": Judge,
+    "math": Math,
     "point": Point,
     "text": TextMatch,
     "tool_use": ToolUse,
@@ -61,22 +57,21 @@ def _entry_points(_import_path: tuple[str, ...]) -> importlib.metadata.EntryPoin
     return importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
 
 
-def _is_ours(kind: str, table: Mapping[str, Any]) -> bool:
-    return kind in table and (kind in _RESERVED or kind not in _entry_points(tuple(sys.path)).names)
-
-
 def built_ins(domain: DomainConfig) -> Iterator[tuple[str, BuiltIn]]:
     for reward in domain.rewards:
-        if _is_ours(reward.type, BUILT_INS):
+        if reward.type in BUILT_INS:
             yield reward.type, BUILT_INS[reward.type](**reward.options)
 
 
 def scores_groups(reward: RewardConfig) -> bool:
-    return ADAPTERS[reward.type].per_group if _is_ours(reward.type, ADAPTERS) else reward.per == "group"
+    return ADAPTERS[reward.type].per_group if reward.type in ADAPTERS else reward.per == "group"
 
 
-def pays_for_tool_use(reward: RewardConfig) -> bool:
-    return reward.type == "tool_use" and _is_ours(reward.type, BUILT_INS)
+def may_judge_answer(reward: RewardConfig) -> bool:
+    """Whether it can say that an answer is correct. A user's reward may, unless it waits for that verdict itself."""
+    if reward.type in BUILT_INS:
+        return BUILT_INS[reward.type].judges_answer
+    return not reward.only_if_correct
 
 
 def check_rewards(config: Config) -> None:
@@ -87,9 +82,13 @@ def check_rewards(config: Config) -> None:
                 _check(reward)
             except ValueError as error:
                 raise UserError(f"domains.{name}.rewards.{index}.{error}") from None
-        others = [reward for reward in domain.rewards if not pays_for_tool_use(reward)]
-        if len(others) < len(domain.rewards) and all(reward.type == "format" for reward in others):
-            raise UserError(f"domains.{name}.rewards: tool_use needs a reward that judges the answer, such as accuracy")
+        conditional = [reward.label for reward in domain.rewards if reward.only_if_correct]
+        has_grader = any(may_judge_answer(reward) for reward in domain.rewards if not reward.only_if_correct)
+        if conditional and not has_grader:
+            raise UserError(
+                f"domains.{name}.rewards: {conditional[0]} pays only for a correct answer (only_if_correct), so it "
+                "needs a reward that judges the answer, such as accuracy"
+            )
 
 
 def truth_problem(domain: DomainConfig, row: Sample) -> str | None:
@@ -112,9 +111,15 @@ def truth_doubts(domain: DomainConfig, row: Sample) -> Iterator[str]:
 
 def _check(reward: RewardConfig) -> None:
     kind = reward.type
-    if _is_ours(kind, BUILT_INS):
+    installed = _entry_points(tuple(sys.path))
+    if kind in installed.names and (kind in BUILT_INS or kind in ADAPTERS):
+        raise ValueError(
+            f"type: {kind} is built in, and an installed package has taken that name too. Rename its entry point, or "
+            f"uninstall it; to use the package's reward, write type: {installed[kind].value}"
+        )
+    if kind in BUILT_INS:
         _check_built_in(reward)
-    elif _is_ours(kind, ADAPTERS):
+    elif kind in ADAPTERS:
         if reward.per != "sample":
             raise ValueError(f"per: {kind} decides how its functions are called; remove this key")
         if not isinstance(function := reward.options.get("function"), str):
@@ -122,8 +127,8 @@ def _check(reward: RewardConfig) -> None:
         _check_named("function", function, registered=kind == "swift")
     elif ":" in kind:
         _check_named("type", kind)
-    elif kind not in (installed := _entry_points(tuple(sys.path)).names):
-        fix = suggest(kind, [*BUILT_INS, *ADAPTERS, *installed])
+    elif kind not in installed.names:
+        fix = suggest(kind, [*BUILT_INS, *ADAPTERS, *installed.names])
         raise ValueError(f"type: unknown reward {kind!r}; {fix} (write your own as file.py:name or module:name)")
 
 
@@ -138,7 +143,7 @@ def _check_built_in(reward: RewardConfig) -> None:
     options = [field.name for field in fields(BUILT_INS[reward.type])]
     for key in reward.options:
         if key not in options:
-            fix = suggest(key, [*options, "name", "weight"])
+            fix = suggest(key, [*options, "name", "weight", "only_if_correct"])
             raise ValueError(f"{key}: the {reward.type} reward has no such option; {fix}")
     if reward.per != "sample":
         raise ValueError("per: built-in rewards score one sample at a time; remove this key")
@@ -147,11 +152,11 @@ def _check_built_in(reward: RewardConfig) -> None:
 
 def load_reward(kind: str, options: Mapping[str, Any]) -> Callable[[Any], Any]:
     """Import a reward and give it its options: a class in its constructor, a function with each call."""
-    if _is_ours(kind, BUILT_INS):
+    if kind in BUILT_INS:
         built_in = BUILT_INS[kind](**options)
         built_in.warm_up()
         return built_in
-    if _is_ours(kind, ADAPTERS):
+    if kind in ADAPTERS:
         return ADAPTERS[kind](**options).reward()
     target = load_named(kind) if ":" in kind else _entry_points(tuple(sys.path))[kind].load()
     if inspect.isclass(target):
@@ -177,15 +182,18 @@ class Reward:
 
     @property
     def user_code(self) -> str:
-        named = str(self.options.get("function")) if _is_ours(self.type, ADAPTERS) else self.type
-        return "" if _is_ours(self.type, BUILT_INS) else named.rpartition(":")[0] or named
+        named = str(self.options.get("function")) if self.type in ADAPTERS else self.type
+        return "" if self.type in BUILT_INS else named.rpartition(":")[0] or named
 
     def load(self) -> Callable[[Any], Any]:
         return load_reward(self.type, self.options)
 
     def result(self, loaded: Any, sample: Sample, returned: Any) -> Result | str:
-        answer = loaded.answer(sample) if isinstance(loaded, BuiltIn) else final_answer(sample.response)
-        return checked(returned, sample, answer)
+        if not isinstance(loaded, BuiltIn):
+            return checked(returned, sample, final_answer(sample.response))
+        if loaded.judges_answer and not isinstance(returned, Score):
+            returned = Score(returned, correct=returned >= 1)
+        return checked(returned, sample, loaded.answer(sample))
 
     def failure(self, error: BaseException) -> str:
         return describe(error)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlrl.grading.geometry import given_boxes
+from vlrl.system.secrets import redacted
 from vlrl.types import Box, Sample, Score
 from vlrl.workers.protocol import describe
 
 MAX_ANSWER_CHARS = 500
+MAX_REWARD = 1e30  # sums and squares of larger values would overflow
 NOT_APPLICABLE = Score(0.0)  # told by identity
 
 
@@ -45,7 +47,7 @@ def checked(returned: Any, sample: Sample, answer: str | None) -> Result | str:
         if score.true_boxes is not None or score.predicted_boxes is not None:
             true, predicted = (given_boxes(boxes, sample) for boxes in (score.true_boxes, score.predicted_boxes))
     except (ValueError, TypeError, OverflowError) as error:
-        return str(error)
+        return redacted(str(error))
     correct = None if score.correct is None else bool(score.correct)
     return Result(value, parts, correct, true, predicted, answer, applies=returned is not NOT_APPLICABLE)
 
@@ -55,4 +57,6 @@ def _finite(value: Any, what: str) -> float:
         raise ValueError(f"{what} {reprlib.repr(value)}, which is not a number")
     if not math.isfinite(number := float(value)):
         raise ValueError(f"{what} {number}, which is not finite")
+    if abs(number) > MAX_REWARD:
+        raise ValueError(f"{what} {number:g}, which is beyond ±{MAX_REWARD:g}")
     return number

@@ -6,15 +6,16 @@ import pickle
 from array import array
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from vlrl.errors import suggest
-from vlrl.rewards.outcomes import combine
+from vlrl.rewards.outcomes import combine, unanswered
 from vlrl.rewards.registry import Reward, scores_groups
 from vlrl.system.futures import then
-from vlrl.types import BoxFrame, Group, Outcome, Sample, ScoredGroup, Turn
+from vlrl.types import BoxFrame, Completion, Group, Outcome, Prompt, Sample, ScoredGroup, Turn
 from vlrl.workers.pool import Limits, PoolSpec
 from vlrl.workers.protocol import Results
 from vlrl.workers.supervisor import Supervisor
@@ -91,30 +92,43 @@ def score_group(
 ) -> Future[ScoredGroup]:
     """Score a group, given the text of each of its completions."""
     prompt = group.prompt
-    # Unpickling the loader imports the data libraries, which only a reward that reads images should pay for.
-    load_images = partial(_call_pickled, pickle.dumps(prompt.load_images))
+    row = replace(_row_sample(prompt), box_frame=box_frame, progress=progress, _total_steps=total_steps)
     samples = [
-        Sample(
+        replace(
+            row,
             response=response,
             turns=completion.turns or (Turn(text=response),),
-            ground_truth=prompt.ground_truth,
-            messages=prompt.messages,
-            row=prompt.columns,
-            tag=prompt.tag,
-            original_sizes=prompt.original_sizes,
-            resized_sizes=prompt.resized_sizes,
-            box_frame=box_frame,
             token_count=completion.sampled_count,
             finish_reason=completion.finish_reason,
-            progress=progress,
-            _load_images=load_images,
             _token_ids=array("i", completion.token_ids[completion.sampled].tolist()),
-            _total_steps=total_steps,
-            _text_prompt=prompt.text_prompt,
         )
         for completion, response in zip(group.completions, responses, strict=True)
     ]
     return then(
         router.submit(prompt.domain, samples),
         lambda outcomes: ScoredGroup(slot=group.slot, prompt=prompt, completions=group.completions, outcomes=outcomes),
+    )
+
+
+def unanswered_group(domain: DomainConfig, slot: int, prompt: Prompt) -> ScoredGroup:
+    """Stands for a row that has no response, so that an evaluation counts it."""
+    nothing = prompt.token_ids[:0]
+    completion = Completion(token_ids=nothing, logprobs=nothing, finish_reason="stop")
+    outcome = unanswered(domain, _row_sample(prompt))
+    return ScoredGroup(slot=slot, prompt=prompt, completions=(completion,), outcomes=(outcome,))
+
+
+def _row_sample(prompt: Prompt) -> Sample:
+    """What all of a row's samples have in common."""
+    return Sample(
+        response="",
+        ground_truth=prompt.ground_truth,
+        messages=prompt.messages,
+        row=prompt.columns,
+        tag=prompt.tag,
+        original_sizes=prompt.original_sizes,
+        resized_sizes=prompt.resized_sizes,
+        # Unpickling the loader imports the data libraries, which only a reward that reads images should pay for.
+        _load_images=partial(_call_pickled, pickle.dumps(prompt.load_images)),
+        _text_prompt=prompt.text_prompt,
     )

@@ -1,4 +1,4 @@
-"""`tool_use`: a tool call succeeded, and the answer is correct."""
+"""`tool_use`: a tool call succeeded. By default it has `only_if_correct`, so that idle calls earn nothing."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from vlrl.types import Sample
 
 @dataclass(frozen=True)
 class ToolUse(BuiltIn):
-    """Gives the first half. The domain's other rewards judge the answer, so `combine` applies the second."""
+    judges_answer = False
 
     def __call__(self, sample: Sample) -> float:
         return float(any(call.error is None for turn in sample.turns for call in turn.calls))

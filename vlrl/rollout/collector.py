@@ -33,18 +33,18 @@ class Pending:
 
 
 def sampling_for_training(config: Config) -> Sampling:
-    return _sampling(config.rollout, config.rollout.max_completion_tokens)
+    return _sampling(config.rollout, config.rollout.max_completion_tokens, config.rollout.temperature)
 
 
 def sampling_for_eval(config: Config) -> Sampling:
-    return _sampling(config.eval, config.eval_completion_tokens)
+    return _sampling(config.eval, config.eval_completion_tokens, config.eval_temperature)
 
 
-def _sampling(section: EvalConfig | RolloutConfig, max_completion_tokens: int) -> Sampling:
+def _sampling(section: EvalConfig | RolloutConfig, max_completion_tokens: int, temperature: float) -> Sampling:
     return Sampling(
         completions_per_prompt=section.completions_per_prompt,
         max_completion_tokens=max_completion_tokens,
-        temperature=section.temperature,
+        temperature=temperature,
         top_p=section.top_p,
         top_k=section.top_k,
     )

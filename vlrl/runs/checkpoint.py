@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,10 +11,10 @@ from typing import Any, Protocol
 from vlrl.config import Config
 from vlrl.errors import RunError, UserError
 from vlrl.protocols import Team
+from vlrl.runs.migrations import FORMAT_VERSION, read_versioned
 from vlrl.runs.settings import Settings
 from vlrl.system.atomic import new_folder, remove_folder
 
-FORMAT_VERSION = 1
 BEST_NAME = "best"
 PROGRESS_FILE = "vlrl.json"  # in a trained model's folder, for rewards that depend on the training progress
 
@@ -27,17 +27,6 @@ def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """A folder's `step-N` entries, in order. A user's copy, such as `step-000100.best`, is not one of them."""
     named = ((re.fullmatch(rf"step-(\d{{6,}}){re.escape(suffix)}", path.name), path) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in named if match))
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_text())
-        version = int(stored["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path.parent} was not written by vlrl, or is damaged: {path.name}: {error}") from None
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path.parent} has format version {version}, and this vlrl reads {FORMAT_VERSION}; upgrade it")
-    return stored
 
 
 @dataclass(frozen=True)
@@ -99,12 +88,12 @@ class Saver:
         self,
         config: Config,
         policy: Team[Saveable],
-        model_files: Callable[[Path], None],
+        model_files: Mapping[str, bytes],
         run_id: str,
         settings: Settings,
         total_steps: int,
     ) -> None:
-        """`model_files(folder)` writes all of a model folder but the weights."""
+        """`model_files` is all of a model folder but the weights, by path within it."""
         self._config, self._policy, self._model_files = config, policy, model_files
         self._state = {"format_version": FORMAT_VERSION, "run_id": run_id, "settings": settings}
         self._total_steps = total_steps
@@ -131,7 +120,7 @@ class Saver:
                     self._policy.call(Saveable.save_optimizer, partial / "optimizer")
                 (partial / "state.json").write_text(json.dumps({"step": step} | more_state | self._state, indent=1))
         except OSError as error:
-            raise RunError(f"could not save {target}, and earlier checkpoints are intact: {error}") from None
+            raise RunError(f"could not save {target}, and earlier checkpoints are intact: {error}") from error
 
     def model(self, parent: Path, step: int) -> None:
         if self._config.model.lora:
@@ -139,5 +128,7 @@ class Saver:
                 self._policy.call(Saveable.save_adapter, partial)
         with new_folder(parent / "model") as partial:
             self._policy.call(Saveable.save_weights, partial)
-            self._model_files(partial)
+            for name, content in self._model_files.items():
+                (partial / name).parent.mkdir(exist_ok=True)
+                (partial / name).write_bytes(content)
             (partial / PROGRESS_FILE).write_text(json.dumps({"step": step, "progress": step / self._total_steps}))

@@ -1,6 +1,5 @@
 """Claiming a run's folder: one process at a time, never over another run, and back to its last checkpoint."""
 
-import itertools
 import json
 import logging
 import secrets
@@ -13,18 +12,28 @@ from filelock import FileLock, Timeout
 
 from vlrl.config import Config, dump_config
 from vlrl.errors import UserError
-from vlrl.runs.checkpoint import BEST_NAME, FORMAT_VERSION, Checkpoint, by_step, checkpoints_folder, read_versioned
+from vlrl.runs.checkpoint import BEST_NAME, Checkpoint, by_step, checkpoints_folder
 from vlrl.runs.copies import claim, original_of
-from vlrl.runs.rereading import as_read_today
-from vlrl.runs.settings import Settings, differences
+from vlrl.runs.earlier import metric_lines, set_all_aside, set_later_steps_aside
+from vlrl.runs.migrations import FORMAT_VERSION, as_read_today, read_versioned
+from vlrl.runs.settings import EARLIER_DEFAULTS_KEY, Settings, differences
 from vlrl.runs.status import STATUS_FILE
-from vlrl.system.atomic import remove_folder, remove_leftovers, write_file
+from vlrl.system.atomic import remove_leftovers, write_file
 
 log = logging.getLogger("vlrl")
 RunFile = dict[str, Any]  # what run.json holds
 Comparison = Callable[..., list[str]]  # of stored settings, and the file that holds them, with today's
-_EVALUATION_ENTRIES = ("config.yaml", "eval", "images", "report.html", STATUS_FILE)
-_ENTRIES = (*_EVALUATION_ENTRIES, "metrics.jsonl", "rollouts", "model", "adapter")
+_ENTRIES = (
+    "config.yaml",
+    "eval",
+    "images",
+    "report.html",
+    STATUS_FILE,
+    "metrics.jsonl",
+    "rollouts",
+    "model",
+    "adapter",
+)
 
 
 def output_folder(config: Config) -> Path:
@@ -39,11 +48,10 @@ def _locked(*folders: Path) -> Iterator[None]:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(folder / ".lock", blocking=False))
-            except Timeout:
-                raise UserError(f"{folder} is in use by another vlrl process; choose another output_dir") from None
+            except Timeout as error:
+                raise UserError(f"{folder} is in use by another vlrl process; choose another output_dir") from error
             except OSError as error:
-                raise UserError(f"cannot write to {folder}: {error.strerror}") from None
-            remove_leftovers(folder)
+                raise UserError(f"cannot write to {folder}: {error.strerror}") from error
         yield
 
 
@@ -53,6 +61,28 @@ def _owner(folder: Path) -> RunFile | None:
     if taken := [name for name in _ENTRIES if (folder / name).exists()]:
         raise UserError(f"output_dir {folder} holds {taken[0]}, which a run would overwrite; choose another folder")
     return None
+
+
+def _remove_own_leftovers(folder: Path) -> None:
+    """Delete what a killed run was writing. The user's own hidden files may have similar names, and stay."""
+    for name in (*_ENTRIES, "run.json", "tracking-id", BEST_NAME):
+        remove_leftovers(folder, f"{name}.")
+    for place in (folder, folder / "eval", folder / "rollouts"):
+        remove_leftovers(place, "step-")
+
+
+def earlier_defaults(config: Config) -> dict[str, Any]:
+    """The defaults that have changed since the run that this config continues began. Empty for a new run."""
+    folder, resume = output_folder(config), config.checkpoint.resume
+    settings: Settings = {}
+    if (folder / "run.json").exists():
+        run = read_versioned(folder / "run.json")
+        if run["kind"] == "train" and (folder / "metrics.jsonl").exists():
+            latest = _latest_checkpoint(config, run)
+            settings = latest.settings if latest else run["settings"]
+    if not settings and resume not in ("auto", "never"):
+        settings = Checkpoint.open(Path(resume).expanduser()).settings
+    return settings.get(EARLIER_DEFAULTS_KEY, {})
 
 
 def _mark(folder: Path, config: Config, run: RunFile) -> None:
@@ -68,13 +98,8 @@ def evaluation_folder(config: Config) -> Iterator[Path]:
         owner = _owner(folder)
         if owner and owner["kind"] == "train":
             raise UserError(f"output_dir {folder} holds a training run; give another, as in output_dir={folder}-eval")
-        if by_step(folder / "eval"):
-            aside = next(path for n in itertools.count(1) if not (path := folder / "earlier" / str(n)).exists())
-            aside.mkdir(parents=True)
-            for name in _EVALUATION_ENTRIES:
-                if (folder / name).exists():
-                    (folder / name).rename(aside / name)
-            log.info("moved the earlier evaluation in this folder to %s", aside)
+        _remove_own_leftovers(folder)
+        set_all_aside(folder)
         _mark(folder, config, {"kind": "eval"})
         yield folder
 
@@ -111,15 +136,17 @@ def training_folder(
             raise UserError(f"{start.folder} is at step {start.step}, past train.steps ({total_steps})")
         if start:
             log.info("resuming from %s", start.folder)
-        elif (folder / "metrics.jsonl").exists():
-            log.warning("the run in %s has no checkpoint, so it starts over", folder)
+            set_later_steps_aside(folder, start.step)
+        else:
+            set_all_aside(folder)
+        _remove_own_leftovers(folder)
+        _remove_own_leftovers(checkpoints_folder(config))
         if start and not (start.folder / "optimizer").exists():
             log.warning("that checkpoint has no optimizer state, so Adam starts anew")
         if saving.dir:
             run["checkpoint_dirs"] = sorted({*run["checkpoint_dirs"], str(checkpoints_folder(config))})
         claim(_checkpoint_places(config, run), folder, run["id"])
         _mark(folder, config, run | {"settings": settings, "total_steps": total_steps})
-        _rewind(folder, start.step if start else None)
         yield folder, run["id"], start
 
 
@@ -137,7 +164,7 @@ def _latest_checkpoint(config: Config, run: RunFile) -> Checkpoint | None:
     for place in _checkpoint_places(config, run):
         saved = by_step(place)
         if original_of(place, folder, run["id"]):  # which may have gone on since it was copied
-            reached = max((step for step, _ in _metric_lines(folder)), default=0)
+            reached = max((step for step, _ in metric_lines(folder)), default=0)
             borrowed += [Checkpoint.open(path) for step, path in saved.items() if step <= reached]
         elif saved:
             last = Checkpoint.open(saved[max(saved)])
@@ -187,30 +214,3 @@ def _named_checkpoint(path: Path, latest: Checkpoint | None, changed_since: Comp
             "continue it in another output_dir, or set checkpoint.resume: auto"
         )
     return named
-
-
-def _metric_lines(folder: Path) -> list[tuple[int, str]]:
-    """Each line with its step. A kill or a full disk may have cut the last one short."""
-    path = folder / "metrics.jsonl"
-    whole = path.read_text().split("\n")[:-1] if path.exists() else []
-    try:
-        return [(int(json.loads(line)["step"]), line) for line in whole if line.strip()]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} has a damaged line; mend or remove it ({error})") from None
-
-
-def _rewind(folder: Path, step: int | None) -> None:
-    """Drop the records of steps that are about to be taken again. With no step, the run starts over."""
-    last = -1 if step is None else step
-    if (metrics := folder / "metrics.jsonl").exists():
-        write_file(metrics, "".join(f"{line}\n" for number, line in _metric_lines(folder) if number <= last))
-    for number, path in by_step(folder / "rollouts", ".jsonl").items():
-        if number > last:
-            path.unlink()
-    for number, path in by_step(folder / "eval").items():
-        if number > last:
-            remove_folder(path)
-    for name in ("eval", "rollouts"):
-        remove_leftovers(folder / name)
-    if step is None:
-        remove_folder(folder / "images")

@@ -1,6 +1,7 @@
 """The settings that say which run a folder or a checkpoint belongs to."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import Any
 
 from vlrl.config import Config
 from vlrl.config.files import map_strings, public_values
-from vlrl.config.sections.grpo import UserLoss
+from vlrl.config.keys import KeyPath
+from vlrl.config.sections.grpo import Loss, UserLoss
 from vlrl.workers.user_code import stable_name
 
 Settings = dict[str, Any]
-READER_KEY = "data.reader"  # the version of the code that made rows of the files; not a setting to compare
+# These two are stored with the settings, and are never compared.
+READER_KEY = "data.reader"  # the version of the code that made rows of the files
+EARLIER_DEFAULTS_KEY = "earlier_defaults"  # the defaults that the run began with, where they have changed since
 
 # How and where the run executes, and what it writes: a resumed run may change these.
 _FREE = (
@@ -25,13 +29,7 @@ _FREE = (
 )
 # What the stored weights, optimizer state and step count mean. No continuation may change these.
 _FIXED = "seed model.* *.m??_pixels rollout.prompts_per_step train.backend train.updates_per_step train.passes_per_step"
-# For runs stored before a key existed: the value that matches what they did.
-_EARLIER_VALUES = {
-    "grpo.loss": {"type": "clip"},
-    "grpo.advantage.estimator": "grpo",
-    "grpo.importance_mode": "truncate",
-    "grpo.distill": None,
-}
+# These are compared as one value, so that an entry that comes or goes is a difference.
 _WHOLE = (
     ".rewards",
     ".tools",
@@ -51,11 +49,12 @@ def _matches(key: str, patterns: str) -> bool:
 
 def flat_values(value: Any, key: str = "", whole: tuple[str, ...] = _WHOLE) -> Iterator[tuple[str, Any]]:
     """Flatten nested values to dotted keys. A key that ends in one of `whole` is not taken apart."""
-    if isinstance(value, dict | list) and not key.endswith(whole):
-        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from flat_values(inner, f"{key}.{name}" if key else str(name), whole)
-    else:
+    if not isinstance(value, dict | list) or key.endswith(whole):
         yield key, value
+        return
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for name, inner in items:
+        yield from flat_values(inner, f"{key}.{name}" if key else str(name), whole)
 
 
 def _digest(content: bytes) -> str:
@@ -73,29 +72,44 @@ def _weights_digest(folder: Path) -> str:
     return _digest(samples)
 
 
+def _is_function_option(path: KeyPath) -> bool:
+    """The options of a reward, a tool or a loss may be secrets, which are not stored and may be renewed."""
+    if path[:2] == ("grpo", "loss"):
+        return len(path) > 2 and path[2] != "type"
+    return path[2:3] in (("rewards",), ("tools",)) and path[-1] not in ("weight", "only_if_correct")
+
+
+def loss_setting(loss: Loss) -> dict[str, Any]:
+    """The loss's type and the options that differ from their defaults, so that a later option changes nothing."""
+    return {"type": loss.type, **loss.model_dump(mode="json", exclude_defaults=True)}
+
+
 def run_settings(
     config: Config,
     *,
     model: Path,
+    tokenizer: Any,
     frozen: Mapping[str, Path],
     dtype: str,
     data_fingerprint: str,
     reader_version: int,
     total_steps: int,
+    earlier_defaults: Mapping[str, Any],
 ) -> Settings:
     """The settings that a resumed run is compared by. Files count by content, so a run can change machines."""
-    # Options of rewards and tools may be secrets, which are not stored and may be renewed.
-    values = public_values(
-        config, is_secret=lambda path: path[2:3] in (("rewards",), ("tools",)) and path[-1] != "weight"
-    )
-    settings = {key: value for key, value in flat_values(map_strings(values, stable_name)) if not _matches(key, _FREE)}
+    values = map_strings(public_values(config, is_secret=_is_function_option), stable_name)
+    settings = {key: value for key, value in flat_values(values) if not _matches(key, _FREE)}
     for key, value in flat_values(config.model_dump(mode="json")):
         if key.endswith("system_prompt_file") and value:
             settings[key] = _digest(Path(value).expanduser().read_bytes())
     if not isinstance(config.grpo.loss, UserLoss):
-        settings["grpo.loss"] = config.grpo.loss.model_dump(exclude_defaults=True) | {"type": config.grpo.loss.type}
+        settings["grpo.loss"] = loss_setting(config.grpo.loss)
+    if earlier_defaults:
+        settings[EARLIER_DEFAULTS_KEY] = dict(earlier_defaults)
     return settings | {
         "model.path": _weights_digest(model),
+        "model.path's chat template": _digest(json.dumps(tokenizer.chat_template).encode()),
+        "model.path's vocabulary": _digest(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()),
         "model.dtype": dtype,
         "reference.path": _weights_digest(frozen.get("reference", model)) if config.reference.path else None,
         "grpo.distill": config.grpo.distill and [_weights_digest(frozen["teacher"]), config.grpo.distill.coef],
@@ -107,12 +121,12 @@ def run_settings(
     }
 
 
-def differences(stored: Mapping[str, Any], current: Settings, *, only_fixed: bool = False) -> list[str]:
+def differences(stored: Settings, current: Settings, *, only_fixed: bool = False) -> list[str]:
     """The settings that differ. A key that one side lacks came with another release or domain, and is skipped."""
-    no_tools: Settings = {f"domains.{name}.tools": [] for name in stored.get("domains", ())}
-    stored = {**_EARLIER_VALUES, **no_tools, **stored}
-    return [
-        f"  {key}: was {stored[key]}, is now {value}"
-        for key, value in current.items()
-        if key in stored and key != READER_KEY and stored[key] != value and (not only_fixed or _matches(key, _FIXED))
-    ]
+    lines = []
+    for key, value in current.items():
+        if key not in stored or key in (READER_KEY, EARLIER_DEFAULTS_KEY):
+            continue
+        if stored[key] != value and (not only_fixed or _matches(key, _FIXED)):
+            lines.append(f"  {key}: was {stored[key]}, is now {value}")
+    return lines

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from vlrl.errors import RunError, UserError
 from vlrl.system.atomic import write_file
+from vlrl.system.secrets import redacted
 
 STATUS_FILE = "status.json"
 
 
 def write_status(folder: Path, failure: BaseException | None) -> None:
-    status = {"state": "stopped", "reason": _reason(failure)} if failure else {"state": "finished"}
+    status = {"state": "stopped", "reason": redacted(_reason(failure))} if failure else {"state": "finished"}
     write_file(folder / STATUS_FILE, json.dumps(status) + "\n")
 
 

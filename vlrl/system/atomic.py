@@ -84,6 +84,24 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def filled_folder(path: Path, last: str) -> Iterator[Path]:
+    """Like `new_folder`, but an empty folder at `path` stays itself, since it may be a mounted volume.
+
+    Its entries then appear one by one, with the entry `last` at the end.
+    """
+    if not path.exists():
+        with new_folder(path) as partial:
+            yield partial
+        return
+    staging = path / ".incoming"
+    with new_folder(staging) as partial:
+        yield partial
+    for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == last):
+        entry.rename(path / entry.name)
+    staging.rmdir()
+
+
 def _hide(path: Path) -> Path:
     doomed = _hidden(path, "removed.partial")
     if path.exists():
@@ -98,9 +116,9 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(_hide(path))
 
 
-def remove_leftovers(folder: Path, name: str = "") -> None:
-    """Delete the partial files of killed writers: those of the entry `name`, or all."""
-    for path in folder.glob(f".{name}*.partial"):
+def remove_leftovers(folder: Path, prefix: str) -> None:
+    """Delete the partial files that killed writers left of the entries whose names start with `prefix`."""
+    for path in folder.glob(f".{prefix}*partial"):
         if path.is_dir():
             shutil.rmtree(path)
         else:

@@ -22,6 +22,12 @@ def running_future() -> Future[Any]:
     return future
 
 
+def finished(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
+
+
 def then(first: Future[T], step: Callable[[T], Future[U] | U]) -> Future[U]:
     """Run `step` on the result of `first`, in the thread that sets it. A failure of either becomes the result's."""
     result: Future[U] = running_future()

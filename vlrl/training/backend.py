@@ -1,11 +1,10 @@
 """What every backend does the same way. A backend is one rank of the policy or of the reference."""
 
 import logging
-import pickle
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,11 +21,12 @@ from vlrl.config.sections.training import Parallel
 from vlrl.errors import RunError, UserError
 from vlrl.memory.footprint import Footprint
 from vlrl.models.files import StoredWeights, write_weights
-from vlrl.models.head import TokenScores
+from vlrl.models.head import Head, TokenScores
 from vlrl.models.layers import LayerRunner
 from vlrl.models.pack import Pack, build_pack
 from vlrl.processing.spec import ModelSpec
 from vlrl.system.device_memory import Parking, free_bytes, peak_bytes
+from vlrl.training.stored_pickles import require_only_data
 from vlrl.training.work import Logprobs, Response, Work, plan_packs
 from vlrl.types import Completion, Prompt
 
@@ -63,6 +63,12 @@ class BackendSpec:
     def parallel(self) -> Parallel:
         return self.role.parallel
 
+    def head(self) -> Head:
+        """Only the policy's log-probs are compared with an engine's, so only it works out top-k and top-p."""
+        rollout = self.config.rollout
+        head = Head(self.model.barred_flags(), rollout.temperature, self.runner.fused)
+        return replace(head, top_k=rollout.top_k, top_p=rollout.top_p) if self.trains else head
+
     @property
     def runner(self) -> LayerRunner:
         train = self.config.train
@@ -86,7 +92,7 @@ class Backend(ABC):
             found = []
 
             def keep(scores: TokenScores, pack: Sequence[Work]) -> Tensor:
-                found.append((pack, torch.stack([scores.logprobs, scores.raw_logprobs])))
+                found.append((pack, torch.stack([scores.logprobs, scores.sampling_logprobs])))
                 return scores.logprobs.sum()
 
             self._run(packs, keep)
@@ -145,8 +151,7 @@ class Backend(ABC):
 
     def save_weights(self, folder: Path) -> None:
         if self.rank == 0:
-            source = StoredWeights(self.family.folder, self.family.module_name)  # also after resuming from elsewhere
-            write_weights(source.in_this_layout(self.weights(), self.family.transposes_experts), folder)
+            write_weights(self._source.in_this_layout(self.weights(), self.family.transposes_experts), folder)
         else:
             deque(self.weights(), maxlen=0)
 
@@ -170,8 +175,11 @@ class Backend(ABC):
         from torch.distributed.checkpoint import CheckpointException
 
         try:
+            require_only_data(folder)
             self._load_optimizer(folder)
-        except (CheckpointException, EOFError, pickle.UnpicklingError, FileNotFoundError) as error:
+        except torch.OutOfMemoryError:
+            raise
+        except (CheckpointException, Exception) as error:  # a damaged pickle can raise nearly anything
             cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
             raise UserError(
                 f"{folder} cannot be read ({type(cause).__name__}: {cause}). If it is damaged, move that checkpoint "
@@ -219,6 +227,12 @@ class Backend(ABC):
     def _pending_gradient_bytes(self) -> int:
         """Memory that the first backward pass will take for gradients."""
         return 0
+
+    def _remember_source(self, weight_names: Iterable[str]) -> None:
+        """Keep what saving needs of `model.path`, whose folder may be gone by then, as a pruned checkpoint is."""
+        if self.spec.trains and self.rank == 0:
+            self._source = StoredWeights(self.family.folder, self.family.module_name)
+            self._source.hold_unused(weight_names)
 
     def _restore(self) -> None:
         self._parked_weights.restore()

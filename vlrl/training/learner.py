@@ -118,6 +118,7 @@ class Learner:
             parts={name: np.array([o.parts.get(name, 0) for o in outcomes], np.float64) for name in names},
             weights={name: weight for name, weight in weights.items() if name in names},
             domain=domain,
+            has_part={name: np.array([name in outcome.parts for outcome in outcomes]) for name in names},
         )
 
     def _weighted(self, part: Sequence[Work]) -> list[Work]:

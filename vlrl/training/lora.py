@@ -20,6 +20,7 @@ from vlrl.models.lora_targets import target_layers
 from vlrl.training.lora_experts import adapt_experts, by_expert
 
 _ADAPTER = "default"
+_STEP = 1 << 16  # bfloat16 is float32 without the low 16 bits
 _FILE = "adapter_model.safetensors"
 
 
@@ -30,12 +31,13 @@ class Lora:
         lora = config.model.lora
         assert lora
         targets = target_layers(model, family, lora, config.model.freeze_vision)
+        is_local = Path(config.model.path).expanduser().exists()  # PEFT cannot find a model inside a run's folder
         self._settings = peft.LoraConfig(
             r=lora.rank,
             lora_alpha=lora.alpha,
             target_modules=[name for name in targets if not is_fused(name)],
             target_parameters=[name for name in targets if is_fused(name)] or None,
-            base_model_name_or_path=config.model.path,
+            base_model_name_or_path=str(family.folder) if is_local else config.model.path,
         )
         peft.inject_adapter_in_model(self._settings, model, _ADAPTER)
         self._layers: dict[str, Any] = {  # by the name of the weight that each adapts
@@ -69,7 +71,8 @@ class Lora:
         down, up = (whole(matrices[_ADAPTER].weight).float() for matrices in (layer.lora_A, layer.lora_B))
         if is_fused(name):
             down, up = by_expert(down, up, len(weight))
-        return (up @ down).mul_(layer.scaling[_ADAPTER]).add_(weight).to(weight.dtype)
+        exact = (up @ down).mul_(layer.scaling[_ADAPTER]).add_(weight)
+        return _rounded_without_bias(exact, name) if weight.dtype == torch.bfloat16 else exact
 
     @contextmanager
     def off(self) -> Iterator[None]:
@@ -85,6 +88,22 @@ class Lora:
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         self._settings.save_pretrained(str(folder))
         write_tensors({_stored_name(name): weight for name, weight in weights.items()}, folder / _FILE)
+
+
+def _rounded_without_bias(exact: Tensor, name: str) -> Tensor:
+    """Round float32 weights to bfloat16 stochastically, in place, so that each is right on average.
+
+    A base weight is already a bfloat16 number, and an adapter's change is mostly far smaller than the step to the next
+    one. Rounding to the nearest would give back the base. The random offsets depend on the name alone, so every rank,
+    sync and export rounds alike.
+    """
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    # An offset for each row plus one for each column: any two sums are independent, which is all that the noise needs.
+    by_row = torch.randint(_STEP, (*exact.shape[:-1], 1), generator=generator, dtype=torch.int32)
+    by_column = torch.randint(_STEP, exact.shape[-1:], generator=generator, dtype=torch.int32)
+    offsets = (by_row.to(exact.device) + by_column.to(exact.device)).remainder_(_STEP)
+    bits = exact.view(torch.int32).add_(offsets).bitwise_and_(-_STEP)
+    return bits.view(torch.float32).to(torch.bfloat16)
 
 
 def _stored_name(name: str) -> str:

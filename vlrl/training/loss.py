@@ -39,7 +39,7 @@ class GrpoLoss:
 
         per_response = [(response.advantage, response.weight, i) for i, response in enumerate(responses)]
         advantages, weights, sequence = joined([np.repeat(per_response, counts, axis=0).T])
-        old, old_raw = stored(self.old) if self.old else (scores.logprobs.detach(), scores.raw_logprobs)
+        old, old_sampling = stored(self.old) if self.old else (scores.logprobs.detach(), scores.sampling_logprobs)
         engine = joined([response.completion.logprobs for response in responses])
         config, cap, extra = self.config, self.importance_cap, {}
         if config.distill:
@@ -54,7 +54,7 @@ class GrpoLoss:
             entropy=scores.entropy,
             completion=sequence.long(),
         )
-        importance = importance_weights(old_raw, engine, cap, config.importance_mode) if cap else 1.0
+        importance = importance_weights(old_sampling, engine, cap, config.importance_mode) if cap else 1.0
         losses = token_losses(tokens, config, importance)
         loss = ((losses.loss - self.config.entropy_coef * scores.entropy) * weights).sum()
         per_token = {
@@ -62,7 +62,7 @@ class GrpoLoss:
             "kl": losses.kl,
             "clip_share": losses.clipped,
             "entropy": scores.entropy,
-            "logprob_gap": (old_raw - engine).abs(),
+            "logprob_gap": (old_sampling - engine).abs(),
             **extra,
         }
         return loss, {"loss": loss.detach(), **{name: values.detach().sum() for name, values in per_token.items()}}

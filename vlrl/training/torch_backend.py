@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 from vlrl.errors import RunError
 from vlrl.models.family import VisionFamily
 from vlrl.models.features import FeatureCache
-from vlrl.models.head import Head
 from vlrl.models.network import Network, empty_model, materialise
 from vlrl.system.device_memory import total_bytes
 from vlrl.training.backend import FILLER_PACK, Backend, BackendSpec, Consumer, Packs
@@ -30,6 +29,7 @@ class TorchBackend(Backend):
         super().__init__(spec)
         config, family = spec.config, self.family
         model = empty_model(family, spec.model.dtype).requires_grad_(spec.trains)
+        self._remember_source(name for name, _ in model.named_parameters())
         self._lora = None
         if spec.trains and config.model.lora:
             from vlrl.training.lora import Lora
@@ -49,7 +49,7 @@ class TorchBackend(Backend):
         else:
             materialise(model, self.device)
         self._load()
-        self._head = Head(spec.model.barred_flags(), config.rollout.temperature, spec.runner.fused)
+        self._head = spec.head()
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = AdamW(self._trained, config.train, compensated, rounded=spec.model.dtype != torch.float32)
 

@@ -10,7 +10,7 @@ from vlrl.memory.footprint import PieceSize
 from vlrl.types import Completion, Prompt
 
 Key = tuple[int, int]  # a completion's group within the step, and its place in that group
-Logprobs = dict[Key, NDArray[Any]]  # 2 x tokens: as the loss uses them, and raw
+Logprobs = dict[Key, NDArray[Any]]  # 2 x tokens: as the loss uses them, and as an engine would report them
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from vlrl.errors import UserError
+from vlrl.system.secrets import redacted
 from vlrl.workers.protocol import Function, Results, Task, describe, timed_out
 
 
@@ -75,7 +76,8 @@ class LoadedFunctions:
 
     def _results(self, task: Task, items: list[Any], returned: Any) -> Results:
         if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != len(items):
-            return [f"returned {reprlib.repr(returned)}, which is not a list of {len(items)} scores"] * len(items)
+            error = f"returned {reprlib.repr(returned)}, which is not a list of {len(items)} scores"
+            return [redacted(error)] * len(items)
         function, loaded = self._functions[task.function], self._loaded[task.function]
         return [function.result(loaded, item, value) for item, value in zip(items, returned, strict=True)]
 

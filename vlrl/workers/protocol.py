@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from vlrl.system.secrets import redacted
+
 _LENGTH = struct.Struct("<Q")
 READ_BYTES = 1 << 16
 MAX_ERROR_CHARS = 4000
@@ -77,6 +79,7 @@ def timed_out(seconds: float) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """The traceback, without the frame that caught it."""
+    """The traceback, without the frame that caught it, and without the environment's secrets."""
     frames = error.__traceback__.tb_next if error.__traceback__ else None
-    return "".join(traceback.format_exception(type(error), error, frames)).strip()[-MAX_ERROR_CHARS:]
+    text = "".join(traceback.format_exception(type(error), error, frames)).strip()
+    return redacted(text)[-MAX_ERROR_CHARS:]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from vlrl.config.sections.base import (
     CompletionTokens,
@@ -32,6 +32,16 @@ class RewardConfig(FunctionConfig):
     """Its factor in the domain's sum. At 0, it is only logged."""
     per: Literal["sample", "group"] = "sample"
     """Whether your function scores one `sample`, or takes a whole `group` as a list and returns a list."""
+    only_if_correct: bool = False
+    """Counts this reward only where the answer is [correct](rewards.md#what-counts-as-correct), and as 0 elsewhere.
+    For `tool_use`, the default is true."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tool_use_is_conditional(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("type") == "tool_use":
+            return {"only_if_correct": True, **given}
+        return given
 
     @property
     def label(self) -> str:
@@ -82,9 +92,9 @@ class DomainConfig(Section):
     """The time limit for one call of a reward or tool. Time in the queue does not count."""
     retries: Whole = 0
     """How often a failed call is tried again, with back-off, before it counts as an error."""
-    on_error: Literal["zero", "mask"] = "zero"
-    """A completion whose reward failed is trained on as `zero`, or under `mask` is left out of its group's statistics
-    and the loss."""
+    on_error: Literal["zero", "mask"] = "mask"
+    """Under `mask`, a completion whose reward failed is left out of its group's statistics and the loss. Under `zero`,
+    it is trained on with a reward of 0."""
     rewards: list[Annotated[RewardConfig, BeforeValidator(as_typed)]] = []
     """The rewards, whose weighted sum is a completion's score. Only `vlrl sft` and distillation need none. Any key
     besides those below is an option of the reward."""

@@ -79,8 +79,9 @@ class EvalConfig(Section):
     """The samples for each held-out row. Above 1, the results include mean@k and pass@k."""
     max_completion_tokens: CompletionTokens | None = None
     """The longest completion in evaluation. Null takes it from `rollout`."""
-    temperature: NonNegative = 0.0
-    """The sampling temperature in evaluation. 0 is greedy."""
+    temperature: NonNegative | None = None
+    """The sampling temperature in evaluation, where 0 is greedy. Null is greedy for one sample per row. For several, it
+    is `rollout.temperature`, since greedy samples would all be the same."""
     top_p: Share = 1.0
     """The same as `rollout.top_p`, for evaluation."""
     top_k: Count | None = None

@@ -196,4 +196,4 @@ def check(config: Config) -> None:
 def start(parts: Parts, config: Config, model: ModelSpec, route: Route | None) -> EmbeddedEngine:
     runner = LayerRunner(config.train.recompute, config.train.compiles_on(model.device_type))
     shared = parts["policy"].network if route == "shared" else None
-    return EmbeddedEngine(model, runner, shared)
+    return EmbeddedEngine(model, runner, shared, config.model.vision_cache_bytes)

@@ -38,12 +38,12 @@ def row_settings(sampling: Sampling, uniform: float) -> tuple[float, float, floa
 
 
 def sample(logits: Tensor, settings: Tensor, barred: Tensor, stages: Stages, runner: LayerRunner) -> Tensor:
-    """Tokens and their raw log-probs, as two rows of floats.
+    """Tokens and their log-probs under the distribution that they were drawn from, as two rows of floats.
 
     Each row inverts its own uniform number, which keeps a draw independent of its batch.
     """
     uniforms, temperatures, top_k, top_p = settings[:, :, None]
-    weights, tokens, log_total = runner.fused(_distribution)(logits, barred, temperatures)
+    weights, tokens = runner.fused(_distribution)(logits, barred, temperatures)
     if stages.top_k:
         weights = weights * (weights >= _threshold(weights, torch.ones_like(weights), top_k))
     if stages.top_p:
@@ -52,14 +52,15 @@ def sample(logits: Tensor, settings: Tensor, barred: Tensor, stages: Stages, run
         drawn = _draw(weights, uniforms)
         # Rounding in a running sum can land on a token of no weight.
         tokens = torch.where((weights.gather(1, drawn) > 0) & (temperatures > 0), drawn, tokens)
-    return torch.cat([tokens.float(), logits.gather(1, tokens) - log_total], dim=1).T
+    logprobs = (weights.gather(1, tokens) / weights.sum(1, keepdim=True)).log()
+    return torch.cat([tokens.float(), logprobs], dim=1).T
 
 
-def _distribution(logits: Tensor, barred: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's weight before top-k and top-p, the likeliest token, and the raw log-sum."""
+def _distribution(logits: Tensor, barred: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's weight before top-k and top-p, and the likeliest token."""
     logits = logits.float()
     scaled = logits.masked_fill(barred, -torch.inf) / torch.where(temperatures > 0, temperatures, 1.0)
-    return scaled.softmax(1), scaled.argmax(1, keepdim=True), logits.logsumexp(1, keepdim=True)
+    return scaled.softmax(1), scaled.argmax(1, keepdim=True)
 
 
 def _threshold(weights: Tensor, mass: Tensor, needed: Tensor) -> Tensor:

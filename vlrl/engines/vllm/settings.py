@@ -53,7 +53,7 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
         "gpu_memory_utilization": settings.gpu_memory_utilization,
         "enable_prefix_caching": settings.prefix_caching,
         "generation_config": "vllm",  # the model's own would change the sampling
-        "logprobs_mode": "raw_logprobs",
+        "logprobs_mode": "processed_logprobs",  # after the temperature, the barred ids, top-k and top-p
         "worker_extension_cls": "vlrl.engines.vllm.worker_extension.WorkerExtension",
         "weight_transfer_config": {"backend": TRANSFER_BACKEND},
         "use_tqdm_on_load": False,

@@ -128,7 +128,8 @@ def as_score(returned: Any, value_key: str) -> Any:
     if value_key not in returned:
         raise ValueError(f"returned {reprlib.repr(returned)}, which has no {value_key!r}")
     parts = {name: part for name, part in returned.items() if name != value_key and is_finite(part)}
-    return Score(returned[value_key], parts, correct=float(parts["acc"]) >= 1 if "acc" in parts else None)
+    accuracy = parts.get("acc", parts.get("accuracy"))  # the keys under which verl and EasyR1 report correctness
+    return Score(returned[value_key], parts, correct=None if accuracy is None else float(accuracy) >= 1)
 
 
 def as_scores(returned: Any) -> Any:

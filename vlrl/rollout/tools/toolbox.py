@@ -15,6 +15,7 @@ from vlrl.rollout.tools.signature import check_arguments
 from vlrl.rollout.tools.syntax import parse_call
 from vlrl.rollout.tools.tool import Reply, ToolRequest, tool_schemas, tools_of
 from vlrl.system.futures import awaited
+from vlrl.system.secrets import redacted
 from vlrl.types import IMAGE_MARK, BoxFrame, Prompt, ToolCall
 from vlrl.workers.pool import Limits, PoolSpec
 from vlrl.workers.supervisor import Supervisor
@@ -75,7 +76,7 @@ class Toolbox:
             call, shown = _refused(call, "the tool failed")
             return replace(call, error=reply, tool_failed=True), shown
         if reply.error is not None:
-            return _refused(call, reply.error)
+            return _refused(call, redacted(reply.error))
         parts = [_valid(part) if isinstance(part, str) else part for part in reply.parts]
         text = "".join(part if isinstance(part, str) else IMAGE_MARK for part in parts)
         return replace(call, reply=text, image_count=sum(not isinstance(part, str) for part in parts)), parts

@@ -1,6 +1,7 @@
 """One rank of a policy or reference under Megatron's schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from vlrl.errors import RunError, UserError
-from vlrl.models.head import Head
 from vlrl.models.network import empty_model
 from vlrl.training.backend import Backend, BackendSpec, Consumer, Packs
 from vlrl.training.megatron import weights
@@ -31,14 +31,13 @@ class MegatronBackend(Backend):
         self._join()
         model = empty_model(self.family, spec.model.dtype)
         self._shapes = {name: weight.shape for name, weight in model.named_parameters()}
+        self._remember_source(self._shapes)
         self._stage = self._runnable = stage = Stage(spec, model).train(spec.trains)
         weights.load(stage, self.family, self._shapes, spec.model.stored_weights())
         tensor_rank = parallel_state.get_tensor_model_parallel_rank()
         self.reports = stage.post_process and not tensor_rank and not parallel_state.get_context_parallel_rank()
-        self._head = Head(
-            spec.model.barred_flags(),
-            spec.config.rollout.temperature,
-            spec.runner.fused,
+        self._head = replace(
+            spec.head(),
             first_id=tensor_rank * stage.gpt.vocab_size // spec.parallel.tensor,
             group=parallel_state.get_tensor_model_parallel_group(),
         )

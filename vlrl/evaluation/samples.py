@@ -1,0 +1,77 @@
+"""The record of one sample, as samples.jsonl and the files in rollouts/ hold it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from vlrl.types import Box, Prompt, ScoredGroup, Turn
+
+Record = dict[str, Any]
+MAX_PROMPT_CHARS = 4000
+
+
+def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> list[Record]:
+    """One record of strict JSON for each completion. `image_names` is what `save_group` gave, or is empty."""
+    prompt = group.prompt
+    of_prompt, *of_episodes = image_names or [[]] * (1 + len(group.completions))
+    text, truth = _prompt_text(prompt), plain_json(prompt.ground_truth)
+    return [
+        {
+            "file": prompt.file,
+            "row": int(prompt.row),
+            "tag": prompt.tag,
+            "domain": prompt.domain,
+            "sample": index,
+            "response": outcome.response,
+            "turns": _turn_records(completion.turns or (Turn(text=outcome.response or ""),), iter(of_episodes[index])),
+            "reward": outcome.reward,
+            "parts": dict(outcome.parts),
+            "error": outcome.error,
+            "correct": outcome.correct,
+            "answer": outcome.answer,
+            "finish_reason": completion.finish_reason,
+            "token_count": completion.sampled_count,
+            "prompt": text,
+            "images": list(of_prompt),
+            "ground_truth": truth,
+            "true_boxes": _box_records(outcome.true_boxes),
+            "predicted_boxes": _box_records(outcome.predicted_boxes),
+        }
+        for index, (completion, outcome) in enumerate(zip(group.completions, group.outcomes, strict=True))
+    ]
+
+
+def _turn_records(turns: Sequence[Turn], image_names: Iterator[str]) -> list[Record]:
+    return [
+        {
+            "text": turn.text,
+            "calls": [
+                plain_json(vars(call)) | {"images": list(islice(image_names, call.image_count))} for call in turn.calls
+            ],
+        }
+        for turn in turns
+    ]
+
+
+def _prompt_text(prompt: Prompt) -> str:
+    text = "\n\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)
+    half = MAX_PROMPT_CHARS // 2 - 2
+    return text if len(text) <= MAX_PROMPT_CHARS else f"{text[:half]} … {text[-half:]}"
+
+
+def _box_records(boxes: tuple[Box, ...] | None) -> list[Record] | None:
+    return None if boxes is None else [{"label": box.label, "corners": list(box.corners)} for box in boxes]
+
+
+def plain_json(value: Any) -> Any:
+    """What strict JSON cannot hold becomes text."""
+    if isinstance(value, Mapping):
+        return {str(key): plain_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_json(item) for item in value]
+    if hasattr(value, "tolist"):
+        return plain_json(value.tolist())
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return str(value)
