@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.backends import make_backend, prompt_format_of
+from tests.support.backends import TEMPERATURE, make_backend, prompt_format_of
 from tests.support.embedded import SAMPLING, finished, generate, make_engine, tokens_of
 from tests.support.engines import converse, worst_gap
 from tests.support.tiny import Plain, mixed_prompts
@@ -172,7 +172,7 @@ def test_a_model_that_favours_placeholders_never_samples_one(tiny_model):
         model.model.visual.merger.mlp[-1].bias[0] = 30
         model.lm_head.weight[favoured, 0] = 1.5
     engine = EmbeddedEngine(backend.spec.model, LayerRunner(), backend.network)
-    groups = generate(engine, mixed_prompts(described))
+    groups = generate(engine, mixed_prompts(described), replace(SAMPLING, temperature=TEMPERATURE))
     assert not set(favoured) & {token for tokens in tokens_of(groups) for token in tokens}
     work = [Work(g.prompt, tuple(Response((g.slot, i), c) for i, c in enumerate(g.completions))) for g in groups]
     for (slot, index), (_, as_sampled) in backend.logprobs(work).items():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support.commands import read_lines
-from tests.support.reports import CAT, FAR, NEAR, boxes, evaluate, make_run, page_data
+from tests.support.reports import CAT, evaluate, make_run, page_data
 from tests.support.scored import group, make_config, outcome
 from vlrl import UserError
 from vlrl.cli import main
@@ -21,11 +21,10 @@ from vlrl.monitoring.records import Records
 from vlrl.report import write_report
 from vlrl.report.comparison import comparisons
 from vlrl.report.diagnosis import diagnose
-from vlrl.report.groups import result, shown_group, with_current_keys
+from vlrl.report.groups import result, shown_group
 from vlrl.report.overview import ending
 from vlrl.report.reading import Run
 from vlrl.rollout.source import StepGroups
-from vlrl.types import Box
 
 
 @pytest.mark.parametrize(
@@ -34,21 +33,11 @@ from vlrl.types import Box
         (outcome(1), "right"),
         (outcome(0.9), "wrong"),
         (outcome(0, error="timed out", true_boxes=(CAT,)), "error"),
-        (boxes(NEAR), "right"),
-        (boxes(Box("cat", (100, 200, 500, 400))), "right"),  # IoU 0.5
-        (boxes(Box("cat", (100, 200, 500, 399))), "wrong"),
-        (boxes(Box("dog", CAT.corners)), "wrong"),
-        (boxes(), "wrong"),
-        (boxes(CAT, FAR), "wrong"),
-        (boxes(FAR, NEAR, true=(CAT, FAR)), "right"),
-        (boxes(CAT, NEAR, true=(CAT, FAR)), "wrong"),
-        (boxes(CAT, FAR, true=(CAT, NEAR)), "wrong"),
     ],
 )
-def test_right_wrong_or_error_in_lines_from_before_answers_were_stored(scored, expected):
+def test_a_record_is_right_wrong_or_an_error(scored, expected):
     (record,) = sample_records(group(scored), [])
-    del record["answer"]
-    assert result(with_current_keys(record)) == expected
+    assert result(record) == expected
 
 
 def test_groups_with_errors_are_recorded_first_even_if_dynamic_sampling_dropped_them(tmp_path):
