@@ -22,7 +22,10 @@ _FAR = 1e12  # a box that reaches this far overlaps nothing measurably, and its 
 _LIST_END = re.compile(r"^\[\s*\]|\}[\s,]*\]")
 _LONE_OBJECT = re.compile(r"""\{[^][{}]{0,400}bbox_2d["']\s*:\s*\[""")
 _COORDINATE = r"-?\d{1,15}(?:\.\d{1,20})?(?:e-?\d\d?)?"
-_COORDINATE_NAME = re.compile(r"""\b(?:[xy]_?(?:\d|min|max)?|left|top|right|bottom)["']? ?[=:]""", re.IGNORECASE)
+_CORNER_NAME = r"(?:and )?(?:top|bottom|upper|lower)[-_ ](?:left|right)(?: corner)?"
+_COORDINATE_NAME = re.compile(
+    rf"""\b(?:{_CORNER_NAME}|[xy]_?(?:\d|min|max)?|left|top|right|bottom)["']? ?[=:]""", re.IGNORECASE
+)
 _COORDINATES = re.compile(rf"""(?<![\w.]){_COORDINATE}(?:[][(),;"'\s]{{1,40}}{_COORDINATE})+(?![^\W\d]|\d)""")
 
 Corners = tuple[float, float, float, float]
@@ -130,23 +133,24 @@ def read_truth(ground_truth: Any) -> list[Labelled]:
     return boxes
 
 
-def _only_coordinates(text: str) -> list[float]:
-    """The numbers of the text's one run of coordinates, whatever brackets, tags or names dress them."""
+def _only_coordinates(text: str, least: int = 2) -> list[float]:
+    """The numbers of the text's one run of at least `least` coordinates, whatever brackets or names dress them."""
     if len(text) > MAX_LIST_CHARS:
         return []
     runs = _COORDINATES.findall(_COORDINATE_NAME.sub(" ", text))
     distinct = {tuple(map(float, re.findall(_COORDINATE, run))) for run in runs}
+    distinct = {run for run in distinct if len(run) >= least}
     return list(distinct.pop()) if len(distinct) == 1 else []
 
 
-def _answered_coordinates(response: str) -> list[float]:
+def _answered_coordinates(response: str, least: int = 2) -> list[float]:
     text = answer_part(response) or ""
-    return _only_coordinates(" | ".join(box.text for box in last_boxes(text, 2)) or text)
+    return _only_coordinates(" | ".join(box.text for box in last_boxes(text, 2)) or text, least)
 
 
 def read_one_box(response: str) -> list[Labelled]:
     """Empty unless the answer holds exactly one box."""
-    return _valid([{"label": "", "bbox_2d": _answered_coordinates(response)}])
+    return _valid([{"label": "", "bbox_2d": _answered_coordinates(response, least=4)}])
 
 
 def read_one_point(response: str) -> list[Labelled]:
