@@ -28,7 +28,7 @@ class Adapter(ABC):
         try:
             inspect.signature(self.function).bind_partial(**self.options)
         except TypeError as error:
-            raise UserError(f"{function} does not take these options: {error}") from None
+            raise UserError(f"{function} does not take these options: {error}") from error
 
     def load(self, where: str) -> Callable[..., Any]:
         target = load_named(where)
@@ -54,9 +54,8 @@ class Adapter(ABC):
         async def finish(returned: Any, read: Callable[[Any], Any]) -> Any:
             return read(await returned)
 
-        return (
-            awaited if any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))) else plain
-        )
+        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        return awaited if is_async else plain
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

@@ -21,7 +21,8 @@ class Swift(Adapter):
     def load(self, where: str) -> Callable[..., Any]:
         if "swift" not in sys.modules and importlib.util.find_spec("swift") is None:
             _provide_plugin_imports()
-        module, name = file_of(where), where.rpartition(":")[2]
+        module = file_of(where)
+        name = where.rpartition(":")[2]
         registered: dict[str, Any] = {}
         for holder in (*map(sys.modules.get, _REGISTRY_MODULES), module):
             registered |= getattr(holder, "orms", {})
@@ -40,14 +41,13 @@ class Swift(Adapter):
 
     def call(self, argument: list[Sample]) -> tuple[Any, Callable[[Any], Any]]:
         first = argument[0]
-        columns = columns_of(argument) | {
-            "messages": [[*sample.messages, *episode_of(sample)] for sample in argument],
-            "images": LazyColumn(lambda: [_stored(image) for image in first.images], len(argument)),
-            "finish_reason": [sample.finish_reason for sample in argument],
-            "is_truncated": [sample.finish_reason == "length" for sample in argument],
-            "response_token_ids": [list(sample._token_ids) for sample in argument],
-            "trainer_state": TrainerState.of(first),
-        }
+        columns = columns_of(argument)
+        columns["messages"] = [[*sample.messages, *episode_of(sample)] for sample in argument]
+        columns["images"] = LazyColumn(lambda: [_stored(image) for image in first.images], len(argument))
+        columns["finish_reason"] = [sample.finish_reason for sample in argument]
+        columns["is_truncated"] = [sample.finish_reason == "length" for sample in argument]
+        columns["response_token_ids"] = [list(sample._token_ids) for sample in argument]
+        columns["trainer_state"] = TrainerState.of(first)
         columns.pop("completions", None)
         return self.call_with([sample.response for sample in argument], **columns), as_scores
 

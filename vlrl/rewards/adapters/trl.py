@@ -21,16 +21,16 @@ class Trl(Adapter):
             columns["images"] = LazyColumn(lambda: first.images, count)
             columns["image"] = LazyColumn(lambda: first.images[0], count)
         columns.pop("prompt", None)
-        columns |= {
-            "prompts": [messages[0]["content"] if is_text else messages] * count,
-            "completions": [
-                s.response if is_text else [{"role": "assistant", "content": s.response}] for s in argument
-            ],
-            "completion_ids": [list(sample._token_ids) for sample in argument],
-            "trainer_state": TrainerState.of(first),
-            "log_extra": lambda column, values: logged.update({column: list(values)}),
-            "log_metric": lambda name, value: logged.update({name: [value] * count}),
-        }
+        if is_text:
+            columns["prompts"] = [messages[0]["content"]] * count
+            columns["completions"] = [sample.response for sample in argument]
+        else:
+            columns["prompts"] = [messages] * count
+            columns["completions"] = [[{"role": "assistant", "content": sample.response}] for sample in argument]
+        columns["completion_ids"] = [list(sample._token_ids) for sample in argument]
+        columns["trainer_state"] = TrainerState.of(first)
+        columns["log_extra"] = lambda column, values: logged.update({column: list(values)})
+        columns["log_metric"] = lambda name, value: logged.update({name: [value] * count})
 
         def with_logged(index: int, returned: Any) -> Any:
             score = returned if isinstance(returned, Score) else Score(returned)
