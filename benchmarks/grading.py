@@ -1,6 +1,6 @@
-"""How `accuracy` agrees with a benchmark's published verdicts on a model's real answers.
+"""How a reward agrees with a benchmark's published verdicts on a model's real answers.
 
-python benchmarks/grading.py FILE [--show 20]
+python benchmarks/grading.py FILE [--reward choice] [--show 20]
 
 FILE is JSON Lines of `question`, `options` (a list, perhaps empty), `answer`, `response` and `published_correct`.
 Publishers' graders make mistakes too, so read the disagreements. Exits with 1 if a target is missed.
@@ -32,6 +32,7 @@ def read_answers(path: Path) -> list[dict[str, Any]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path)
+    parser.add_argument("--reward", choices=("accuracy", "choice", "math"), default="accuracy")
     parser.add_argument("--show", type=int, help="disagreements to print of each kind; default: all")
     args = parser.parse_args()
     try:
@@ -39,17 +40,21 @@ def main() -> int:
     except (OSError, ValueError, TypeError) as error:
         parser.error(f"{args.file}: {error}")
 
-    accuracy, errors, started = load_reward("accuracy", {}), 0, time.perf_counter()
+    reward = load_reward(args.reward, {})
+    errors = 0
+    started = time.perf_counter()
     for row in rows:
         messages = ({"role": "user", "content": row.get("question") or ""},)
         try:
             sample = Sample(response=row["response"] or "", ground_truth=row["answer"], messages=messages, row=row)
-            row["accepted"] = accuracy(sample) == 1
+            row["accepted"] = reward(sample) == 1
         except (ValueError, TimeoutError):
-            row["accepted"], errors = False, errors + 1
+            row["accepted"] = False
+            errors += 1
     seconds = time.perf_counter() - started
 
-    shares, figures = {}, []
+    shares = {}
+    figures = []
     for verdict, name in ((True, "published as correct"), (False, "published as wrong")):
         judged = [row for row in rows if bool(row["published_correct"]) == verdict]
         differing = [row for row in judged if row["accepted"] != verdict]

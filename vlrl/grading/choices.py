@@ -8,120 +8,189 @@ from vlrl.grading.compare import same_value
 from vlrl.grading.extract import MAX_PROSE_CHARS, Answer
 from vlrl.grading.options import LETTERS, Lettered, Options, read_letters
 from vlrl.grading.spelling import bare, plain_math, plain_text
-from vlrl.grading.words import GRAMMAR, LINKS
+from vlrl.grading.truth import true_value
+from vlrl.grading.words import DENIAL, GRAMMAR, LINKS
 
 Letters = frozenset[str]
 NOTHING: Letters = frozenset()
-_USUAL_LETTERS = frozenset("ABCDEFGHIJ")  # where the options are not known
-_MAX_NAME_WORDS = 3  # longer text after a letter is an explanation
+_USUAL_LETTERS = frozenset("ABCDEFGHIJ")  # These are offered where the options are not known.
+_MAX_NAME_WORDS = 3  # Longer text after a letter is an explanation.
 # A capital A before a word is the article, and I is the speaker.
 _LETTER_IN_PROSE = re.compile(r"(?<![A-Za-z\d'\\_^])(?:[B-HJ]|A(?! (?!is\b|or\b|and\b)[a-z]))(?![A-Za-z\d'])")
-_DENIAL = re.compile(r"\b(?:not|no|never|neither|nor|except|wrong|incorrect|cannot|or)\b|n't|不", re.IGNORECASE)
+# There are many ways to dismiss a letter and few to choose one, so a sentence must have one of these.
+_AFFIRMATION = re.compile(
+    r"\b(?:correct(?:ly)?|right|true|best|closest|most|answers?|choose|chose|choice|select|pick|go(?:ing)? (?:with|for)"
+    r"|say|match(?:es)?|fits?|corresponds?|aligns?|so|thus|hence|therefore)\b"
+    r"|\b(?:is|are|be|it's) (?:\w+ ){0,2}\(?(?-i:[A-J])\b|^\W*(?:option )?\(?(?-i:[A-J])\b(?! is| are| seems| looks)"
+    r"|正确|符合|答案|选(?!项)|[是为](?:选项)? ?(?-i:[A-J])",
+    re.IGNORECASE,
+)
 _RETRACTION = re.compile(r"\b(?i:wait|actually|sorry|oops|i mean)\b[^.\n]{0,40}?\b([A-J])\W*$")
+_ANOTHER_LETTER = re.compile(r"^(?:or|and)\b|\bor \(?[A-J]\b|(?<![\w\\])\([A-J]\)|^[A-J][.)]")
 _PLACEHOLDER = re.compile(r"\W*(?:(?:option|figure|picture|image) ?)?(?:[a-z]|<image ?\d*>|)\W*", re.IGNORECASE)
 
 
-def true_letters(truth: str, options: Options, insist: bool = False) -> Lettered | None:
+def true_letters(written: str, options: Options, insist: bool = False) -> Lettered | None:
     """None if the truth is no option. With `insist`, letters count as such even where no options are known."""
-    offered = frozenset(LETTERS[: len(options)]) or (frozenset(LETTERS) if insist else _USUAL_LETTERS)
-    lettered = _read_letters(truth, options, joined=bool(options) or insist)
-    if lettered and lettered.letters <= offered and (options or insist or not truth.islower()):
+    if len(written) > 1 and written in options:
+        return Lettered(_with_text(written, options))
+    truth = true_value(written)
+    offered = _offered(options) or (frozenset(LETTERS) if insist else _USUAL_LETTERS)
+    is_a_choice = bool(options) or insist
+    lettered = _read_letters(truth, options, joined=is_a_choice)
+    if lettered and lettered.letters <= offered and (is_a_choice or not truth.islower()):
         return lettered
-    return Lettered(named) if (named := _named(truth, options)) else None
+    named = _with_text(written, options) if len(written) > 1 else NOTHING
+    named = named or _with_value(truth, options)
+    return Lettered(named) if named else None
 
 
 def is_chosen(truth: Lettered, answer: Answer, options: Options) -> bool:
-    if not options and truth.text:  # "C. 7" tells the text of its own option
-        place = LETTERS.index(min(truth.letters))
-        options = (*[""] * place, truth.text, *[""] * (len(_USUAL_LETTERS) - place - 1))
+    if not options and truth.text:  # A truth such as "C. 7" tells the text of its own option.
+        options = tuple(truth.text if letter == min(truth.letters) else "" for letter in sorted(_USUAL_LETTERS))
     chosen = _chosen(answer, options, several=len(truth.letters) > 1)
-    if len(chosen) == len(truth.letters) == 1 and _text_of(chosen, options):  # an option may be listed twice
+    if len(chosen) == len(truth.letters) == 1 and _text_of(chosen, options):  # An option may be listed twice.
         return _text_of(chosen, options) == _text_of(truth.letters, options)
     return chosen == truth.letters
 
 
 def _chosen(answer: Answer, options: Options, several: bool) -> Letters:
-    lines = [line for line in answer.value.split("\n") if line.strip()] or [""]
-    one_per_line = len(lines) > 1 and (second := read_letters(lines[1])) and not second.text
-    lettered = _read_letters(", ".join(lines) if one_per_line else lines[0], options, joined=several)
-    if lettered and (not options or lettered.letters <= {*LETTERS[: len(options)]}):
-        return lettered.letters if _text_agrees(lettered, options) else NOTHING
-    named = _named(answer.written, options, exactly=True) or _named(answer.stated, options, exactly=True)
-    named = named or _named(answer.value, options) or _named_together(answer.value, options)
-    if options or isinstance(classify(answer.value), Text):
-        return named or _mentioned(prose.last_sentence(answer.stated[-MAX_PROSE_CHARS:]), options, several)
-    return named
+    by_letter = _chosen_by_letter(answer.value, options, several)
+    if by_letter is not None:
+        return by_letter
+    named = _with_text(answer.written, options) or _with_text(answer.stated, options)
+    named = named or _with_value(answer.value, options) or _named_together(answer.value, options)
+    if named or not (options or isinstance(classify(answer.value), Text)):
+        return named
+    sentence = prose.last_sentence(answer.stated[-MAX_PROSE_CHARS:])
+    return _mentioned(sentence, options, several, is_conclusion=answer.stated != answer.whole)
+
+
+def _chosen_by_letter(text: str, options: Options, several: bool) -> Letters | None:
+    """None unless the text opens with a letter. Each lettered line counts, so echoing the options picks no one."""
+    lines = prose.before_explanation(text).strip().split("\n", maxsplit=4 * len(LETTERS))
+    offered = _offered(options) or frozenset(LETTERS)
+    chosen = NOTHING
+    for line in lines:
+        lettered = _read_letters(line, options, joined=several)
+        if lettered and lettered.letters <= offered:
+            if not _text_agrees(lettered, options):
+                return NOTHING
+            chosen |= lettered.letters
+        elif not chosen:
+            return None
+    return chosen
 
 
 def _read_letters(text: str, options: Options, joined: bool) -> Lettered | None:
-    """With `joined`, also "AC"; unless that is an option's own text."""
-    if len(text) > MAX_PROSE_CHARS:
+    """With `joined`, "AC" is two letters. An option's own text is never read as letters."""
+    if len(text) > MAX_PROSE_CHARS or (len(text) > 1 and text in options):
         return None
-    text = plain_math(text) if "\\" in text or "$" in text or not text.isascii() else bare(text)
-    if len(text) > 1 and not _PLACEHOLDER.fullmatch(text) and _named(text, options, exactly=True):
+    if "\\" in text or "$" in text or not text.isascii():
+        text = plain_math(text).removeprefix("$")  # A prompt may ask for "Answer: $LETTER".
+    text = bare(text)
+    if len(text) > 1 and not _PLACEHOLDER.fullmatch(text) and _with_text(text, options):
         return None
-    if joined and text.isascii() and text.isalpha() and text.isupper() and len({*text}) == len(text):
+    if joined and re.fullmatch("[A-Z]+", text) and len(set(text)) == len(text):
         return Lettered(frozenset(text))
     return read_letters(text)
 
 
+def _offered(options: Options) -> Letters:
+    return frozenset(LETTERS[: len(options)])
+
+
+def _by_letter(options: Options) -> dict[str, str]:
+    return {letter: option for letter, option in zip(LETTERS, options, strict=False) if option}
+
+
 def _text_of(letters: Letters, options: Options) -> str:
     """Empty where an option has no text of its own, as when the options are pictures."""
-    place = LETTERS.index(min(letters))
-    text = options[place] if place < len(options) else ""
+    text = _by_letter(options).get(min(letters), "")
     return "" if _PLACEHOLDER.fullmatch(plain_math(text)) else text
 
 
-def _named(text: str, options: Options, exactly: bool = False) -> Letters:
-    """The option that has this text or, unless `exactly`, the only one that has this value."""
-    lettered = [(letter, option) for letter, option in zip(LETTERS, options, strict=False) if option]
+def _with_text(text: str, options: Options) -> Letters:
+    """The first option that has this text. One that has it letter for letter comes first."""
+    if text and text in options:
+        return frozenset(LETTERS[options.index(text)])
     wanted = plain_text(text)
-    found = [letter for letter, option in lettered if option == text]
-    found = found or [letter for letter, option in lettered if plain_text(option) == wanted]
-    if found or exactly:
-        return frozenset(found[:1])
-    found = [letter for letter, option in lettered if same_value(option, text)]
-    return frozenset(found) if len(found) == 1 else NOTHING
+    for letter, option in _by_letter(options).items():
+        if plain_text(option) == wanted:
+            return frozenset(letter)
+    return NOTHING
+
+
+def _with_value(text: str, options: Options) -> Letters:
+    """The option that has this text, or else the only one that has this value."""
+    if exact := _with_text(text, options):
+        return exact
+    equal = frozenset(letter for letter, option in _by_letter(options).items() if same_value(option, text))
+    return equal if len(equal) == 1 else NOTHING
 
 
 def _named_together(text: str, options: Options) -> Letters:
-    """As in "cat and horse"."""
-    parts = [_named(part, options, exactly=True) for part in re.split(r",? and |[,;] ?", text, maxsplit=len(options))]
-    return NOTHING.union(*parts) if all(parts) else NOTHING
+    """The options of a list such as "cat and horse"."""
+    parts = re.split(r",? and |[,;] ?", text, maxsplit=len(options))
+    named = [_with_text(part, options) for part in parts]
+    return NOTHING.union(*named) if all(named) else NOTHING
 
 
 def _text_agrees(lettered: Lettered, options: Options) -> bool:
     """Whether the text after a letter leaves it standing: it is that option's, or a part of it, or an explanation."""
     text = prose.first_sentence(lettered.text)
-    if not text:
+    if not text or lettered.letters in (_with_text(lettered.text, options), _with_text(text, options)):
         return True
-    if (retraction := _RETRACTION.search(lettered.text)) and retraction[1] not in lettered.letters:
+    retraction = _RETRACTION.search(lettered.text)
+    if retraction and retraction[1] not in lettered.letters:
         return False
-    if re.match(r"(?:or|and)\b", text) or re.search(r"\bor \(?[A-J]\b|(?<![\w\\])\([A-J]\)|^[A-J][.)]", text):
-        return _named(text, options, exactly=True) == lettered.letters  # it goes on to another letter
+    if _ANOTHER_LETTER.search(text) or _lists_the_next_option(lettered, options):
+        return False
     option = _text_of(lettered.letters, options)
     if option and same_value(option, text):
         return True
-    if _named(text, options):
+    if _with_value(text, options):
         return False
     words = plain_text(text).split()
-    if not option or words[0] in (GRAMMAR | LINKS) - {"the", "an"} or {"this", "these"} & {*words}:
+    is_explanation = words[0] in (GRAMMAR | LINKS) - {"the", "an"} or "this" in words or "these" in words
+    if not option or is_explanation:
         return True
     if not isinstance(classify(text), Text):
         return False
-    shorter, longer = sorted([{*words}, {*plain_text(option).split()}], key=len)
+    shorter, longer = sorted([set(words), set(plain_text(option).split())], key=len)
     return shorter <= longer or len(words) > _MAX_NAME_WORDS
 
 
-def _mentioned(sentence: str, options: Options, several: bool) -> Letters:
+def _lists_the_next_option(lettered: Lettered, options: Options) -> bool:
+    """Whether the line goes on with another option's label and text, as "A. cat B. dog" does."""
+    for letter, option in _by_letter(options).items():
+        if letter not in lettered.letters and re.search(rf"\b{letter}[.):] ?{re.escape(option)}", lettered.text):
+            return True
+    return False
+
+
+def _mentioned(sentence: str, options: Options, several: bool, is_conclusion: bool) -> Letters:
     """The option that a sentence speaks of, by its letter or its words, if it denies nothing and names no other."""
-    text = plain_text(sentence)
-    worded = [(letter, _text_of(frozenset(letter), options)) for letter in LETTERS[: len(options)]]
-    found = set()
-    for letter, option in sorted(worded, key=lambda pair: -len(pair[1])):  # "light blue" does not mention "blue"
-        if option and isinstance(value := classify(option), Text):
-            text, count = re.subn(rf"(?<![a-z\d]){re.escape(value.text)}(?![a-z\d])", " ", text)
-            found |= {letter} if count else set()
-    found |= {letter for letter in _LETTER_IN_PROSE.findall(sentence) if not options or letter in dict(worded)}
-    is_working = re.search(r"[=\\]", sentence)  # where a capital is a point or a variable
-    return NOTHING if is_working or _DENIAL.search(text) or (len(found) > 1 and not several) else frozenset(found)
+    if "=" in sentence or "\\" in sentence:  # In working, a capital is a point or a variable.
+        return NOTHING
+    by_words, other_words = _mentioned_by_words(sentence, options)
+    by_letter = frozenset(_LETTER_IN_PROSE.findall(sentence)) & (_offered(options) or _USUAL_LETTERS)
+    if DENIAL.search(other_words):
+        return NOTHING
+    if not (by_words or is_conclusion or _AFFIRMATION.search(sentence)):
+        return NOTHING
+    mentioned = by_words | by_letter
+    return mentioned if several or len(mentioned) == 1 else NOTHING
+
+
+def _mentioned_by_words(sentence: str, options: Options) -> tuple[Letters, str]:
+    """Also returns the rest of the sentence. Longer options go first, since "light blue" does not mention "blue"."""
+    rest = plain_text(sentence)
+    mentioned = set()
+    for letter, option in sorted(_by_letter(options).items(), key=lambda pair: -len(pair[1])):
+        value = classify(option)
+        if isinstance(value, Text) and _text_of(frozenset(letter), options):
+            rest, count = re.subn(rf"(?<![a-z\d]){re.escape(value.text)}(?![a-z\d])", " ", rest)
+            if count:
+                mentioned.add(letter)
+    return frozenset(mentioned), rest

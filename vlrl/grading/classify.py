@@ -11,7 +11,7 @@ from vlrl.grading.formulas import MAX_MATH_CHARS
 from vlrl.grading.numbers import read_number
 from vlrl.grading.spelling import plain_math, plain_text
 from vlrl.grading.units import Unit, split_unit
-from vlrl.grading.words import APPROXIMATORS, FUNCTION_NAMES, GRAMMAR, QUALIFIERS
+from vlrl.grading.words import APPROXIMATORS, CHANGES_THE_NEXT, FUNCTION_NAMES, GRAMMAR, MONTHS, QUALIFIERS
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,9 @@ def _yes_or_no(text: str) -> bool | None:
 
 
 def _time(text: str) -> Time | None:
-    if not (found := _TIME.fullmatch(text)):
+    if not (match := _TIME.fullmatch(text)):
         return None
-    return Time(int(found[1]), 60 * int(found[2]) + int(found[3] or 0), f"{found[4].lower()}m" if found[4] else "")
+    return Time(int(match[1]), 60 * int(match[2]) + int(match[3] or 0), f"{match[4].lower()}m" if match[4] else "")
 
 
 def _date(text: str) -> datetime.date | None:
@@ -96,9 +96,9 @@ def _date(text: str) -> datetime.date | None:
 
 
 def _range(text: str) -> Range | None:
-    if len(text) > 80 or not (found := _RANGE.fullmatch(text)):
+    if len(text) > 80 or not (match := _RANGE.fullmatch(text)):
         return None
-    low, high = (_measure(end) for end in found.groups() if end is not None)
+    low, high = (_measure(end) for end in match.groups() if end is not None)
     if low.number is None or high.number is None or "/" in text.rpartition("-")[0] or "\\" in text:
         return None
     return Range(low.number, high.number, low.unit | high.unit)
@@ -128,32 +128,52 @@ def _unnamed_quantity(text: str) -> Quantity | None:
         return inner if "," not in text else Quantity(text)  # (1,200) is a point
     quantity = _measure(text)
     if quantity.number is not None:
+        if len(quantity.unit) == 1 and quantity.unit <= MONTHS:  # "14 August" is "August 14".
+            return Quantity(quantity.latex, quantity.number, name=min(quantity.unit)[:3])
         return quantity
     members = re.split(r",? (?:or|and) ", quantity.latex)  # several solutions
     return replace(quantity, latex=", ".join(members)) if all(map(_is_formula, members)) else None
 
 
 def _labelled_number(label: str, text: str) -> Quantity | None:
+    """A number after a word that names it, as in "Route 66" or "March 2019"."""
     name = label.lower().rstrip(":.")
     if len(name) < 2 or not name.isalpha() or name in QUALIFIERS | GRAMMAR | FUNCTION_NAMES:
         return None
+    if CHANGES_THE_NEXT.search(name) or text[:1] == "-" or text[:1].isalpha():
+        return None
     quantity = _measure(text.removeprefix("#"))
-    is_number = quantity.number is not None and text[:1] != "-" and not text[:1].isalpha()
-    return replace(quantity, name="" if label.endswith(":") else name) if is_number else None
+    if quantity.number is None:
+        return None
+    if name in MONTHS:
+        return replace(quantity, name=name[:3])
+    return replace(quantity, name="" if label.endswith(":") else name)
 
 
 def _right_side(text: str) -> tuple[str, str] | None:
     """The name and the value in "x = 3" or "1 + 2 = 3". In "2√3 ≈ 3.46" the value is the exact one."""
-    exact, approximately, rounded = (part.strip() for part in text.partition(r"\approx"))
-    if approximately:
-        text = f"{exact}={rounded}" if _NAME.fullmatch(exact) else exact if "=" in exact else f"={exact}"
+    if r"\approx" in text:
+        text = _as_equation(*text.split(r"\approx", maxsplit=1))
     sides = [side.strip(" &") for side in text.split("=")]
-    if len(sides) < 2 or _INEQUALITY.search(text) or any(re.search(r", |,\D|;| or | and ", s) for s in sides[1:-1]):
+    if len(sides) < 2 or _INEQUALITY.search(text):
         return None
-    if _NAME.fullmatch(sides[0]):
-        return sides[0].lower().replace(" ", ""), sides[-1]
-    is_arithmetic = all(run.startswith("\\") for run in _LETTERS.findall(sides[0])) and ", " not in sides[0]
-    return ("", sides[-1]) if is_arithmetic else None
+    if any(re.search(r", |,\D|;| or | and ", side) for side in sides[1:-1]):  # These are several equations.
+        return None
+    left, right = sides[0], sides[-1]
+    if _NAME.fullmatch(left):
+        return left.lower().replace(" ", ""), right
+    if _measure(right).unit:  # The terms of "6 m + 6 m = 12 m" have units, and not variables.
+        left = re.sub(r"(?<=\d) [a-zA-Z]+", "", left)
+    is_arithmetic = all(run.startswith("\\") for run in _LETTERS.findall(left)) and ", " not in left
+    return ("", right) if is_arithmetic else None
+
+
+def _as_equation(exact: str, rounded: str) -> str:
+    """Rewrites "exact ≈ rounded" as an equation that ends in the better of the two values."""
+    exact = exact.strip()
+    if _NAME.fullmatch(exact):
+        return f"{exact}={rounded}"
+    return exact if "=" in exact else f"={exact}"
 
 
 def _is_formula(text: str) -> bool:
@@ -166,7 +186,9 @@ def _is_formula(text: str) -> bool:
 
 
 def _is_word(run: re.Match[str], text: str) -> bool:
-    letters, before, after = run[0], text[max(run.start() - 2, 0) : run.start()], text[run.end() : run.end() + 2]
+    letters = run[0]
+    before = text[max(run.start() - 2, 0) : run.start()]
+    after = text[run.end() : run.end() + 2]
     if letters.startswith("\\") or letters in FUNCTION_NAMES:
         return False
     if not letters.isascii():

@@ -1,17 +1,18 @@
-"""The one answer that a response commits to: its last `<answer>` block or box, else its conclusion or last value."""
+"""The one answer that a response commits to: the last that it marks as such, or else its last value."""
 
 import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from vlrl.grading import prose
+from vlrl.grading import conclusions, prose
 from vlrl.grading.hedges import with_rivals
 from vlrl.grading.marks import Span, after_thinking, answer_part, last_boxes, opens_a_box
 from vlrl.grading.spelling import bare, without_bold
 
 MAX_PROSE_CHARS = 2000  # longer text is read from its end
 _MAX_BOXES = 12
-_CONTROL_TOKEN = re.compile(r"<\|\w{1,40}\|>")
+_CONTROL_TOKEN = re.compile(r"<\|\w{1,40}\|>|</s>|<(?:eo[a-z]|end_of_\w{1,20})>")
+_LABEL_IN_A_BOX = re.compile(r"(?<![a-z])(?:final )?answer ?: ?", re.IGNORECASE)
 _DISPLAYED_MATH = re.compile(r"\$\$[^$]{1,400}\$\$|\\\[.{1,400}?\\\]", re.DOTALL)
 _TICK = re.compile("[✅✔✓☑🎉]\ufe0f?")
 _BRACELESS_BOX = re.compile(r"\\boxed +([\w.]{1,40})")
@@ -34,19 +35,35 @@ def extract(response: str, box_first: bool = False) -> Answer | None:
     """None if the response commits to nothing. With `box_first`, a box outside the `<answer>` block counts too."""
     text = _CONTROL_TOKEN.sub("", response.replace("<|begin_of_box|>", r"\boxed{").replace("<|end_of_box|>", "}"))
     text = _BRACELESS_BOX.sub(r"\\boxed{\1}", text)
-    for part in (after_thinking(text) if box_first else None, answer_part(text)):
-        if part and (boxes := last_boxes(part, _MAX_BOXES)):
+    if box_first:
+        part = after_thinking(text) or ""
+        if boxes := last_boxes(part, _MAX_BOXES):
             return _in_boxes(part, boxes)
-    return _in_prose(part) if part and not opens_a_box(part) else None
+    part = answer_part(text) or ""
+    if boxes := last_boxes(part, _MAX_BOXES):
+        return _labelled_after(part, boxes[-1]) or _in_boxes(part, boxes)
+    if not part or opens_a_box(part):
+        return None
+    return _in_prose(part)
 
 
 def final_answer(text: str) -> str | None:
     """The answer that a response commits to, or None."""
-    return answer.value if (answer := extract(text)) else None
+    answer = extract(text)
+    return answer.value if answer else None
+
+
+def _labelled_after(text: str, box: Span) -> Answer | None:
+    """A line such as "Answer: B" after the last box is the later mark, and so it wins."""
+    rest = text[box.end :][-MAX_PROSE_CHARS:]
+    if not conclusions.has_labelled_line(rest):
+        return None
+    answer = _in_prose(rest.strip())
+    return answer._replace(whole=text, written=text) if prose.is_a_value(answer.value) else None
 
 
 def _in_boxes(text: str, boxes: list[Span]) -> Answer | None:
-    *earlier, last = (box._replace(text=" ".join(box.text.split())) for box in boxes)
+    *earlier, last = (box._replace(text=_LABEL_IN_A_BOX.sub("", " ".join(box.text.split()))) for box in boxes)
     if not last.text:
         return None
     nearby = max(last.start - 40, 0)
@@ -59,8 +76,12 @@ def _in_boxes(text: str, boxes: list[Span]) -> Answer | None:
 
 
 def _in_prose(written: str) -> Answer:
-    text = written if len(written) <= MAX_PROSE_CHARS else written[-MAX_PROSE_CHARS:].partition(" ")[2]
-    text = _DISPLAYED_MATH.sub(lambda math: " ".join(math[0].split()), without_bold(_TICK.sub("", text)))
-    conclusion = prose.conclusion(text)
-    value = prose.value_in(conclusion or text, is_conclusion=conclusion is not None)
-    return Answer(written, written, conclusion or written, bare(value))
+    text = written
+    if len(text) > MAX_PROSE_CHARS:
+        text = text[-MAX_PROSE_CHARS:].partition(" ")[2]
+    text = _DISPLAYED_MATH.sub(lambda math: " ".join(math[0].split()), _TICK.sub("", text))
+    conclusion = conclusions.conclusion(without_bold(text))
+    if conclusion is not None:
+        return Answer(written, written, conclusion, bare(prose.value_in(conclusion, is_conclusion=True)))
+    value = prose.value_in(without_bold(conclusions.until_emphasis(text)))
+    return Answer(written, written, written, bare(value))

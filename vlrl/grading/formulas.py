@@ -37,8 +37,8 @@ def _time_limit() -> Iterator[None]:
     timer = signal.setitimer(signal.ITIMER_REAL, TIMEOUT_SECONDS, 0.5)
     try:
         yield
-    except _Expired:
-        raise TimeoutError(f"math-verify gave no verdict in {TIMEOUT_SECONDS:g} s") from None
+    except _Expired as expired:
+        raise TimeoutError(f"math-verify gave no verdict in {TIMEOUT_SECONDS:g} s") from expired
     finally:
         signal.setitimer(signal.ITIMER_REAL, *timer)
         signal.signal(signal.SIGALRM, handler)
@@ -77,8 +77,9 @@ def _verify(truth: str, answer: str) -> bool:
         if not math_verify.verify(_parse(truth), _parse(answer), timeout_seconds=None):
             return False
         # It rounds to six places, which makes all small numbers equal.
-        expected, found = _value(truth), _value(answer)
-        return expected is None or found is None or math.isclose(expected, found, rel_tol=1e-5, abs_tol=1e-100)
+        expected = _value(truth)
+        given = _value(answer)
+        return expected is None or given is None or math.isclose(expected, given, rel_tol=1e-5, abs_tol=1e-100)
 
 
 def equal(truth: str, answer: str) -> bool:

@@ -5,18 +5,19 @@ from collections.abc import Sequence
 
 from vlrl.grading.classify import Quantity, classify
 from vlrl.grading.marks import Span
-from vlrl.grading.words import CONCLUDERS, DOUBTS, GRAMMAR, LINKS, PREPOSITIONS, QUALIFIERS
+from vlrl.grading.words import CHANGES_THE_NEXT, CONCLUDERS, DOUBTS, GRAMMAR, LINKS, PREPOSITIONS, QUALIFIERS
 
 _MAX_GAP_CHARS = 80  # values further apart are not offered together
 _MAX_NOUN_WORDS = 3
-_TOKEN = re.compile(r"或者?|[^\W\d_]+(?:'[a-z]+)?|[,;.、，\n]|[=+*/×:<>]")
+_TOKEN = re.compile(r"[^\W\d_]+(?:'[a-z]+)?|[,;.、，\n]|[=+*/×:<>]")
 _SEPARATORS = {",", ";", ".", "、", "，", "\n", "and", "to"}
-_OR = {"or", "或", "或者"}
+_CHINESE_OR = re.compile("或者?|还是")
 _RESULT_FOLLOWS = re.compile(
     rf"\W*(?:[a-z]+ )?(?:in all|in total|remain|left|{'|'.join(sorted(LINKS | CONCLUDERS))})\b"
 )
 _OPEN_ENDED = re.compile(
-    rf"[\s$,.(*]*(?:\\[])] ?)?(?:or|或者?|{'|'.join(sorted(DOUBTS))})\b(?! (?:so|equivalently|about|approximately)\b)"
+    rf"[\s$,.(*]*(?:\\[])] ?)?(?:or|或者?|还是|{'|'.join(sorted(DOUBTS))})\b"
+    r"(?! (?:so|equivalently|about|approximately)\b)"
     r"[^\n.]{0,20}?(?:\d[\d./]*|\b(?:more|less|fewer|greater|higher|lower|(?-i:[A-H]))\b)",
     re.IGNORECASE,
 )
@@ -41,22 +42,37 @@ def with_rivals(text: str, values: Sequence[Span], lists_count: bool = True) -> 
     answer = joint.join([*rivals, last.text])
     if (more := _OPEN_ENDED.match(text, last.end)) and not _same(more[0].split()[-1], last.text):
         answer += " or " + more[0].split()[-1]
-    before = _tokens(text[max(offered[0].start - 20, 0) : offered[0].start])
-    qualifier = next((word for word in before[::-1] if word not in ("be", "a", "an", "the", "equal", "to")), "")
-    return f"{qualifier} {answer}" if qualifier in QUALIFIERS - {"or", "either"} else answer
+    qualifier = _qualifier(text[max(offered[0].start - 30, 0) : offered[0].start])
+    return f"{qualifier} {answer}" if qualifier else answer
+
+
+def _qualifier(before: str) -> str:
+    """The words at the end of `before` that deny, bound or change the value after them."""
+    if change := CHANGES_THE_NEXT.search(before):
+        return change[0].strip(" \n$*")
+    for word in reversed(_tokens(before)):
+        if word not in ("be", "a", "an", "the", "equal", "to"):
+            return word if word in QUALIFIERS - {"or", "either"} else ""
+    return ""
 
 
 def _tokens(text: str) -> list[str]:
-    return _TOKEN.findall(re.sub(r"\\[a-zA-Z]+", " ", text.lower()))
+    without_commands = re.sub(r"\\[a-zA-Z]+", " ", text.lower())
+    return _TOKEN.findall(_CHINESE_OR.sub(" or ", without_commands))
 
 
 def _same(first: str, second: str) -> bool:
     """Saying one value twice, as in "1/2, or 0.5", is no hedge."""
-    one, other = classify(first), classify(second)
-    if isinstance(one, Quantity) and isinstance(other, Quantity) and None not in (one.number, other.number):
-        numbers = [[q.number, *([q.number / 100] if q.number and "%" in q.unit else [])] for q in (one, other)]
-        return bool(set(numbers[0]) & set(numbers[1]))
-    return one == other
+    return not _meanings(first).isdisjoint(_meanings(second))
+
+
+def _meanings(text: str) -> set[object]:
+    value = classify(text)
+    if not isinstance(value, Quantity) or value.number is None:
+        return {(value,)}  # In a tuple, yes does not equal the number 1.
+    if "%" in value.unit:
+        return {value.number, value.number / 100}
+    return {value.number}
 
 
 def _offers_an_alternative(gap: list[str]) -> bool:
@@ -64,7 +80,7 @@ def _offers_an_alternative(gap: list[str]) -> bool:
         if gap[index] in CONCLUDERS:
             return False
         joins_the_values = index in (0, 1, len(gap) - 1) or gap[index - 1] in _SEPARATORS  # unlike "red or blue cubes"
-        if (gap[index] in _OR and joins_the_values) or (gap[index] in DOUBTS and index >= len(gap) - 3):
+        if (gap[index] == "or" and joins_the_values) or (gap[index] in DOUBTS and index >= len(gap) - 3):
             return True
     return False
 

@@ -36,7 +36,9 @@ def last_answer(text: str) -> str | None:
 def answer_part(response: str) -> str | None:
     """The last `<answer>` block after the thinking, or else all that follows it. None if either is still open."""
     text = after_thinking(response) or ""
-    return ((last_answer(text) or "") if "<answer>" in text else text).strip() or None
+    if "<answer>" in text:
+        text = last_answer(text) or ""
+    return text.strip() or None
 
 
 def opens_a_box(text: str) -> bool:
@@ -57,7 +59,9 @@ def last_boxes(text: str, count: int = 1) -> list[Span]:
                 opening = opened.pop()[1]
                 if not closed or closed[-1][1] < opening.start():
                     closed.append((opening, brace.start()))
-        elif brace[0] == "{" or len(brace[0]) > 2:
-            opened += [(depth, brace)] * (brace[0] != "{")
+        elif brace[0] == "{":
+            depth += 1
+        elif len(brace[0]) > 2:  # This opens a box. A shorter match is an escaped character.
+            opened.append((depth, brace))
             depth += 1
     return [Span(opening.start(), end + 1, text[opening.end() : end]) for opening, end in closed[-count:]]

@@ -24,7 +24,7 @@ NUMBER_WORDS = frozenset({*COUNTS, *SCALES, *_DENOMINATORS, *_CHINESE_COUNTS})
 
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?:[ ']\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}"  # the last as in India
 _DECIMAL = rf"(?:(?:{_GROUPED}|\d+)(?:\.\d*)?|\.\d+)"
-_SIGN = re.compile(r"(?:([-+]) ?|(minus|negative) )?(.*)", re.DOTALL)
+_SIGN = re.compile(r"(?:([-+]) ?|(minus |negative |负))?(.*)", re.DOTALL)
 _SCIENTIFIC = re.compile(rf"({_DECIMAL})(?:e([-+]?\d{{1,3}})|st|nd|rd|th)?")
 _POWER_OF_TEN = re.compile(rf"(?:({_DECIMAL}) ?(?:\\times|\\cdot|[x*]) ?)?10 ?\^ ?[{{(]? ?([-+]?\d{{1,3}}) ?[}})]?")
 _LATEX_FRACTION = re.compile(r"\\frac ?(?:\{ ?([^{}]*?) ?\}|(\d)) ?(?:\{ ?([^{}]*?) ?\}|(\d))")
@@ -44,12 +44,12 @@ def read_number(text: str) -> Fraction | None:
 
 
 def _in_digits(text: str) -> Fraction | None:
-    if found := _SCIENTIFIC.fullmatch(text) or _POWER_OF_TEN.fullmatch(text):
-        return _decimal(found[1] or "1") * Fraction(10) ** int(found[2] or 0)
-    if found := _SCALED.fullmatch(text):
-        return _decimal(found[1]) * SCALES[found[2]]
-    if found := _FRACTION.fullmatch(_LATEX_FRACTION.sub(r" \1\2/\3\4", text, count=1).strip()):
-        whole, numerator, denominator = (_decimal(part or "0") for part in found.groups())
+    if match := _SCIENTIFIC.fullmatch(text) or _POWER_OF_TEN.fullmatch(text):
+        return _decimal(match[1] or "1") * Fraction(10) ** int(match[2] or 0)
+    if match := _SCALED.fullmatch(text):
+        return _decimal(match[1]) * SCALES[match[2]]
+    if match := _FRACTION.fullmatch(_LATEX_FRACTION.sub(r" \1\2/\3\4", text, count=1).strip()):
+        whole, numerator, denominator = (_decimal(part or "0") for part in match.groups())
         return whole + numerator / denominator if denominator else None
     return None
 
@@ -63,7 +63,8 @@ def _in_words(words: list[str]) -> Fraction | None:
         return Fraction((_ORDINALS | _CHINESE_COUNTS)[words[0]])
     if "point" in words[:-1]:
         place = words.index("point")
-        units, digits = _count(words[:place] or ["zero"]), [COUNTS.get(word, 10) for word in words[place + 1 :]]
+        units = _count(words[:place] or ["zero"])
+        digits = [COUNTS.get(word, 10) for word in words[place + 1 :]]
         return None if units is None or max(digits) > 9 else Fraction(f"{units}.{''.join(map(str, digits))}")
     if words[-3:] == ["and", "a", "half"]:
         whole = _in_digits(" ".join(words[:-3])) or _count(words[:-3])
@@ -78,12 +79,20 @@ def _count(words: list[str]) -> int | None:
     """Each word must fit below the one before, so "twenty one" is a number and "two three" is not."""
     if words[:1] == ["a"] and words[1:2] and words[1] in SCALES:
         words = ["one", *words[1:]]
-    total, part, room = 0, 0, 100
+    total = 0
+    part = 0  # This is the value of the words since the last "thousand" or "million".
+    room = 100  # The next count must be below this.
     for index, word in enumerate(words):
         if COUNTS.get(word, room) < room:
-            part, room = part + COUNTS[word], 10 if COUNTS[word] >= 20 else 0
+            part += COUNTS[word]
+            room = 10 if COUNTS[word] >= 20 else 0
+        elif word == "hundred" and part:
+            part *= 100
+            room = 100
         elif word in SCALES and part:
-            total, part, room = (total, part * 100, 100) if word == "hundred" else (total + part * SCALES[word], 0, 100)
+            total += part * SCALES[word]
+            part = 0
+            room = 100
         elif not (word == "and" and 0 < index < len(words) - 1 and words[index - 1] in SCALES):
             return None
     return total + part if words else None

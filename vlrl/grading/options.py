@@ -17,9 +17,9 @@ OPTION_COLUMNS = ("options", "choices")
 MAX_OPTIONS_CHARS = 20_000
 Options = tuple[str, ...]  # the first is A
 
-_LABEL = r"[(（\[]([A-Za-z])[)）\]][.:]?|([A-Za-z])(?:\)|[.:](?!\w\.)|[、．：]| +[-–] )"
+_LABEL = r"[(（\[]([A-Za-z])[)）\]][.:]?|([A-Za-z])(?:\)|[.:](?![A-Za-z]\.)|[、．：]| +[-–] )"
 _LABELLED = re.compile(rf"(?:{_LABEL})\s*(.*)", re.DOTALL)
-_LABEL_IN_PROMPT = re.compile(rf"(?<![^\s:：])(?:{_LABEL})")
+_LABEL_IN_PROMPT = re.compile(rf"(?<![^\s:：;；,，。?？\u4e00-\u9fff])(?:{_LABEL})")
 _INTRODUCTION = re.compile(r"(?:(?:the )?(?:option|choice|letter)s? |选项?)", re.IGNORECASE)
 _LETTER_LIST = re.compile(
     r"[(\[]?['\"]?[A-Za-z]['\"]?[)\]]?(?:(?:[ ,;&/、+]|\band\b|和)+\(?['\"]?[A-Za-z]['\"]?[)\]]?)*"
@@ -112,9 +112,11 @@ def lettered_options(question: str) -> Options:
         elif letter.upper() == LETTERS[len(run) : len(run) + 1] and run:
             run.append(label)
             best = list(run)
-    ends = [label.start() for label in best[1:]] + [len(question)] * bool(best)
+    if not best:
+        return ()
+    ends = [label.start() for label in best[1:]] + [len(question)]
     texts = (question[label.end() : end].strip() for label, end in zip(best, ends, strict=True))
-    return tuple(text.partition("\n")[0].strip(" ,;") for text in texts)
+    return tuple(text.partition("\n")[0].strip(" ,;，；") for text in texts)
 
 
 def unshown_options(row: Mapping[str, Any], messages: Sequence[Message]) -> str:
@@ -122,7 +124,8 @@ def unshown_options(row: Mapping[str, Any], messages: Sequence[Message]) -> str:
     if not (options := column_options(row)):
         return ""
     prompt = "\n".join(message["content"] for message in messages)
-    text, lines = plain_text(prompt), {plain_text(line.lstrip("-*•1234567890.) ")) for line in prompt.split("\n")}
+    text = plain_text(prompt)
+    lines = {plain_text(line.lstrip("-*•1234567890.) ")) for line in prompt.split("\n")}
     wanted = [plain_text(option) for option in options]
     listed = text if lettered_options(prompt) else "".join(re.split(r"(?:options|choices) ?:", text, maxsplit=1)[1:])
     if all(option in listed or option in lines for option in wanted):

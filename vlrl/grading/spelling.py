@@ -16,17 +16,19 @@ _SYMBOLS = str.maketrans(
     | {"÷": r" \div ", "⁄": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm ", "∠": r"\angle ", "∪": r" \cup "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∛": r"√[3]", "’": "'"}
 )
+_FONT = r"\\(?:text(?:bf|it|rm|sf|tt|normal|up)?|math(?:rm|bf|it|sf|tt|normal)|boldsymbol|mbox) ?\{"
+_IN_A_FONT = re.compile(rf"\$?{_FONT}((?:[^{{}}\\]|\\[ &%$#_])*)\}}\$?")
 _LATEX_REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\\(?:left|right|displaystyle|rm|bf)(?![a-zA-Z])|\\!", ""),
+        (r"\\(?:left|right|displaystyle|rm|bf)(?![a-zA-Z])|(?<=\d,)\\! *|\\!", ""),
         (r"(?<=\d)\\,(?=\d{3})|\{,\}", ","),
-        (r"(?<!\\)\\(?:[,;: ]|q?quad)|~", " "),
+        (r"(?<!\\)\\(?:[,;: ]|q?quad|thinspace|hspace\{[^{}]{0,12}\})|~", " "),
         (r"(?<!\\)\\[][()]", ""),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\^ ?(?:\{ ?\\circ ?\}|\\circ)|\\(?:text)?degree\b", "°"),
         (r"\\%", "%"),
-        (r"(?:\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox) ?\{)+([^{}]*)\}", r" \1 "),
+        (rf"(?:{_FONT})+([^{{}}]*)\}}", r" \1 "),
         (r"\*\*", "^"),
         (
             r"(?:√|(?<![\\a-z])sqrt) ?(\[3\])?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-zA-Z]))",
@@ -42,6 +44,12 @@ _NESTED_FONT = re.compile(r"\\(?:textbf|mathbf|text) ?\{ ?(\\(?:text|textbf|math
 
 def without_bold(text: str) -> str:
     return _BOLD.sub("", text)
+
+
+def without_text_command(text: str) -> str:
+    r"""The words of `\text{Main Street}`, if that is the whole text."""
+    wrapped = _IN_A_FONT.fullmatch(text)
+    return wrapped[1].replace("\\", "") if wrapped else text
 
 
 def bare(text: str) -> str:

@@ -3,7 +3,7 @@
 import re
 
 from vlrl.grading.numbers import NUMBER_WORDS
-from vlrl.grading.words import FUNCTION_NAMES, GRAMMAR, QUALIFIERS
+from vlrl.grading.words import CHANGES_THE_LAST, FUNCTION_NAMES, GRAMMAR, QUALIFIERS
 
 Unit = frozenset[str]  # its words, each in one spelling; empty if there is none
 
@@ -30,12 +30,16 @@ _MAX_UNIT_CHARS = 60
 def split_unit(text: str) -> tuple[str, Unit]:
     """The text before a trailing unit, and the unit. Text that has none comes back whole."""
     currency: Unit = frozenset()
-    if found := _CURRENCY.fullmatch(text):
-        text, currency = found[1] + found[3], frozenset({_UNITS[found[2]]})
+    if price := _CURRENCY.fullmatch(text):
+        sign, symbol, amount = price.groups()
+        text = sign + amount
+        currency = frozenset({_UNITS[symbol]})
     for token in _UNIT_TOKEN.finditer(text, max(1, len(text) - _MAX_UNIT_CHARS)):
-        body, rest = text[: token.start()].strip(), text[token.start() :]
-        if _opens_a_unit(token[0], text[: token.start()]) and (unit := _read_unit(rest)) is not None:
-            return body, unit | currency
+        before = text[: token.start()]
+        if _opens_a_unit(token[0], before):
+            unit = _read_unit(text[token.start() :])
+            if unit is not None:
+                return before.strip(), unit | currency
     return text, currency
 
 
@@ -49,7 +53,10 @@ def _opens_a_unit(word: str, before: str) -> bool:
     body = before.strip()
     if word.lower() in NUMBER_WORDS | FUNCTION_NAMES or not body:
         return False
-    if not (body[-1].isdigit() or body[-1] in "})" or re.split("[ -]", body)[-1].lower() in _ENDS_A_NUMBER):
+    if body.endswith(r"\pi") and len(word) == 1 and word.isalpha() and word.isascii():
+        return word == "m"  # Any other letter after π is a radius or a height.
+    ends_in_math = body[-1].isdigit() or body.endswith(("}", ")", r"\pi"))
+    if not ends_in_math and re.split("[ -]", body)[-1].lower() not in NUMBER_WORDS:
         return False
     if len(word) == 1 and word.isascii() and word.isalpha():
         has_variables = re.search(r"(?<![\\a-zA-Z])[a-zA-Z](?![a-zA-Z])", body)
@@ -58,11 +65,8 @@ def _opens_a_unit(word: str, before: str) -> bool:
     return _known(word) is not None or is_word or not word.isascii()
 
 
-_ENDS_A_NUMBER = NUMBER_WORDS | {r"\pi"}
-
-
 def _read_unit(text: str) -> Unit | None:
-    if not _UNIT_TEXT.fullmatch(text):
+    if not _UNIT_TEXT.fullmatch(text) or CHANGES_THE_LAST.match(text):
         return None
     text = re.sub(r"(?i)(?:°|degrees?) ?([cf])(?:elsius|ahrenheit)?\b", r"°\1", text).replace("per cent", "%")
     words = re.findall(r"\^ ?\{?[23]|/|[^ /^{}]+", text.replace(".", ""))

@@ -15,7 +15,8 @@ from vlrl.types import Sample
 @dataclass(frozen=True)
 class Choice(BuiltIn):
     def __call__(self, sample: Sample) -> float:
-        options, answer = options_of(sample.row, sample.messages), extract(sample.response)
+        options = options_of(sample.row, sample.messages)
+        answer = extract(sample.response)
         truths = _truths(sample.ground_truth, options)
         return float(answer is not None and any(is_chosen(truth, answer, options) for truth in truths))
 
@@ -36,14 +37,14 @@ def _truths(ground_truth: Any, options: Options) -> list[Lettered]:
 
 def _truth(truth: Any, options: Options) -> Lettered:
     """A stored number is an index before it is an option's value; text is the other way round."""
-    text = true_value(written_truths(truth)[0])
-    digits = text.removesuffix(".0")
+    written = written_truths(truth)[0]
+    digits = true_value(written).removesuffix(".0")
     is_index = digits.isdecimal() and len(digits) < 3 and int(digits) < len(options)
     by_index = Lettered(frozenset(LETTERS[int(digits)])) if is_index else None
     if by_index and not isinstance(truth, str):
         return by_index
-    if found := true_letters(text, options, insist=True) or by_index:
-        return found
+    if lettered := true_letters(written, options, insist=True) or by_index:
+        return lettered
     if not options:
         raise ValueError("it is no letter, and the row has no `options` or `choices` column or lettered lines")
     raise ValueError(f"it is not the letter, the text or the index from 0 of one of the row's {len(options)} options")

@@ -19,7 +19,8 @@ _OPENS_WITH_A_NUMBER = re.compile(r"[\W_]*(?:boxed\{|[dt]?frac\{)?\W*\d")  # unl
 @dataclass(frozen=True)
 class Gsm8k(BuiltIn):
     def __call__(self, sample: Sample) -> float:
-        truths, answer = self._truths(sample), self.answer(sample)
+        truths = self._truths(sample)
+        answer = self.answer(sample)
         return float(answer is not None and any(same_value(truth, answer) for truth in truths))
 
     def answer(self, sample: Sample) -> str | None:
@@ -33,7 +34,7 @@ class Gsm8k(BuiltIn):
 
     def _truths(self, sample: Sample) -> list[str]:
         truths = [true_value(written) for written in written_truths(sample.ground_truth)]
-        if not all(isinstance(value := classify(truth), Quantity) and value.number is not None for truth in truths):
+        if not all(_as_number(truth) for truth in truths):
             raise ValueError("it is not a number")
         return truths
 
@@ -44,5 +45,11 @@ class Gsm8k(BuiltIn):
         return f"#### {self._truths(row)[0]}"
 
 
+def _as_number(text: str) -> Quantity | None:
+    value = classify(text)
+    return value if isinstance(value, Quantity) and value.number is not None else None
+
+
 def _is_a_bare_number(text: str) -> bool:
-    return isinstance(value := classify(text), Quantity) and value.number is not None and not value.name
+    number = _as_number(text)
+    return number is not None and not number.name

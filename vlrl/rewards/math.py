@@ -6,7 +6,7 @@ from vlrl.grading import formulas
 from vlrl.grading.extract import Answer, extract
 from vlrl.grading.grade import is_right
 from vlrl.grading.marks import last_boxes
-from vlrl.grading.options import options_of
+from vlrl.grading.options import options_of, question_of
 from vlrl.grading.truth import true_value, written_truths
 from vlrl.rewards.base import BuiltIn, require_bool
 from vlrl.types import Sample
@@ -21,10 +21,12 @@ class Math(BuiltIn):
 
     def __call__(self, sample: Sample) -> float:
         options = options_of(sample.row, sample.messages)
-        return float(is_right(sample.ground_truth, self._extract(sample.response), options))
+        answer = self._extract(sample.response)
+        return float(is_right(sample.ground_truth, answer, options, question=question_of(sample.messages)))
 
     def answer(self, sample: Sample) -> str | None:
-        return answer.value if (answer := self._extract(sample.response)) else None
+        answer = self._extract(sample.response)
+        return answer.value if answer else None
 
     def _extract(self, response: str) -> Answer | None:
         if response.count("</think>") > 1 or ("<think>" in response and not response.lstrip().startswith("<think>")):

@@ -1,17 +1,20 @@
 """`text`: the answer is the truth's text, exactly or nearly. Nothing is compared as a number."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rapidfuzz.distance import Levenshtein
 
-from vlrl.grading.extract import extract
-from vlrl.grading.spelling import plain_text
+from vlrl.grading import prose
+from vlrl.grading.conclusions import after_last_mark
+from vlrl.grading.extract import Answer, extract
+from vlrl.grading.marks import opens_a_box
+from vlrl.grading.spelling import plain_text, without_text_command
 from vlrl.grading.truth import written_truths
 from vlrl.rewards.base import BuiltIn
 from vlrl.types import Sample
 
-MAX_TRUTH_CHARS = 50_000  # edit distance takes time quadratic in it
+MAX_TRUTH_CHARS = 50_000  # Edit distance takes time quadratic in it.
 
 
 def _exact(truth: str, answer: str) -> float:
@@ -21,17 +24,29 @@ def _exact(truth: str, answer: str) -> float:
 def _anls(truth: str, answer: str) -> float:
     """DocVQA's average normalised Levenshtein similarity."""
     longer = max(len(truth), len(answer))
-    edits = Levenshtein.distance(truth, answer, score_cutoff=longer // 2) if longer < 2 * len(truth) else longer
+    if longer >= 2 * len(truth):
+        return 0.0
+    edits = Levenshtein.distance(truth, answer, score_cutoff=longer // 2)
     return 1 - edits / longer if 2 * edits < longer else 0.0
 
 
-def _cer(truth: str, answer: str) -> float:
-    """One less the character error rate."""
-    edits = Levenshtein.distance(truth, answer, score_cutoff=len(truth)) if len(answer) < 2 * len(truth) else len(truth)
+def _one_less_error_rate(truth: Sequence[str], answer: Sequence[str]) -> float:
+    if len(answer) >= 2 * len(truth):
+        return 0.0
+    edits = Levenshtein.distance(truth, answer, score_cutoff=len(truth))
     return max(0.0, 1 - edits / len(truth))
 
 
-_METRICS: dict[str, Callable[[str, str], float]] = {"exact": _exact, "anls": _anls, "cer": _cer}
+def _wer(truth: str, answer: str) -> float:
+    return _one_less_error_rate(truth.split(), answer.split())
+
+
+_METRICS: dict[str, Callable[[str, str], float]] = {
+    "exact": _exact,
+    "anls": _anls,
+    "cer": _one_less_error_rate,
+    "wer": _wer,
+}
 
 
 @dataclass(frozen=True)
@@ -40,28 +55,44 @@ class TextMatch(BuiltIn):
 
     def __post_init__(self) -> None:
         if self.metric not in list(_METRICS):
-            raise ValueError(f"metric: should be exact, anls or cer, not {self.metric!r}")
+            raise ValueError(f"metric: should be exact, anls, cer or wer, not {self.metric!r}")
 
     def __call__(self, sample: Sample) -> float:
-        truths, answer = self._truths(sample), extract(sample.response)
-        # Text that was read from a picture may itself hold "Answer:" or a box.
-        readings = {plain_text(text) for text in (answer.whole, answer.written, answer.stated)} if answer else ()
-        return max((_METRICS[self.metric](truth, text) for truth in truths for text in readings), default=0.0)
+        truths = self._truths(sample)
+        answer = extract(sample.response)
+        if answer is None:
+            return 0.0
+        metric = _METRICS[self.metric]
+        return max(metric(_plain(truth), _plain(_reading(answer, truth))) for truth in truths)
 
     def answer(self, sample: Sample) -> str | None:
-        return answer.stated if (answer := extract(sample.response)) else None
+        answer = extract(sample.response)
+        return answer.stated if answer else None
 
     def _truths(self, sample: Sample) -> list[str]:
         written = written_truths(sample.ground_truth)
         if any(len(truth) > MAX_TRUTH_CHARS for truth in written):
             raise ValueError(f"it is over the limit of {MAX_TRUTH_CHARS:,} characters")
-        return [plain_text(_unboxed(truth)) for truth in written]
+        return [_unboxed(truth) for truth in written]
 
     def check_truth(self, row: Sample) -> None:
         self._truths(row)
 
     def true_response(self, row: Sample) -> str:
         return f"<answer>{written_truths(row.ground_truth)[0]}</answer>"
+
+
+def _reading(answer: Answer, truth: str) -> str:
+    """The one part of the response that is scored, so that a second guess earns nothing."""
+    if opens_a_box(truth) or after_last_mark(truth) != truth:
+        return answer.whole  # Text that was read from a picture may itself hold "Answer:" or a box.
+    if not answer.is_boxed and prose.first_sentence(truth) != truth.rstrip(".!?。"):
+        return after_last_mark(answer.whole)  # A passage does not end with its first sentence.
+    return answer.stated
+
+
+def _plain(text: str) -> str:
+    return plain_text(without_text_command(text))
 
 
 def _unboxed(truth: str) -> str:
