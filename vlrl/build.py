@@ -25,10 +25,12 @@ from vlrl.objective.policy_loss import loss_function
 from vlrl.placement.environment import network_variables
 from vlrl.placement.layout import Layout, check_devices, check_frozen_model_fits, check_model_fits, plan_layout
 from vlrl.placement.local import EmptyTeam, LocalPlacement
+from vlrl.processing.no_model import NoModelFormat
 from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import Parts, Placement, Team
 from vlrl.rewards import Router, check_rewards, score_group
+from vlrl.rewards.registry import require_box_frame
 from vlrl.rollout.collector import Collector
 from vlrl.rollout.demonstrations import Demonstrations
 from vlrl.rollout.rollouts import Rollouts
@@ -38,7 +40,7 @@ from vlrl.runs.checkpoint import Checkpoint, checkpoints_folder
 from vlrl.system.device_memory import release_device_memory
 from vlrl.system.loopback import with_variables
 from vlrl.training.backend import Backend, BackendSpec
-from vlrl.types import Group, ScoredGroup
+from vlrl.types import BoxFrame, Group, ScoredGroup
 from vlrl.weights.routes import Route, choose_route
 from vlrl.weights.sender import WeightSender
 from vlrl.weights.sync import WeightSync
@@ -56,6 +58,16 @@ class Plan:
     def make(cls, config: Config, trains: bool) -> "Plan":
         check_rewards(config)
         layout = plan_layout(config, trains)
+        _engine_module(config).check(config)
+        if not config.engine_role.kind.needs_model:
+            if trains:
+                raise UserError(
+                    f"rollout.engine: {config.rollout.engine} can only evaluate, since it takes no new weights; "
+                    "train with embedded or vllm"
+                )
+            plan = cls(config, NoModelFormat(config), layout)
+            require_box_frame(config, plan.box_frame)
+            return plan
         prompt_format = PromptFormat.load(config.model.path, config.data.min_pixels, config.data.max_pixels)
         check_model_fits(config, prompt_format.family, trains)
         if trains:
@@ -65,8 +77,11 @@ class Plan:
         if trains and config.model.lora:
             family = prompt_format.family
             target_layers(empty_model(family, torch.float32), family, config.model.lora, config.model.freeze_vision)
-        _engine_module(config).check(config)
         return cls(config, prompt_format, layout)
+
+    @property
+    def box_frame(self) -> BoxFrame | None:
+        return self.config.model.box_frame or self.prompt_format.box_frame
 
     def missing_extras(self) -> dict[str, str]:
         """The optional packages that the run needs and lacks, each with a message that says how to install it."""
@@ -104,6 +119,8 @@ class Plan:
     def model(self) -> ModelSpec:
         """Downloads the weights, once, before any worker starts."""
         model, device_type = self.config.model, self.layout.device_type
+        if not self.config.engine_role.kind.needs_model:
+            return ModelSpec(Path(), self.prompt_format, device_type, "unknown")
         spec = ModelSpec(model_folder(model.path), self.prompt_format, device_type, model.dtype_on(device_type))
         return _with_its_tensors(spec)
 
@@ -247,7 +264,7 @@ def _start_processes(plan: Plan, shared_paths: list[Path], stack: ExitStack) -> 
     domains = plan.config.domains if plan.config.generates or "policy" not in plan.layout.hosts else {}
     router = stack.enter_context(Router(domains, cluster_rewards))
     pixels = plan.prompt_format.domain_pixels(plan.config)
-    toolbox = Toolbox(domains, pixels, plan.prompt_format.family.box_frame)
+    toolbox = Toolbox(domains, pixels, plan.box_frame)
     stack.callback(toolbox.workers.close)
     router.wait_ready()
     toolbox.workers.wait_ready()
@@ -259,7 +276,7 @@ def _collector(
 ) -> Collector:
     def score(group: Group, progress: float) -> Future[ScoredGroup]:
         responses = [completion.turns[-1].text for completion in group.completions]
-        return score_group(router, group, responses, plan.prompt_format.family.box_frame, progress, total_steps)
+        return score_group(router, group, responses, plan.box_frame, progress, total_steps)
 
     return stack.enter_context(closing(Collector(plan.config, replicas, plan.prompt_format, toolbox, score)))
 

@@ -4,8 +4,11 @@ import argparse
 import atexit
 import gc
 import logging
+import os
+import re
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +18,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 import vlrl
 from vlrl.config import load_config
 from vlrl.errors import RunError, UserError
+from vlrl.system.progress import is_watched
+from vlrl.system.secrets import redacted
 from vlrl.system.signals import STOP_SIGNALS, handling
 from vlrl.system.streams import outlive_readers
 
@@ -24,10 +29,13 @@ Arguments = argparse.Namespace
 def _demo(arguments: Arguments) -> None:
     from vlrl.demo import run_demo
 
-    given = [word for word in (arguments.dir, *arguments.overrides) if word]
-    has_folder = bool(given) and "=" not in given[0]
-    default = "output/demo-zoom" if arguments.task == "zoom" else "output/demo"
-    run_demo(Path(given[0] if has_folder else default), given[has_folder:], arguments.task)
+    folder = "output/demo" if arguments.task == "shapes" else f"output/demo-{arguments.task}"
+    overrides = arguments.overrides
+    if arguments.dir and "=" in arguments.dir:  # argparse takes the first override for the optional folder
+        overrides = [arguments.dir, *overrides]
+    elif arguments.dir:
+        folder = arguments.dir
+    run_demo(Path(folder), overrides, arguments.task)
 
 
 def _train(arguments: Arguments) -> None:
@@ -43,10 +51,22 @@ def _sft(arguments: Arguments) -> None:
 
 
 def _eval(arguments: Arguments) -> None:
-    summary = vlrl.evaluate(arguments.config, arguments.overrides)
-    from vlrl.evaluation.summaries import format_summary
+    # --models takes every later word, overrides too.
+    overrides = [word for word in arguments.models if re.match(r"[\w.-]+=", word) and not os.path.exists(word)]
+    models = [word for word in arguments.models if word not in overrides]
+    if arguments.models and not models:
+        raise UserError("--models: name at least one model")
+    config = load_config(arguments.config, [*arguments.overrides, *overrides], default_model=next(iter(models), None))
+    from vlrl.commands.evaluate import evaluate
+    from vlrl.commands.evaluate_models import evaluate_models
+    from vlrl.evaluation.run_summary import evaluation_summary, models_summary
+    from vlrl.runs.folder import output_folder
 
-    print(format_summary(summary))
+    if models:
+        print(models_summary(evaluate_models(config, models)))
+    else:
+        evaluate(config)
+        print(evaluation_summary(output_folder(config)))
 
 
 def _check(arguments: Arguments) -> None:
@@ -66,11 +86,15 @@ def _plan(arguments: Arguments) -> None:
 
 
 def _score(arguments: Arguments) -> None:
-    config = load_config(arguments.config, arguments.overrides)
-    from vlrl.commands.score import score
-    from vlrl.evaluation.summaries import format_summary
+    from vlrl.config.sections.model import NO_MODEL
 
-    print(format_summary(score(config, arguments.responses)))
+    config = load_config(arguments.config, arguments.overrides, default_model=NO_MODEL)
+    from vlrl.commands.score import score
+    from vlrl.evaluation.run_summary import evaluation_summary
+    from vlrl.runs.folder import output_folder
+
+    score(config, arguments.responses)
+    print(evaluation_summary(output_folder(config)))
 
 
 def _report(arguments: Arguments) -> None:
@@ -109,49 +133,80 @@ def _version() -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vlrl", description="GRPO for vision-language models, from verifiable rewards.")
     parser.add_argument("--version", action="version", version=f"vlrl {_version()}")
+    parser.add_argument("--traceback", action="store_true", help="show the cause of any error")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(
-        name: str, run: Callable[[Arguments], None], job: str, configured: bool = True
+        name: str, run: Callable[[Arguments], None], job: str, example: str, configured: bool = True
     ) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=job, description=job)
+        subparser = commands.add_parser(
+            name,
+            help=job,
+            description=job,
+            epilog=f"example:\n  vlrl {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
         subparser.set_defaults(run=run)
+        # The flag may also follow the command. Without SUPPRESS, its default here would undo one that came before.
+        subparser.add_argument("--traceback", action="store_true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
         if configured:
             subparser.add_argument("config", metavar="CONFIG", help="a YAML file")
             subparser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="as in train.steps=10")
         return subparser
 
-    demo = command("demo", _demo, "make a toy data set and a tiny model, and train it", configured=False)
-    demo.add_argument("dir", metavar="DIR", nargs="?", help="default: output/demo, or output/demo-zoom")
+    demo = command("demo", _demo, "make a toy data set and a tiny model, and train it", "--task zoom seed=1", False)
+    demo.add_argument("dir", metavar="DIR", nargs="?", help="default: output/demo, or output/demo-TASK")
     demo.add_argument("--task", choices=["shapes", "zoom"], default="shapes", help="zoom: learn to use a tool")
     demo.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="as in seed=1")
-    command("train", _train, "train")
-    command("sft", _sft, "train on each row's response, as a warm start")
-    command("eval", _eval, "evaluate model.path on data.eval")
-    check = command("check", _check, "check the config and every row, loading no weights")
+
+    command("train", _train, "train with GRPO; the same command resumes", "config.yaml train.steps=500")
+    command("sft", _sft, "train on each row's response, as a warm start", "config.yaml output_dir=output/sft")
+
+    example = "config.yaml --models base/ 'output/run/checkpoints/step-*' output_dir=output/scores"
+    evaluate = command("eval", _eval, "evaluate one model or several on data.eval; the same command resumes", example)
+    evaluate.add_argument(
+        "--models",
+        metavar="MODEL",
+        nargs="+",
+        default=[],
+        help="hub names, runs, checkpoints, adapters or globs of them, in place of model.path",
+    )
+
+    check = command("check", _check, "check the config and every row, loading no weights", "config.yaml --show 2")
     check.add_argument("--sft", action="store_true", help="check for vlrl sft: each training row needs a response")
     check.add_argument("--json", action="store_true", help="print the findings as JSON")
     check.add_argument("--show", metavar="N", type=int, default=0, help="print N prompts of each domain")
-    plan = command("plan", _plan, "estimate a run's memory from the config and the model's config.json")
+
+    plan = command("plan", _plan, "estimate a run's memory, loading no weights", "config.yaml --gpu-gib 24")
     plan.add_argument("--gpu-gib", metavar="N", type=float, help="one GPU's memory; default: this machine's, or 80")
     plan.add_argument("--json", action="store_true", help="print the estimate as JSON")
-    score = command("score", _score, "score ready-made responses to rows of data.eval")
+
+    example = "config.yaml --responses responses.jsonl output_dir=output/scored"
+    score = command("score", _score, "score ready-made responses to rows of data.eval", example)
     score.add_argument(
         "--responses", metavar="FILE", type=Path, required=True, help="JSON Lines of file, row, response"
     )
-    report = command(
-        "report", _report, "write a run's report, also while it goes on, or compare runs", configured=False
-    )
+
+    example = "output/scores --output scores.md"
+    report = command("report", _report, "write a page for one run or several, or a table of scores", example, False)
     report.add_argument("run_dirs", metavar="RUN", type=Path, nargs="+", help="others are compared with the first")
     report.add_argument(
-        "--output", metavar="FILE", type=Path, help="default: RUN/report.html, or comparison.html for several runs"
+        "--output",
+        metavar="FILE",
+        type=Path,
+        help="a page (.html) or a table (.md, .csv, .tex); default: RUN/report.html, or comparison.html for several",
     )
-    export = command("export", _export, "write a checkpoint or finished run as a model folder", configured=False)
-    export.add_argument("checkpoint", metavar="CHECKPOINT", type=Path)
-    export.add_argument("dir", metavar="DIR", type=Path)
+
+    example = "output/run/checkpoints/step-000100 my-model"
+    export = command("export", _export, "write a checkpoint or a finished run as a model folder", example, False)
+    export.add_argument("checkpoint", metavar="CHECKPOINT", type=Path, help="a checkpoint, or a finished run")
+    export.add_argument("dir", metavar="DIR", type=Path, help="a new or empty folder")
     export.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model")
-    command("serve", _serve, "start the vLLM rollout server")
-    translate = command("import", _import, "print another framework's config as a vlrl config", configured=False)
+
+    command("serve", _serve, "start the vLLM rollout server", "config.yaml rollout.replicas=2")
+
+    example = "roll rlvr_megatron.yaml > config.yaml"
+    translate = command("import", _import, "print another framework's config as a vlrl config", example, False)
     translate.add_argument("framework", choices=["roll", "swift", "verl", "easyr1", "chatlearn"])
     translate.add_argument(
         "words", metavar="ARGS", nargs=argparse.REMAINDER, help="ROLL's file, or a launcher's arguments"
@@ -159,28 +214,40 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parse(argv: Sequence[str] | None) -> Arguments:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest:  # argparse stops collecting overrides at the first flag
         if not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
+
+
+def _print_failure(error: BaseException, with_traceback: bool) -> None:
+    if with_traceback:
+        print(redacted("".join(traceback.format_exception(error))), file=sys.stderr)
+    message = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error)
+    print(f"vlrl: {message}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
     outlive_readers()
     gc.set_threshold(50_000)  # at the default of 700, a quarter of importing torch is spent looking for garbage
     atexit.register(gc.freeze)  # or exiting spends seconds looking for garbage among torch's objects
+    if not is_watched():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("vlrl")
     log.setLevel(logging.INFO)
-    log.addHandler(handler := logging.StreamHandler())
+    handler = logging.StreamHandler()
+    log.addHandler(handler)
     try:
         with logging_redirect_tqdm([log]), handling(STOP_SIGNALS, signal.default_int_handler):  # all act as Ctrl-C
             arguments.run(arguments)
-    except (UserError, RunError, OSError) as error:
-        print(f"vlrl: {error}", *filter(None, getattr(error, "__notes__", [])), sep="\n", file=sys.stderr)
+    except (UserError, RunError, OSError, KeyboardInterrupt) as error:
+        _print_failure(error, arguments.traceback)
         return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
-        print("vlrl: interrupted", file=sys.stderr)
-        return 1
     finally:
         log.removeHandler(handler)
     return 0

@@ -1,7 +1,7 @@
 """The training loop. Every source of groups, engine, backend, layout and lag runs these same lines."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from vlrl.config import Config
 from vlrl.config.sections.rollout import EvalConfig
 from vlrl.errors import RunError
 from vlrl.evaluation.best import new_best_score
+from vlrl.monitoring.display import StepDisplay
 from vlrl.monitoring.guards import Guards
 from vlrl.monitoring.metrics import step_metrics
 from vlrl.monitoring.records import Records
@@ -16,7 +17,6 @@ from vlrl.rollout.collector import Collector
 from vlrl.rollout.dispatcher import Stopped
 from vlrl.rollout.source import GroupSource
 from vlrl.runs.checkpoint import Saver
-from vlrl.system.progress import progress
 from vlrl.training.learner import Learner
 
 
@@ -39,7 +39,7 @@ class Run:
 def train(run: Run) -> None:
     # The step whose state the trainer holds. It is None within an update, when that state must not be saved.
     whole_step: int | None = run.finished_steps
-    bar = progress("train", run.total_steps, "step", done=run.finished_steps)
+    display = StepDisplay(run.config.domains, run.finished_steps, run.total_steps)
     try:
         for step in range(run.finished_steps + 1, run.total_steps + 1):
             sync_seconds = _publish(run, step - 1)
@@ -55,8 +55,7 @@ def train(run: Run) -> None:
             metrics = step_metrics(step, taken, trained, {"sync": sync_seconds, **taken.seconds, "step": step_seconds})
             run.records.step(metrics, taken.groups, advantages, taken.drawn)
             whole_step = step
-            bar.set_postfix(_headlines(run.config, metrics), refresh=False)
-            bar.update()
+            display.show(metrics)
 
             if verdict := run.guards.verdict(metrics, taken.drawn):
                 raise RunError(f"stopped at step {step}: {verdict}")
@@ -76,7 +75,7 @@ def train(run: Run) -> None:
         _rescue(run, whole_step, error)
         raise
     finally:
-        bar.close()
+        display.close()
 
 
 def _is_multiple(step: int, every_steps: int | None) -> bool:
@@ -114,14 +113,6 @@ def _keep_if_best(run: Run, step: int) -> None:
     run.saver.best(step, score)
     if step < run.total_steps:
         run.source.publish(step)
-
-
-def _headlines(config: Config, metrics: Mapping[str, float]) -> dict[str, str]:
-    """Each domain's reward, or the loss where there are no rewards."""
-    rewarded = [name for name in config.domains if f"reward/{name}" in metrics]
-    if not rewarded:
-        return {"loss": f"{metrics['loss']:.3f}"}
-    return {name: format(metrics[f"reward/{name}"], ".2f") for name in rewarded}
 
 
 def _rescue(run: Run, step: int | None, failure: BaseException) -> None:

@@ -36,6 +36,7 @@ class Prompt:
     columns: Mapping[str, Any] = field(default_factory=dict)  # all but the prompt and the images
     response: str | None = None  # a reference reply, for supervised training; never part of the messages
     load_images: Callable[[], list[Image]] = list  # the upright originals; small when pickled
+    original: Prompt | None = None  # under `eval.blind`, the row with its own images, which rewards are given
 
     @property
     def resized_sizes(self) -> tuple[Size, ...]:
@@ -73,6 +74,8 @@ class Completion:
     replies: tuple[range, ...] = ()  # where in `token_ids` the tools' replies stand
     images: tuple[NDArray[Any], ...] = ()  # of the replies, in the form of a prompt's
     turns: tuple[Turn, ...] = ()
+    text: str | None = None  # from an endpoint, which gives text in place of token ids
+    error: str | None = None  # why an endpoint gave no response
 
     @property
     def sampled(self) -> NDArray[Any]:
@@ -127,11 +130,12 @@ class Sample:
     tag: str = ""
     original_sizes: tuple[Size, ...] = ()
     resized_sizes: tuple[Size, ...] = ()
-    box_frame: BoxFrame = "pixels"  # how the model's family writes boxes; pixels are those of the resized image
+    box_frame: BoxFrame | None = "pixels"  # how the model writes boxes, if known; pixels are of the resized image
     token_count: int = 0  # sampled tokens, over all turns
     finish_reason: FinishReason = "stop"
     progress: float = 0.0  # finished steps / total steps
     _load_images: Callable[[], list[Image]] = field(default=list, repr=False, compare=False)
+    _error: str | None = field(default=None, repr=False, compare=False)  # why there is no response to score
     # What other frameworks' reward functions are given besides.
     _token_ids: Sequence[int] = field(default=(), repr=False, compare=False)
     _total_steps: int = field(default=1, repr=False, compare=False)

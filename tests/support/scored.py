@@ -10,14 +10,14 @@ def outcome(reward, **fields):
     return Outcome(**{"response": "r", "reward": reward, "parts": {"math": reward}, "correct": reward >= 1, **fields})
 
 
-def group(*outcomes, truncated=0, **fields):
+def group(*outcomes, truncated=0, slot=0, **fields):
     fields = {"file": "data/test.parquet", "row": 0, "tag": "t", "domain": "d", **fields}
     completions = tuple(
         Completion(token_ids=np.zeros(3), logprobs=np.zeros(3), finish_reason="length" if i < truncated else "stop")
         for i in range(len(outcomes))
     )
     prompt = Prompt(token_ids=np.zeros(1), **fields)
-    return ScoredGroup(slot=0, prompt=prompt, completions=completions, outcomes=outcomes)
+    return ScoredGroup(slot=slot, prompt=prompt, completions=completions, outcomes=outcomes)
 
 
 def make_config(**fields):

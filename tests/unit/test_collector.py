@@ -58,12 +58,15 @@ def batches(rows):
 
 def test_a_long_answer_does_not_hold_back_later_rows_of_an_evaluation():
     with collecting(ScriptedEngines(lambda row, engines: row or 39 in engines.submitted)) as rollouts:
-        assert [(found.slot, found.prompt.row) for found in rollouts.evaluate(batches(40), 0)] == [
+        assert [(found.slot, found.prompt.row) for found in rollouts.evaluate(batches(40), 0, range(40))] == [
             (row, row) for row in range(40)
         ]
 
 
-@pytest.mark.parametrize(("bound", "value"), [("_EVAL_HELD_BYTES", 3000), ("_EVAL_SEQUENCES_PER_REPLICA", 10)])
+@pytest.mark.parametrize(
+    ("bound", "value"),
+    [("_EVAL_HELD_BYTES", 3000), ("_EVAL_SEQUENCES_PER_REPLICA", 10), ("_EVAL_HELD_ROWS_PER_REPLICA", 10)],
+)
 def test_an_evaluation_reads_only_so_far_ahead(monkeypatch, bound, value):
     monkeypatch.setattr(collector, bound, value)
     engines = ScriptedEngines(lambda *_: bool(ahead))
@@ -82,7 +85,7 @@ def test_an_evaluation_reads_only_so_far_ahead(monkeypatch, bound, value):
 
     monkeypatch.setattr(collector, "wait", noting_wait)
     with collecting(engines) as rollouts:
-        assert len(list(rollouts.evaluate(counted_batches(), 0))) == 40
+        assert len(list(rollouts.evaluate(counted_batches(), 0, range(40)))) == 40
     assert ahead[0] == 12
 
 
@@ -104,5 +107,5 @@ def test_an_engines_failure_reaches_the_caller_and_aborts_the_rest():
         raise RunError("it broke")
 
     with collecting(engines := ScriptedEngines(fail)) as rollouts, pytest.raises(RunError, match="it broke"):
-        list(rollouts.evaluate(batches(8), 0))
+        list(rollouts.evaluate(batches(8), 0, range(8)))
     assert not engines.running

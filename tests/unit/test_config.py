@@ -37,7 +37,7 @@ def test_overrides_and_interpolation(path):
         ("train.steps=many", "train.steps: should be a valid integer"),
         ("train.steps=true", "train.steps: should be a number"),
         ("train.learning_rate=.nan", "train.learning_rate: should be a finite number"),
-        ("rollout.engine=sglang", "rollout.engine: should be 'embedded', 'vllm' or 'vllm_server'"),
+        ("rollout.engine=sglang", "rollout.engine: should be 'embedded', 'vllm', 'vllm_server' or 'openai'"),
         ("rollout.max_completion_tokens=1000000", "less than or equal to 131072"),
         ("name=${nowhere}", "nowhere"),
         ("train.steps", "write key=value"),

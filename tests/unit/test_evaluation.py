@@ -54,8 +54,8 @@ def test_summary_by_domain_and_tag(tmp_path):
 
     lines = [" ".join(line.split()) for line in format_summary(summary).splitlines()]
     assert lines[1] == "domain d 6 0.583 0.190 to 0.977 16.7% 1 math 0.583"
-    assert lines[-1] == "rows: 7, samples: 7, skipped rows: 2, reward errors: 1"
-    assert [line.split()[1] for line in lines[1:-1]] == ["d", "e", "a", "b"]
+    assert lines[-1] == "rows: 7, samples: 7, skipped rows: 2, errors: 1"
+    assert [line.split()[1] for line in lines[1:-1]] == ["d", "e", "data/test.parquet", "a", "b"]
 
 
 def test_a_failed_reward_never_raises_a_score(tmp_path):
@@ -93,6 +93,31 @@ def test_pass_at_k_over_groups_of_different_sizes(tmp_path):
     assert (found["rows"], found["samples"], found["k"]) == (4, 15, 3)
     assert found["pass@3"] == pytest.approx(np.mean(every_draw))
     assert found["mean@3"] == found["reward"] == pytest.approx(np.mean([np.mean(row) for row in rows]))
+
+
+@pytest.mark.parametrize(
+    ("answers", "majority"),
+    [
+        (["0.5", "1/2", r"\frac{1}{2}", "3", "3"], 1),
+        (["0.5", "Three", "three", None, None, None], 0),
+        (["0.5", "3"], 0.5),
+        ([None, None], 0),
+    ],
+)
+def test_maj_at_k_goes_by_the_commonest_answer(tmp_path, answers, majority):
+    outcomes = [outcome(int(answer in ("0.5", "1/2", r"\frac{1}{2}")), answer=answer) for answer in answers]
+    assert write([group(*outcomes)], tmp_path / "e")["domains"]["d"][f"maj@{len(answers)}"] == majority
+
+
+def test_mixed_share_counts_the_rows_whose_rewards_differ(tmp_path):
+    failed = outcome(0, error="boom")
+    rows = [[outcome(1), outcome(0)], [outcome(1), outcome(1)], [outcome(0), outcome(0)], [outcome(1), failed]]
+    assert write([group(*row) for row in rows], tmp_path / "e")["domains"]["d"]["mixed_share"] == 0.25
+
+
+def test_untagged_files_of_one_domain_have_their_own_scores(tmp_path):
+    summary = write([group(outcome(1), file="a.csv"), group(outcome(0), file="b.csv")], tmp_path / "e")
+    assert {name: entry["reward"] for name, entry in summary["files"].items()} == {"a.csv": 1, "b.csv": 0}
 
 
 def test_data_set_ap_matches_pycocotools(tmp_path, capsys):

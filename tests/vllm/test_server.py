@@ -1,5 +1,6 @@
 """`vlrl serve` and `rollout.engine: vllm_server`, against one real server. Its last test kills it."""
 
+import json
 import threading
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import vlrl
-from tests.support.commands import read_metrics
+from tests.support.commands import read_lines, read_metrics
 from tests.support.engines import (
     FEW_STEPS,
     SHARED_DEVICE,
@@ -182,3 +183,19 @@ def test_a_server_that_hangs_or_dies_gives_an_error(server, on_server, demo_mode
         with pytest.raises(RunError, match=r"the vLLM server at http://127.0.0.1:\d+ has died"):
             generate(rig.engine, requests)
     assert descendants and not living(descendants, 40)
+
+
+def test_the_openai_engine_gets_the_embedded_engines_answers_from_vllms_chat_route(demo_config, tmp_path):
+    scenes = demo_config.parent / "scenes"
+    files = [{"path": str(scenes / f"{tag}-test.parquet"), "limit": 6} for tag in ("counting", "detection", "math")]
+    options = [f"data.eval={json.dumps(files)}", "tracking.tensorboard=false"]
+    local = vlrl.evaluate(demo_config, [*options, f"output_dir={tmp_path}/local"])
+    with served(demo_config, tmp_path, []) as (url, _):
+        endpoint = ["rollout.engine=openai", f"rollout.server.url={url}/v1", "model.box_frame=pixels"]
+        remote = vlrl.evaluate(demo_config, [*options, *endpoint, f"output_dir={tmp_path}/remote"])
+    responses = [
+        [sample["response"] for sample in read_lines(tmp_path / name / "eval/step-000000/samples.jsonl")]
+        for name in ("local", "remote")
+    ]
+    assert responses[0] == responses[1]
+    assert (remote["domains"], remote["tokens"]) == (local["domains"], local["tokens"])

@@ -22,6 +22,8 @@ _MAX_GPU_GIB = 10_000
 
 
 def plan(config: Config, gpu_gib: float | None) -> dict[str, Any]:
+    if not config.engine_role.kind.needs_model:
+        raise UserError(f"rollout.engine: {config.rollout.engine} loads no model here, so it needs no memory plan")
     if gpu_gib is None:
         gpu_gib = total_bytes(torch.device("cuda", 0)) / 2**30 if torch.cuda.is_available() else _DEFAULT_GPU_GIB
     if not 0 < gpu_gib <= _MAX_GPU_GIB:

@@ -1,10 +1,13 @@
-"""`vlrl report`: one run's page, or one page that compares several."""
+"""`vlrl report`: a page for one run or for several, or a table of their scores."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from vlrl.errors import UserError
+from vlrl.evaluation.scores import ScoreTable
+from vlrl.evaluation.tables import WRITERS
 from vlrl.report import render
+from vlrl.runs.folder import model_folders_of
 from vlrl.system.atomic import write_file
 
 
@@ -12,12 +15,26 @@ def report(run_dirs: Sequence[Path], output: Path | None) -> Path:
     output = output or (run_dirs[0] / "report.html" if len(run_dirs) == 1 else Path("comparison.html"))
     if output.is_dir():
         raise UserError(f"--output {output} is a folder; name a file, such as {output / 'comparison.html'}")
-    if output.exists() and output.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--output {output} exists and is not an .html file; name another")
-    page = render(run_dirs)
+    suffix = output.suffix.lower()
+    if suffix in WRITERS:
+        text = WRITERS[suffix](ScoreTable.read(run_dirs))
+        _require_not_the_users(output, text)
+    elif suffix in (".html", ".htm"):
+        text = render([inner for folder in run_dirs for inner in model_folders_of(folder)])
+    else:
+        raise UserError(f"--output {output}: end its name in .html for a page, or in .md, .csv or .tex for a table")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        write_file(output, page)
+        write_file(output, text)
     except OSError as error:
-        raise UserError(f"cannot write {output}: {error.strerror}; name another file with --output") from None
+        raise UserError(f"cannot write {output}: {error.strerror}; name another file with --output") from error
     return output
+
+
+def _require_not_the_users(output: Path, table: str) -> None:
+    """An earlier table may be replaced, but not a paper or a data file. Every table of a form starts alike."""
+    opening = table.encode()[: len("| model | step")]
+    if output.exists() and output.stat().st_size:
+        with output.open("rb") as file:
+            if file.read(len(opening)) != opening:
+                raise UserError(f"--output {output} exists, and is not a table of scores; name another file")

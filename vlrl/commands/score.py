@@ -1,6 +1,7 @@
 """`vlrl score`: ready-made responses through a config's rewards."""
 
 import json
+import logging
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -11,16 +12,20 @@ import numpy as np
 
 from vlrl.commands.common import usable_data
 from vlrl.config import Config
+from vlrl.config.sections.model import NO_MODEL
 from vlrl.data import Dataset
 from vlrl.errors import UserError
 from vlrl.monitoring.records import Records
+from vlrl.processing.no_model import NoModelFormat
 from vlrl.processing.prompts import PromptFormat
 from vlrl.rewards import Router, check_rewards, score_group
+from vlrl.rewards.registry import require_box_frame
 from vlrl.rewards.router import unanswered_group
 from vlrl.runs.folder import evaluation_folder
 from vlrl.system.futures import finished
 from vlrl.types import Completion, Group, Prompt, ScoredGroup
 
+log = logging.getLogger("vlrl")
 _GROUPS_IN_FLIGHT = 64
 RowKey = tuple[str, int, str]  # a file, a row and a tag, since a config may list one file under several tags
 
@@ -40,7 +45,7 @@ def score(config: Config, responses_path: Path) -> dict[str, Any]:
         raise UserError("data.eval: list the files whose rows the responses answer")
     check_rewards(config)
     lines = list(_read_responses(responses_path))
-    prompt_format = PromptFormat.load(config.model.path, config.data.min_pixels, config.data.max_pixels)
+    prompt_format = _prompt_format(config)
     with usable_data(config, prompt_format, ["eval"]) as data, Router(config.domains) as router:
         rows = data.dataset("eval")
         responses: dict[RowKey, list[str]] = defaultdict(list)
@@ -55,6 +60,17 @@ def score(config: Config, responses_path: Path) -> dict[str, Any]:
             settings = {"model": config.model.path, "responses": str(responses_path)}
             groups = _scored(config, responses, rows, prompt_format, router)
             return records.evaluation(0, groups, settings, rows.skipped_rows)
+
+
+def _prompt_format(config: Config) -> PromptFormat:
+    """The model's, if it can be had. It gives the frame of boxes, and counts tokens."""
+    if config.model.path != NO_MODEL and config.engine_role.kind.needs_model:
+        try:
+            return PromptFormat.load(config.model.path, config.data.min_pixels, config.data.max_pixels)
+        except UserError as error:
+            log.warning("scoring without the model, so every response counts as 0 tokens: %s", error)
+    require_box_frame(config, config.model.box_frame)
+    return NoModelFormat(config)
 
 
 def _key(prompt: Prompt) -> RowKey:
@@ -91,6 +107,7 @@ def _scored(
     config: Config, responses: dict[RowKey, list[str]], rows: Dataset, prompt_format: PromptFormat, router: Router
 ) -> Iterator[ScoredGroup]:
     """Every row of the evaluation in order, so that those with no response count too."""
+    box_frame = config.model.box_frame or prompt_format.box_frame
     pending: deque[Future[ScoredGroup]] = deque()
     prompts = (prompt for batch in rows.batches(_GROUPS_IN_FLIGHT) for prompt in batch)
     for slot, prompt in enumerate(prompts):
@@ -98,7 +115,7 @@ def _scored(
             completions = tuple(_completion(text, prompt_format) for text in given)
             group = Group(slot=slot, prompt=prompt, completions=completions)
             texts = [prompt_format.as_response(text, prompt) for text in given]
-            pending.append(score_group(router, group, texts, prompt_format.family.box_frame, 0.0))
+            pending.append(score_group(router, group, texts, box_frame, 0.0))
         else:
             pending.append(finished(unanswered_group(config.domains[prompt.domain], slot, prompt)))
         if len(pending) > _GROUPS_IN_FLIGHT:
@@ -108,6 +125,5 @@ def _scored(
 
 def _completion(response: str, prompt_format: PromptFormat) -> Completion:
     """The response is tokenised only to be counted: the rewards get the text as it was given."""
-    encodable = response.encode(errors="replace").decode()
-    ids = np.array(prompt_format.tokenizer.encode(encodable, add_special_tokens=False, verbose=False), np.int32)
+    ids = prompt_format.tokenize(response)
     return Completion(token_ids=ids, logprobs=np.zeros(len(ids)), finish_reason="stop")

@@ -12,7 +12,7 @@ from typing import Any
 from vlrl import loop
 from vlrl.build import Plan, group_source, start_trainer
 from vlrl.commands.common import count_steps, splits_of, usable_data
-from vlrl.commands.evaluate import evaluate_rows
+from vlrl.commands.evaluate import Evaluator
 from vlrl.config import Config
 from vlrl.data import DataCheck, Sampler
 from vlrl.data.read.cache import CACHE_FORMAT
@@ -86,7 +86,7 @@ def _attempt(plan: Plan, data: DataCheck, kept_defaults: Mapping[str, Any], rest
         stack.enter_context(_stop_on_signals(trainer.collector.stop))
 
         def evaluate_step(step: int) -> None:
-            evaluate_rows(plan, model, trainer.collector, data.dataset("eval"), records, step, step / total_steps)
+            Evaluator(plan, model, trainer.collector, data.dataset("eval"), records).evaluate(step, step / total_steps)
 
         loop.train(
             loop.Run(

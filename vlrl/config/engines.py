@@ -36,6 +36,8 @@ class EngineKind:
     """The sections under `rollout` that it reads. A key in another engine's section gets a warning."""
     extra: str | None = None
     """The optional package that it needs on this machine."""
+    needs_model: bool = True
+    """Whether it continues token ids, which takes the model's files. If not, it takes messages, and cannot train."""
     reserves_memory: bool = False
     """Whether it takes a fixed share of each GPU. If so, it sleeps while a trainer on the same GPUs works."""
     has_gpu_routes: bool = False
@@ -68,6 +70,11 @@ def _vllm_rules(rollout: RolloutConfig, sequence_tokens: int) -> Iterator[str]:
         )
 
 
+def _endpoint_rules(rollout: RolloutConfig, _sequence_tokens: int) -> Iterator[str]:
+    if "url" not in rollout.server.model_fields_set:
+        yield "rollout.server.url: give the endpoint's base URL, such as http://127.0.0.1:8001/v1"
+
+
 ENGINES: dict[EngineName, EngineKind] = {
     "embedded": EngineKind(module="vlrl.engines.embedded.engine", runs_in="trainer", rules=_embedded_rules),
     "vllm": EngineKind(
@@ -89,5 +96,8 @@ ENGINES: dict[EngineName, EngineKind] = {
         reserves_memory=True,
         has_gpu_routes=True,
         takes_published_weights=True,
+    ),
+    "openai": EngineKind(
+        module="vlrl.engines.endpoint", runs_in="server", rules=_endpoint_rules, sections=("server",), needs_model=False
     ),
 }

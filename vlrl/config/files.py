@@ -24,9 +24,15 @@ OmegaConf.register_resolver("vlrl.secret", lambda *_: _SECRET, replace=True)
 
 
 def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = (), supervised: bool = False
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    supervised: bool = False,
+    default_model: str | None = None,
 ) -> Config:
-    """Read a YAML file or a mapping, then apply `key=value` overrides. `supervised` is for `vlrl sft`."""
+    """Read a YAML file or a mapping, then apply `key=value` overrides.
+
+    `supervised` is for `vlrl sft`. `default_model` is for commands whose config need not name a model.
+    """
     try:
         tree = OmegaConf.create(dict(source)) if isinstance(source, Mapping) else read_yaml(Path(source))
         for key in ("name", "output_dir"):
@@ -41,7 +47,13 @@ def load_config(
     except RecursionError:
         raise UserError("config: interpolations refer to themselves, or values are nested too deeply") from None
     _take_pixel_limits_from_environment(values)
-    if supervised or (isinstance(values.get("grpo"), dict) and values["grpo"].get("distill")):
+    if default_model and isinstance(values.setdefault("model", {}), dict):
+        values["model"].setdefault("path", default_model)
+    distils = isinstance(values.get("grpo"), dict) and values["grpo"].get("distill")
+    only_evaluates = (
+        isinstance(values.get("data"), dict) and values["data"].get("eval") and not values["data"].get("train")
+    )
+    if supervised or distils or only_evaluates:
         values.setdefault("domains", {"all": {}})  # these need no rewards
     try:
         config = Config.model_validate(values)

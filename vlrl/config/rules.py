@@ -62,7 +62,8 @@ def _domains(config: Config) -> Iterator[str]:
             yield f"domains.{name}.max_completion_tokens must be at least grpo.overlong_buffer.tokens ({buffer.tokens})"
         if name in RESERVED_DOMAIN_NAMES or "/" in name:
             yield f"domains.{name}: rename it; metric names reserve 'mean', 'errors' and '/'"
-        if not (domain.rewards or config.supervised or config.grpo.distill):
+        is_trained = config.data.train and domain.probability != 0
+        if is_trained and not (domain.rewards or config.supervised or config.grpo.distill):
             yield f"domains.{name}.rewards: is required; only `vlrl sft` (check --sft) and grpo.distill need none"
         if not domain.tags and len(config.domains) > 1:
             yield f"domains.{name}.tags: list the tags that it takes; only a lone domain takes every row"

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,14 +56,23 @@ class Dataset:
         row = int(self._row_numbers[file_index][place])
         return RowRef(file.store, row, file.given_tag, int(self._token_caps[file_index][place]))
 
-    def batches(self, rows_per_batch: int) -> Iterator[list[Prompt]]:
-        """Yield every usable row once, in order, with the next batch decoded ahead."""
-        indices = range(len(self))
+    def batches(self, rows_per_batch: int, indices: Sequence[int] | None = None) -> Iterator[list[Prompt]]:
+        """Yield these rows, or else every usable row, in order, with the next batch decoded ahead."""
+        if indices is None:
+            indices = range(len(self))
         ahead = self.start_loading(indices[:rows_per_batch])
-        for end in range(rows_per_batch, len(self) + rows_per_batch, rows_per_batch):
+        for end in range(rows_per_batch, len(indices) + rows_per_batch, rows_per_batch):
             current = ahead
             ahead = self.start_loading(indices[end : end + rows_per_batch])
             yield self.loader.finish(current)
+
+    def image_keys(self) -> list[int]:
+        """For each row, a digest of its first image's bytes, or 0 if it has none."""
+        keys = []
+        for file, rows in zip(self._files, self._row_numbers, strict=True):
+            first_digests = dict(file.pictures[["row", "digest"]][::-1].tolist())
+            keys += [first_digests.get(row, 0) for row in rows.tolist()]
+        return keys
 
     def find(self, file: str, row: int, tag: str | None = None) -> Prompt:
         """Load a row by its file and number. Where a file is listed several times, `tag` picks the listing."""

@@ -1,5 +1,6 @@
 """The record of one sample, as samples.jsonl and the files in rollouts/ hold it."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -9,6 +10,7 @@ from vlrl.types import Box, Prompt, ScoredGroup, Turn
 
 Record = dict[str, Any]
 MAX_PROMPT_CHARS = 4000
+MAX_COLUMN_CHARS = 1000
 
 
 def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> list[Record]:
@@ -16,6 +18,7 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
     prompt = group.prompt
     of_prompt, *of_episodes = image_names or [[]] * (1 + len(group.completions))
     text, truth = _prompt_text(prompt), plain_json(prompt.ground_truth)
+    columns = _small_columns(prompt.columns)
     return [
         {
             "file": prompt.file,
@@ -35,6 +38,7 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
             "prompt": text,
             "images": list(of_prompt),
             "ground_truth": truth,
+            "columns": columns,
             "true_boxes": _box_records(outcome.true_boxes),
             "predicted_boxes": _box_records(outcome.predicted_boxes),
         }
@@ -52,6 +56,14 @@ def _turn_records(turns: Sequence[Turn], image_names: Iterator[str]) -> list[Rec
         }
         for turn in turns
     ]
+
+
+def _small_columns(columns: Mapping[str, Any]) -> Record:
+    """Such as an id or a category, which a benchmark's own scorer may need."""
+    plain = {name: plain_json(value) for name, value in columns.items() if not isinstance(value, bytes)}
+    return {
+        name: value for name, value in plain.items() if len(json.dumps(value, ensure_ascii=False)) <= MAX_COLUMN_CHARS
+    }
 
 
 def _prompt_text(prompt: Prompt) -> str:

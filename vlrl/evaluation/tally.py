@@ -8,6 +8,7 @@ from statistics import NormalDist, fmean
 from typing import Any
 
 from vlrl.evaluation.samples import Record
+from vlrl.evaluation.votes import majority_is_correct
 from vlrl.rewards.coco import CocoBoxes
 
 _Z_95 = NormalDist().inv_cdf(0.975)
@@ -19,13 +20,15 @@ class Mean:
     def __init__(self) -> None:
         self.count = 0
         self.mean = 0.0
+        self._total = 0.0
         self._squares = 0.0
 
     def add(self, value: float) -> None:
-        self.count += 1
         before = value - self.mean
-        self.mean += before / self.count
-        self._squares += before * (value - self.mean)
+        self.count += 1
+        self._total += value
+        self.mean = self._total / self.count
+        self._squares = max(0.0, self._squares + before * (value - self.mean))
 
     def interval(self) -> list[float] | None:
         if self.count < 2:
@@ -75,16 +78,29 @@ class Tally:
         self._turns = Mean()
         self._rows_by_result: Counter[tuple[int, int]] = Counter()  # by their samples, and their correct samples
         self._is_graded = False
+        self._k: int | None = None  # the fewest samples that an answered row has
+        self._majority = Mean()
+        self._mixed = Mean()
+        self._blind_reward = Mean()
+        self._has_blind_rows = False
         self._boxes = CocoBoxes()
         self._box_has_area: set[bool] = set()  # a predicted point has no area, and so no AP
 
-    def add(self, row: Sequence[Record], floor: Floor) -> None:
-        """Count one row, given the records of its samples."""
+    def preview(self, row: Sequence[Record]) -> None:
+        """See each row once, before any is added."""
+        if row[0]["response"] is not None:
+            self._k = min(self._k or len(row), len(row))
+
+    def add(self, row: Sequence[Record], floor: Floor, blind_rewards: Sequence[float | None] | None = None) -> None:
+        """Count one row, given the records of its samples, and its rewards with shuffled images if it has some."""
         self._rows += 1
         samples = [record for record in row if record["response"] is not None]
         self._rows_by_result[len(samples), sum(bool(record["correct"]) for record in samples)] += 1
         self._is_graded |= any(record["correct"] is not None for record in samples)
+        self._majority.add(majority_is_correct(samples[: self._k]))
+        self._mixed.add(len({record["reward"] for record in samples} - {None}) > 1)
         self._add_scores(row, floor)
+        self._add_blind_score(row, floor, blind_rewards)
         self._add_boxes(row)
         if samples:
             self._add_samples(samples)
@@ -109,12 +125,15 @@ class Tally:
         if self._counts["tool_calls"]:
             entry["mean_turns"] = self._turns.mean
             entry |= {name: self._counts[name] for name in ("tool_calls", "tool_errors", "tool_failures")}
-        sizes = [samples for samples, _ in self._rows_by_result if samples]
-        if max(sizes, default=0) > 1 and reward is not None:
-            k = min(sizes)
-            entry |= {"k": k, f"mean@{k}": reward}
+        if self._has_blind_rows:
+            entry["blind_reward"] = self._blind_reward.mean
+        has_several_samples = any(samples > 1 for samples, _ in self._rows_by_result)
+        if has_several_samples and self._k and reward is not None:
+            k = self._k
+            entry |= {"k": k, f"mean@{k}": reward, "mixed_share": self._mixed.mean}
             if self._is_graded:
                 entry[f"pass@{k}"] = pass_at_k(self._rows_by_result, k)
+                entry[f"maj@{k}"] = self._majority.mean
         if self._boxes.images and self._box_has_area != {False}:
             entry |= {f"coco_{name}": value for name, value in self._boxes.precision()._asdict().items()}
         return entry
@@ -136,6 +155,16 @@ class Tally:
         self._reward.add(fmean(rewards))
         for name, values in parts.items():
             self._parts[name].add(fmean(values))
+
+    def _add_blind_score(self, row: Sequence[Record], floor: Floor, rewards: Sequence[float | None] | None) -> None:
+        """A row with no image to exchange keeps its own reward, so that both means are over the same rows."""
+        if floor.reward is None:
+            return
+        if rewards is None:
+            rewards = [record["reward"] for record in row]
+        else:
+            self._has_blind_rows = True
+        self._blind_reward.add(fmean(floor.reward if reward is None else reward for reward in rewards))
 
     def _add_samples(self, samples: Sequence[Record]) -> None:
         self._truncated.add(fmean(record["finish_reason"] == "length" for record in samples))

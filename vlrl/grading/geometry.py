@@ -193,6 +193,8 @@ def _given_box(item: Any) -> Labelled:
 
 def model_frame(sample: Sample) -> Size:
     """The size that the model's coordinates give the first image."""
+    if sample.box_frame is None:
+        raise ValueError("it is not known how the model writes boxes; set model.box_frame")
     return sample.resized_sizes[0] if sample.box_frame == "pixels" else GRID
 
 

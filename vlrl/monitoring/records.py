@@ -75,16 +75,30 @@ class Records:
             os.fsync(file.fileno())  # on disk before a checkpoint can claim this step
         self._trackers.step(metrics, records)
 
+    def evaluation_folder(self, step: int) -> Path:
+        return self.folder / "eval" / step_name(step)
+
     def stored_evaluation(self, step: int) -> dict[str, Any] | None:
-        path = self.folder / "eval" / step_name(step) / "summary.json"
+        path = self.evaluation_folder(step) / "summary.json"
         return json.loads(path.read_text()) if path.exists() else None
 
     def evaluation(
-        self, step: int, groups: Iterable[ScoredGroup], settings: Mapping[str, Any], skipped_rows: int
+        self,
+        step: int,
+        groups: Iterable[ScoredGroup],
+        settings: Mapping[str, Any],
+        skipped_rows: int,
+        identity: str | None = None,
+        blind_groups: Iterable[ScoredGroup] = (),
     ) -> dict[str, Any]:
-        folder = self.folder / "eval" / step_name(step)
         summary = write_evaluation(
-            groups, folder, thumbnails=self._thumbnails, settings=settings, skipped_rows=skipped_rows
+            groups,
+            self.evaluation_folder(step),
+            thumbnails=self._thumbnails,
+            settings=settings,
+            skipped_rows=skipped_rows,
+            identity=identity,
+            blind_groups=blind_groups,
         )
         self._trackers.evaluation(step, summary)
         return summary

@@ -88,9 +88,9 @@ def _can_share_processes(policy: ModelRole, reference: ModelRole) -> bool:
 
 def check_devices(config: Config, layout: Layout) -> None:
     """Refuse a layout that this machine cannot run. A cluster is checked when it is joined."""
-    if not config.placement.ray_address:
+    if not config.placement.ray_address and layout.device_count:
         if layout.device_type == "cuda":
-            if layout.device_count and has_gpu():
+            if has_gpu():
                 check_gpu(config)
             require_gpus(layout, torch.cuda.device_count(), "this machine")
         check_compiler(config, layout.device_type)

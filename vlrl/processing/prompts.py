@@ -21,7 +21,7 @@ from vlrl.models.family import Family, VisionFamily
 from vlrl.models.files import model_folder, read_json
 from vlrl.models.pixels import PixelRule
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, lists_tools, with_tool_section
-from vlrl.types import IMAGE_MARK, Message, Prompt, Size
+from vlrl.types import IMAGE_MARK, BoxFrame, Message, Prompt, Size
 
 # Stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
 _ESCAPE = "\ud800{}\udfff"
@@ -85,6 +85,18 @@ class PromptFormat:
             except UserError as error:
                 raise UserError(str(error).replace("data.", f"domains.{name}.")) from None
         return rules
+
+    @property
+    def box_frame(self) -> BoxFrame | None:
+        return self.family.box_frame
+
+    def uses_template_argument(self, name: str) -> bool:
+        return name in str(self.tokenizer.chat_template)
+
+    def tokenize(self, text: str) -> NDArray[Any]:
+        """The ids of plain text, with no template around it."""
+        encodable = text.encode(errors="replace").decode()
+        return np.array(self.tokenizer.encode(encodable, add_special_tokens=False, verbose=False), np.int32)
 
     @property
     def context_tokens(self) -> int:

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from vlrl.evaluation.scores import surviving_share
+from vlrl.evaluation.summaries import details_of, distinct_entries
 from vlrl.evaluation.tally import pass_at_k
 from vlrl.report.groups import Record
 from vlrl.report.reading import Run
@@ -32,23 +34,24 @@ def ending(run: Run) -> Ending:
 
 
 def held_out_table(run: Run) -> list[Record]:
-    """A line for each domain and tag. What counts as right comes from the samples, so their badges agree with it."""
+    """A line for each domain, file and tag. The share that is right comes from the samples, as their badges do."""
     if not (last := run.last_evaluation):
         return []
-    summary, lines = run.summaries[last.step], []
-    for kind in ("domain", "tag"):
-        for name, entry in summary[f"{kind}s"].items():
-            if kind == "tag" and summary["domains"].get(name) == entry:
-                continue  # it would repeat its domain's line
-            rows = [group.outline for group in last.groups if getattr(group.outline, kind) == name]
-            results = Counter((row.samples, row.right) for row in rows)
-            details = {key: value for key, value in entry.items() if key.startswith(("mean@", "pass@", "coco_"))}
-            if unanswered := entry.get("unanswered"):
-                results[0, 0] = details["unanswered"] = unanswered
-            if rows and f"pass@{entry.get('k')}" in entry:
-                details[f"pass@{entry['k']}"] = pass_at_k(results, entry["k"])
-            right_share = pass_at_k(results, 1) if rows else None
-            lines.append(
-                entry | {"kind": kind, "name": name, "right": right_share, "details": details | entry["parts"]}
-            )
+    lines = []
+    first_summary = run.summaries[min(run.summaries)] if len(run.summaries) > 1 else {}
+    for kind, name, entry in distinct_entries(run.summaries[last.step]):
+        rows = [group.outline for group in last.groups if getattr(group.outline, kind) == name]
+        results = Counter((row.samples, row.right) for row in rows)
+        details = details_of(entry)
+        if unanswered := entry.get("unanswered"):
+            results[0, 0] = details["unanswered"] = unanswered
+        line = {
+            "kind": kind,
+            "name": name,
+            "right": pass_at_k(results, 1) if rows else None,
+            "details": details,
+            "survives": surviving_share(entry),
+            "gain_survives": surviving_share(entry, first_summary.get(f"{kind}s", {}).get(name, {})),
+        }
+        lines.append(entry | line)
     return lines

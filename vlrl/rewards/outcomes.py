@@ -26,6 +26,8 @@ class _Scored(NamedTuple):
 
 def combine(domain: DomainConfig, sample: Sample, results: Sequence[Result | str]) -> Outcome:
     """`results` holds each reward's result or error, in the config's order."""
+    if sample._error:
+        return _failed(domain, sample, sample._error)
     applying = []
     for reward, result in zip(domain.rewards, results, strict=True):
         if isinstance(result, str):

@@ -17,6 +17,7 @@ from vlrl.grading.extract import final_answer
 from vlrl.rewards.accuracy import Accuracy
 from vlrl.rewards.adapters import ADAPTERS
 from vlrl.rewards.base import BuiltIn
+from vlrl.rewards.box_reward import BoxReward
 from vlrl.rewards.choice import Choice
 from vlrl.rewards.detection import Detection
 from vlrl.rewards.format import Format
@@ -28,7 +29,7 @@ from vlrl.rewards.point import Point
 from vlrl.rewards.results import Result, checked
 from vlrl.rewards.text import TextMatch
 from vlrl.rewards.tool_use import ToolUse
-from vlrl.types import Sample, Score
+from vlrl.types import BoxFrame, Sample, Score
 from vlrl.workers.protocol import describe
 from vlrl.workers.user_code import check_named, load_named
 
@@ -89,6 +90,17 @@ def check_rewards(config: Config) -> None:
                 f"domains.{name}.rewards: {conditional[0]} pays only for a correct answer (only_if_correct), so it "
                 "needs a reward that judges the answer, such as accuracy"
             )
+
+
+def require_box_frame(config: Config, box_frame: BoxFrame | None) -> None:
+    """Refuse a built-in box reward if it is not known how the model writes boxes."""
+    for name, domain in config.domains.items():
+        for kind, reward in built_ins(domain):
+            if box_frame is None and isinstance(reward, BoxReward):
+                raise UserError(
+                    f"domains.{name}.rewards: the {kind} reward must know how the model writes boxes. Set "
+                    "model.box_frame to pixels (of the image as the model sees it) or to grid_1000"
+                )
 
 
 def truth_problem(domain: DomainConfig, row: Sample) -> str | None:

@@ -88,10 +88,15 @@ def _call_pickled(function: bytes) -> Any:
 
 
 def score_group(
-    router: Scorer, group: Group, responses: Sequence[str], box_frame: BoxFrame, progress: float, total_steps: int = 1
+    router: Scorer,
+    group: Group,
+    responses: Sequence[str],
+    box_frame: BoxFrame | None,
+    progress: float,
+    total_steps: int = 1,
 ) -> Future[ScoredGroup]:
     """Score a group, given the text of each of its completions."""
-    prompt = group.prompt
+    prompt = group.prompt.original or group.prompt
     row = replace(_row_sample(prompt), box_frame=box_frame, progress=progress, _total_steps=total_steps)
     samples = [
         replace(
@@ -100,6 +105,7 @@ def score_group(
             turns=completion.turns or (Turn(text=response),),
             token_count=completion.sampled_count,
             finish_reason=completion.finish_reason,
+            _error=completion.error,
             _token_ids=array("i", completion.token_ids[completion.sampled].tolist()),
         )
         for completion, response in zip(group.completions, responses, strict=True)

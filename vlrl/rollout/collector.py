@@ -1,5 +1,6 @@
 """Prompts in, scored groups out: each group streams from its engine to its rewards as soon as it is finished."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -20,7 +21,9 @@ from vlrl.types import Group, Prompt, Request, Sampling, ScoredGroup
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
 _EVAL_SEQUENCES_PER_REPLICA = 1024  # generating or queued: enough to fill every slot as it frees
-_EVAL_HELD_BYTES = 4 << 30  # the limit on rows that wait their turn behind a long answer
+# The limits on rows that wait their turn, behind a long answer or a slow reward.
+_EVAL_HELD_BYTES = 4 << 30
+_EVAL_HELD_ROWS_PER_REPLICA = 2048
 
 
 @dataclass(frozen=True)
@@ -79,11 +82,11 @@ class Collector:
         sampling: Sampling,
         progress: float,
         draw: tuple[int, int] = (0, 0),
-        first_slot: int = 0,
+        slots: Iterable[int] | None = None,
     ) -> list[Pending]:
         """Queue prompts, from any thread. Their randomness follows from `draw` (a step and an attempt) and the slot."""
         work = []
-        for slot, prompt in enumerate(prompts, first_slot):
+        for prompt, slot in zip(prompts, slots or itertools.count(), strict=False):
             limit = self._config.domains[prompt.domain].max_completion_tokens or sampling.max_completion_tokens
             request = Request(slot=slot, prompt=prompt, seed=derived_seed(self._config.seed, *draw, slot))
             work.append((request, replace(sampling, max_completion_tokens=limit)))
@@ -94,21 +97,26 @@ class Collector:
             pending.append(Pending(generated, scored, held_bytes))
         return pending
 
-    def evaluate(self, batches: Iterable[list[Prompt]], progress: float) -> Iterator[ScoredGroup]:
-        """Yield the groups in row order. The draws depend on the row and not the step, so `vlrl eval` repeats them."""
+    def evaluate(
+        self, batches: Iterable[list[Prompt]], progress: float, indices: Iterable[int]
+    ) -> Iterator[ScoredGroup]:
+        """Yield the groups in order. `indices` gives each prompt's place among all the held-out rows.
+
+        The draws depend on that place and not on the step, so `vlrl eval` repeats them, also when it resumes.
+        """
         sampling = sampling_for_eval(self._config)
         max_sequences = _EVAL_SEQUENCES_PER_REPLICA * self._config.engine_role.replicas
         max_generating = max_sequences / sampling.completions_per_prompt
+        max_held_rows = _EVAL_HELD_ROWS_PER_REPLICA * self._config.engine_role.replicas
         rows: deque[Pending] = deque()
-        first_slot = 0
+        slots = iter(indices)
         for prompts in batches:
-            rows += self.start(prompts, sampling, progress, first_slot=first_slot)
-            first_slot += len(prompts)
+            rows += self.start(prompts, sampling, progress, slots=slots)
             while True:
                 while rows and rows[0].scored.done():
                     yield self.result(rows.popleft().scored)
                 generating = [row.generated for row in rows if not row.generated.done()]
-                if sum(row.held_bytes for row in rows) > _EVAL_HELD_BYTES:
+                if len(rows) > max_held_rows or sum(row.held_bytes for row in rows) > _EVAL_HELD_BYTES:
                     self.result(rows[0].scored)
                 elif len(generating) >= max_generating:
                     self._wait_for_any(generating)

@@ -75,7 +75,9 @@ class Episodes:
         episode = replace(written, token_ids=written.token_ids[:0], logprobs=written.logprobs[:0])
         before = prompt.token_ids
         while True:
-            text = self._prompt_format.response(before, written.token_ids)
+            text = written.text
+            if text is None:
+                text = self._prompt_format.response(before, written.token_ids)
             episode = replace(
                 episode,
                 token_ids=np.concatenate([episode.token_ids, written.token_ids]),

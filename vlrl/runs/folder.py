@@ -3,7 +3,7 @@
 import json
 import logging
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from vlrl.system.atomic import remove_leftovers, write_file
 log = logging.getLogger("vlrl")
 RunFile = dict[str, Any]  # what run.json holds
 Comparison = Callable[..., list[str]]  # of stored settings, and the file that holds them, with today's
+_KINDS = {"train": "a training run", "eval": "an evaluation", "models": "the evaluations of several models"}
 _ENTRIES = (
     "config.yaml",
     "eval",
@@ -92,16 +93,37 @@ def _mark(folder: Path, config: Config, run: RunFile) -> None:
 
 
 @contextmanager
-def evaluation_folder(config: Config) -> Iterator[Path]:
+def evaluation_folder(config: Config, identity: str | None = None) -> Iterator[Path]:
+    """`identity` stands for all that the results will depend on."""
     folder = output_folder(config)
     with _locked(folder):
-        owner = _owner(folder)
-        if owner and owner["kind"] == "train":
-            raise UserError(f"output_dir {folder} holds a training run; give another, as in output_dir={folder}-eval")
+        _require_kind(folder, "eval")
         _remove_own_leftovers(folder)
         set_all_aside(folder)
-        _mark(folder, config, {"kind": "eval"})
+        _mark(folder, config, {"kind": "eval", "identity": identity})
         yield folder
+
+
+@contextmanager
+def models_folder(config: Config, names: Sequence[str]) -> Iterator[Path]:
+    """The folder of `vlrl eval --models`, which holds an evaluation's folder under each of `names`."""
+    folder = output_folder(config)
+    with _locked(folder):
+        _require_kind(folder, "models")
+        _mark(folder, config, {"kind": "models", "models": list(names)})
+        yield folder
+
+
+def model_folders_of(folder: Path) -> list[Path]:
+    """The evaluations within a folder of `vlrl eval --models`. Any other folder stands for itself."""
+    run = read_versioned(folder / "run.json") if (folder / "run.json").is_file() else {}
+    return [folder / name for name in run.get("models", ())] or [folder]
+
+
+def _require_kind(folder: Path, kind: str) -> None:
+    owner = _owner(folder)
+    if owner and owner["kind"] != kind:
+        raise UserError(f"output_dir {folder} holds {_KINDS[owner['kind']]}; give another, such as {folder}-{kind}")
 
 
 @contextmanager
@@ -118,7 +140,7 @@ def training_folder(
     with _locked(folder, *([checkpoints_folder(config)] if saving.saves else [])):
         run = _owner(folder) or {"kind": "train", "id": secrets.token_hex(8), "checkpoint_dirs": [], "origin": None}
         if run["kind"] != "train":
-            raise UserError(f"output_dir {folder} holds an evaluation; choose another folder")
+            raise UserError(f"output_dir {folder} holds {_KINDS[run['kind']]}; choose another folder")
         if saving.saves and (original := original_of(checkpoints_folder(config), folder, run["id"])):
             raise UserError(
                 f"checkpoint.dir: {checkpoints_folder(config)} holds the checkpoints of {original}, and {folder} is a "

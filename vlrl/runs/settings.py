@@ -43,7 +43,7 @@ _WHOLE = (
 )
 
 
-def _matches(key: str, patterns: str) -> bool:
+def matches(key: str, patterns: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns.split())
 
 
@@ -61,7 +61,7 @@ def _digest(content: bytes) -> str:
     return f"content {hashlib.sha256(content).hexdigest()[:12]}"
 
 
-def _weights_digest(folder: Path) -> str:
+def weights_digest(folder: Path) -> str:
     """A fingerprint from samples of each weight file, which tells models apart without reading gigabytes."""
     samples = b""
     for path in sorted(folder.glob("*.safetensors")):
@@ -98,7 +98,7 @@ def run_settings(
 ) -> Settings:
     """The settings that a resumed run is compared by. Files count by content, so a run can change machines."""
     values = map_strings(public_values(config, is_secret=_is_function_option), stable_name)
-    settings = {key: value for key, value in flat_values(values) if not _matches(key, _FREE)}
+    settings = {key: value for key, value in flat_values(values) if not matches(key, _FREE)}
     for key, value in flat_values(config.model_dump(mode="json")):
         if key.endswith("system_prompt_file") and value:
             settings[key] = _digest(Path(value).expanduser().read_bytes())
@@ -107,12 +107,12 @@ def run_settings(
     if earlier_defaults:
         settings[EARLIER_DEFAULTS_KEY] = dict(earlier_defaults)
     return settings | {
-        "model.path": _weights_digest(model),
+        "model.path": weights_digest(model),
         "model.path's chat template": _digest(json.dumps(tokenizer.chat_template).encode()),
         "model.path's vocabulary": _digest(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()),
         "model.dtype": dtype,
-        "reference.path": _weights_digest(frozen.get("reference", model)) if config.reference.path else None,
-        "grpo.distill": config.grpo.distill and [_weights_digest(frozen["teacher"]), config.grpo.distill.coef],
+        "reference.path": weights_digest(frozen.get("reference", model)) if config.reference.path else None,
+        "grpo.distill": config.grpo.distill and [weights_digest(frozen["teacher"]), config.grpo.distill.coef],
         "data.train": f"rows {data_fingerprint[:12]}",
         READER_KEY: reader_version,
         "domains": list(config.domains),
@@ -127,6 +127,6 @@ def differences(stored: Settings, current: Settings, *, only_fixed: bool = False
     for key, value in current.items():
         if key not in stored or key in (READER_KEY, EARLIER_DEFAULTS_KEY):
             continue
-        if stored[key] != value and (not only_fixed or _matches(key, _FIXED)):
+        if stored[key] != value and (not only_fixed or matches(key, _FIXED)):
             lines.append(f"  {key}: was {stored[key]}, is now {value}")
     return lines

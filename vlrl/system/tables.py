@@ -8,3 +8,8 @@ def table_lines(rows: Sequence[Sequence[str]], sides: str = "<>") -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = [f"{side}{width}" for side, width in zip(sides.ljust(len(widths), sides[-1]), widths, strict=False)]
     return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
+
+
+def printable(text: str) -> str:
+    """The text on one line, with its control characters spelled out, so that it cannot drive a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -96,8 +96,9 @@ class DomainConfig(Section):
     """Under `mask`, a completion whose reward failed is left out of its group's statistics and the loss. Under `zero`,
     it is trained on with a reward of 0."""
     rewards: list[Annotated[RewardConfig, BeforeValidator(as_typed)]] = []
-    """The rewards, whose weighted sum is a completion's score. Only `vlrl sft` and distillation need none. Any key
-    besides those below is an option of the reward."""
+    """The rewards, whose weighted sum is a completion's score. A domain that is only evaluated may have none, and then
+    gives [predictions](evaluation.md#predictions); `vlrl sft` and distillation need none either.
+    Any key besides those below is an option of the reward."""
     tools: Annotated[list[Annotated[ToolConfig, BeforeValidator(as_typed)]], BeforeValidator(as_list)] = []
     """The tools that the model may [call](tools.md). Any key besides those below is an option of the tool."""
     max_turns: Count = 5

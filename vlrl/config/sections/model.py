@@ -4,6 +4,8 @@ from typing import Literal
 
 from vlrl.config.sections.base import Count, NonNegative, Positive, Section, Text
 
+NO_MODEL = "(none)"  # stands for `model.path` where a command needs no model, and the config names none
+
 
 class LoraConfig(Section):
     rank: Count = 16
@@ -18,9 +20,13 @@ class ModelConfig(Section):
     """[Training](training.md#models) lists the supported models."""
 
     path: Text
-    """A hub name, a model folder, a checkpoint or a run's folder."""
+    """A hub name, a model folder, a checkpoint or a run's folder. Under `rollout.engine: openai`, it is the name that
+    the endpoint serves."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The precision of the weights and activations. `auto` is `bfloat16` on GPUs and `float32` on CPUs."""
+    box_frame: Literal["pixels", "grid_1000"] | None = None
+    """How the model writes boxes: in `pixels` of the image as it sees it, or on a `grid_1000`. Null goes by its family.
+    A box reward needs this key where there is no model to ask, as behind an endpoint."""
     freeze_vision: bool = False
     """Freezes the vision tower and its merger (the projector)."""
     vision_cache_gib: NonNegative = 4

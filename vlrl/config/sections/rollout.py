@@ -6,7 +6,7 @@ from pydantic import Field
 
 from vlrl.config.sections.base import Auto, CompletionTokens, Count, NonNegative, Positive, Section, Share, Text, Whole
 
-EngineName = Literal["embedded", "vllm", "vllm_server"]  # config/engines.py describes each of them
+EngineName = Literal["embedded", "vllm", "vllm_server", "openai"]  # config/engines.py describes each of them
 
 
 class EngineParallel(Section):
@@ -29,18 +29,21 @@ class VllmConfig(Section):
 
 class ServerConfig(Section):
     url: Text = "http://127.0.0.1:8000"
-    """Where `vlrl serve` listens, and where the trainer finds it."""
+    """Where `vlrl serve` listens, and where the trainer finds it. For `openai`, it is the endpoint's base URL."""
     token_env: Text = "VLRL_SERVER_TOKEN"
-    """The environment variable that holds the server's token."""
+    """The environment variable that holds the server's token, or the endpoint's key."""
     timeout_seconds: Positive = 600
     """How long to wait for the server to start, to answer, or to finish another completion."""
+    concurrency: Count = 16
+    """The most requests that `openai` has open at once."""
 
 
 class RolloutConfig(Section):
     """[Rollout](rollout.md) describes the engines."""
 
     engine: EngineName = "embedded"
-    """What generates: `embedded` (vlrl's own engine, on the trainer's weights), `vllm` or `vllm_server`."""
+    """What generates: `embedded` (vlrl's own engine, on the trainer's weights), `vllm` or `vllm_server`. For
+    evaluation only, `openai` asks [an endpoint](evaluation.md#a-baseline-behind-an-endpoint)."""
     prompts_per_step: Count = 32
     """The rollout's batch size in prompts, over all ranks."""
     completions_per_prompt: Count = 8
@@ -76,7 +79,7 @@ class EvalConfig(Section):
     before_training: bool = True
     """Also evaluates the starting model, as step 0."""
     completions_per_prompt: Count = 1
-    """The samples for each held-out row. Above 1, the results include mean@k and pass@k."""
+    """The samples for each held-out row. Above 1, the results include mean@k, pass@k and maj@k."""
     max_completion_tokens: CompletionTokens | None = None
     """The longest completion in evaluation. Null takes it from `rollout`."""
     temperature: NonNegative | None = None
@@ -86,3 +89,5 @@ class EvalConfig(Section):
     """The same as `rollout.top_p`, for evaluation."""
     top_k: Count | None = None
     """The same as `rollout.top_k`, for evaluation."""
+    blind: bool = False
+    """Also evaluates with the images [shuffled](evaluation.md#did-the-model-look) among each domain's rows."""

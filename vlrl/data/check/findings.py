@@ -168,7 +168,7 @@ class DataCheck:
                 if getattr(section, key) and not model.pixels:
                     yield f"{name}.{key}: no effect, since the model reads only text"
             for key in section.chat_template_args or ():
-                if key not in str(model.tokenizer.chat_template):
+                if not model.uses_template_argument(key):
                     yield f"{name}.chat_template_args.{key}: no effect, since the model's chat template does not use it"
 
     def _row_problems(self) -> Iterator[Problem]:

@@ -18,7 +18,7 @@ class ToolContext:
 
     original_sizes: tuple[Size, ...] = ()
     resized_sizes: tuple[Size, ...] = ()  # as the model sees them
-    box_frame: BoxFrame = "pixels"
+    box_frame: BoxFrame | None = "pixels"
     _load_images: Callable[[], list[Image]] = field(default=list, repr=False, compare=False)
 
     @cached_property

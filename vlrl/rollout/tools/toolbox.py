@@ -31,7 +31,7 @@ class Toolbox:
     """Tools run in worker processes on this machine, under their domain's `workers` and `timeout_seconds`."""
 
     def __init__(
-        self, domains: Mapping[str, DomainConfig], pixels: Mapping[str, PixelRule], box_frame: BoxFrame
+        self, domains: Mapping[str, DomainConfig], pixels: Mapping[str, PixelRule], box_frame: BoxFrame | None
     ) -> None:
         self._pixels, self._box_frame = pixels, box_frame
         self._schemas = {name: tool_schemas(name, domain) for name, domain in domains.items()}
