@@ -20,7 +20,7 @@ def choose_donors(rows: Dataset, seed: int) -> dict[int, int]:
     where several questions share one.
     """
     image_keys = rows.image_keys()
-    donors = {}
+    donors: dict[int, int] = {}
     for domain, indices in rows.indices_by_domain.items():
         pictured = [index for index in indices.tolist() if image_keys[index]]
         row_with = {image_keys[index]: index for index in pictured}

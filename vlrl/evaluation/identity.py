@@ -43,7 +43,7 @@ def _users_files(config: Config) -> list[Path]:
     names = [config.data.system_prompt_file]
     for domain in config.domains.values():
         names.append(domain.system_prompt_file)
-        functions = [function.type for function in (*domain.rewards, *domain.tools)]
+        functions = [reward.type for reward in domain.rewards] + [tool.type for tool in domain.tools]
         functions += [str(reward.options.get("function", "")) for reward in domain.rewards]
         for function in functions:
             where = function.rpartition(":")[0]
