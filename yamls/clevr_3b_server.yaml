@@ -7,10 +7,12 @@ data:
   min_pixels: 3136
   max_pixels: 602112
   max_prompt_tokens: 8192
+  on_overlong: skip
   system_prompt_file: assets/prompts/think_answer.txt
   prompt_suffix: Reason inside <think> </think>, then give just the number inside <answer> </answer>.
 domains:
   counting:
+    on_error: zero   # as the source scores a failed reward
     rewards: [accuracy, format]
 rollout:
   engine: vllm_server

@@ -11,6 +11,7 @@ data:
 domains:
   gsm8k:
     tags: [openai/gsm8k]
+    on_error: zero   # as the source scores a failed reward
     rewards: [gsm8k]
 rollout:
   engine: vllm

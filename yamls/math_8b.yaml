@@ -12,6 +12,7 @@ data:
   chat_template_args: {enable_thinking: false}
 domains:
   math:
+    on_error: zero   # as the source scores a failed reward
     rewards: [{type: math, require_boxed: true}]
 rollout:
   engine: vllm

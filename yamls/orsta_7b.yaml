@@ -18,11 +18,13 @@ domains:
   math:
     probability: 0.5
     tags: [mm_math, megabench_math]
+    on_error: zero   # as the source scores a failed reward
     rewards: [math]
     workers: 8
   detection:
     probability: 0.5
     tags: [v3det_train, object365_train, coco_val_multi_test]
+    on_error: zero   # as the source scores a failed reward
     rewards: [{type: detection, iou_threshold: average}]   # the rows give the weights and the box frame
     workers: 8
 rollout:

@@ -244,10 +244,7 @@ def test_every_key_of_a_roll_file_is_named_in_the_output():
             "verl",
             "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=org/big"
             " distillation.distillation_loss.use_task_rewards=False",
-            {
-                "grpo.distill.path": "org/big",
-                "domains.0.rewards": [{"type": "gsm8k", "name": None, "weight": 0, "per": "sample"}],
-            },
+            {"grpo.distill.path": "org/big", "grpo.distill.coef": 1},
         ),
         (
             "roll",
@@ -287,8 +284,8 @@ def test_every_key_of_a_roll_file_is_named_in_the_output():
         ),
         (
             "easyr1",
-            "algorithm.kl_coef=0 worker.actor.kl_loss_coef=0.02 worker.actor.clip_ratio=0.1 trainer.test_freq=7",
-            {"grpo.kl_coef": 0.02, "grpo.clip_high": 0.1, "grpo.dual_clip": None, "eval.every_steps": 7},
+            "algorithm.use_kl_loss=false algorithm.kl_penalty=kl trainer.test_freq=7",
+            {"grpo.kl_coef": 0.02, "grpo.kl_estimator": "k2", "eval.every_steps": 7},
         ),
         (
             "verl",
@@ -315,6 +312,24 @@ def test_every_key_of_a_roll_file_is_named_in_the_output():
             {"rollout.colocate": False, "rollout.max_lag_steps": 1, "rollout.replicas": 2},
         ),
         ("swift", "--model Qwen/Qwen3.5-4B", {"train.backend": "torch"}),
+        ("swift", "--model Qwen/Qwen3.5-4B --template qwen3_5", {"data.chat_template_args.enable_thinking": False}),
+        ("swift", "--template qwen2_5_vl --data_seed 7", {"data.seed": 7, "data.on_overlong": "skip"}),
+        ("swift_rlhf", "--kl_in_reward true", {"grpo.kl_estimator": "k2", "domains.0.on_error": "zero"}),
+        ("verl", f"{ACTOR}kl_loss_coef=0.1 +actor_rollout_ref.ref.model.path=org/b", {"reference.path": "org/b"}),
+        ("verl", "actor_rollout_ref.rollout.response_length=4096", {"rollout.max_completion_tokens": 4096}),
+        (
+            "verl",
+            f"{ACTOR}clip_ratio=0.1 {ACTOR}clip_ratio_low=null {ACTOR}clip_ratio_high=null",
+            {"grpo.clip_low": 0.1, "grpo.clip_high": 0.1},
+        ),
+        ("verl", f"+{ACTOR}optim.override_optimizer_config.adam_beta2=0.95", {"train.betas": [0.9, 0.95]}),
+        ("easyr1", "'data.format_prompt=Box the answer.'", {"data.prompt_suffix": "Box the answer."}),
+        (
+            "roll",
+            "actor_train.model_args.model_name_or_path=org/a actor_infer.model_args.model_name_or_path=org/a"
+            " reference.model_args.model_name_or_path=org/b global_template=native",
+            {"model.path": "org/a", "reference.path": "org/b"},
+        ),
         ("chatlearn", "runtime_args.train_global_batch_size=512", {"train.updates_per_step": 4}),
         (
             "chatlearn",
@@ -365,12 +380,77 @@ def test_translations(framework, more, expected):
         ("chatlearn", f"{TRAINER}expert_model_parallel_size=8", "expert_model_parallel_size"),
         ("chatlearn", "runtime_args.train_backend=deepspeed", "runtime_args.train_backend"),
         ("swift", "--num_layers 4", "--num_layers.*from the model's folder"),
+        ("chatlearn", "models.policy.seq_length=8192", "seq_length.*depends on the release"),
+        ("chatlearn", f"{TRAINER}final_clip_ratio=10", "final_clip_ratio.*only its default"),
+        ("easyr1", "algorithm.online_filtering=true algorithm.filter_key=accuracy", "filter_key.*total rewards"),
+        ("easyr1", "worker.reward.score_function=math", "score_function.*the function's file"),
+        ("easyr1", "worker.actor.kl_loss_coef=0.02", "kl_loss_coef.*depends on the release"),
+        ("easyr1", "algorithm.use_kl_loss=false", "kl_penalty: cannot translate 'low_var_kl'"),
+        ("roll", "global_template=longCOT_qwen2.5", "global_template.*chat template"),
+        ("roll", "actor_train.model_args.model_name_or_path=org/a", "model_name_or_path.*make them agree"),
+        ("swift", "--template deepseek_r1", "--template.*chat template"),
+        ("swift", "--num_infer_workers 2", "--num_infer_workers.*depends on the release"),
+        ("verl", "actor_rollout_ref.rollout.agent.agent_loop_config_path=a.yaml", "agent_loop_config_path"),
+        ("verl", f"{ACTOR}clip_ratio=0.1", "clip_ratio.*depends on the release"),
+        ("verl", "algorithm.gamma=0.9", "gamma.*discounts nothing"),
+        ("verl", "algorithm.filter_groups={enable:True,metric:acc}", "metric.*total rewards"),
+        ("verl", "data.shuffle=False", "data.shuffle.*always shuffles"),
         ("chatlearn", "models.policy.load=", "models.policy.load: is required"),
     ],
 )
 def test_refusals_name_the_key(framework, more, named):
     with pytest.raises(UserError, match=named):
         imported(framework, more)
+
+
+SECTIONS = {
+    "verl": f"""data. algorithm. algorithm.filter_groups. algorithm.rollout_correction. critic. reward_model. trainer.
+        distillation. {ACTOR} {ACTOR}policy_loss. {ACTOR}megatron.override_transformer_config. {ACTOR}fsdp_config.
+        {ACTOR}optim.override_optimizer_config. actor_rollout_ref.ref. actor_rollout_ref.model.override_config.
+        actor_rollout_ref.model.lora. actor_rollout_ref.rollout.agent. actor_rollout_ref.rollout.multi_turn.""",
+    "easyr1": "data.video_ algorithm.filter_ worker.ref. worker.critic. worker.actor.fsdp. worker.actor.model.lora.",
+    "roll": """critic. reference. reference.model_args. actor_infer.model_args. actor_infer.data_args. validation.
+        actor_train.strategy_args.strategy_config. rewards.math.model_args. train_infer_correction.""",
+    "swift": "--lora_ --moe_ --vllm_ --teacher_ --cosine_ --attention_ --optimizer_ --apply_ --log_",
+    "chatlearn": "runtime_args. models.ref_policy. models.reward. models.rollout_manager.",
+}
+
+
+@pytest.mark.parametrize("framework", SECTIONS)
+def test_an_unknown_option_is_refused_in_every_section(framework):
+    keys = [f"{section}novel" for section in SECTIONS[framework].split()]
+    with pytest.raises(UserError) as raised:
+        imported(framework, " ".join(f"{key}=2" for key in keys))
+    assert {line.partition(":")[0] for line in str(raised.value).splitlines()} == set(keys)
+
+
+@pytest.mark.parametrize("backend", ["megatron", "fsdp"])
+def test_a_template_with_all_of_chatlearns_sections_imports(backend):
+    template = str(FIXTURES / "template" / "chatlearn_whole.yaml")
+    config, text = imported("chatlearn", f"runtime_args.train_backend={backend}", TEMPLATE=template)
+    assert (config.rollout.completions_per_prompt, config.rollout.prompts_per_step) == (4, 512)
+    assert "models.partial_rollout_manager.rollout_ratio" in text.partition("no effect")[2]
+
+
+def test_rewards_are_only_logged_where_the_teacher_is_the_only_signal():
+    more = "enabled=True", "teacher_model.model_path=org/big", "distillation_loss.use_task_rewards=False"
+    config, _ = imported("verl", " ".join(f"distillation.{option}" for option in more))
+    assert [(reward.type, reward.weight) for reward in config.domains["gsm8k"].rewards] == [("gsm8k", 0)]
+
+
+def test_easyr1_takes_a_list_of_files():
+    config, _ = imported("easyr1", "data.train_files=[a.parquet,org/set@dev]")
+    assert [(source.path, source.split) for source in config.data.train] == [("a.parquet", None), ("org/set", "dev")]
+
+
+def test_a_rows_system_message_wins_over_ms_swifts_flag(tmp_path):
+    question = {"role": "user", "content": "1+1?"}
+    own = {"messages": [{"role": "system", "content": "Be brief."}, question]}
+    write_jsonl(tmp_path / "all.jsonl", [own])
+    write_jsonl(tmp_path / "some.jsonl", [own, {"messages": [question]}])
+    assert imported("swift", "--dataset all.jsonl")[0].data.system_prompt_file is None
+    with pytest.raises(UserError, match=r"--system.*only some rows"):
+        imported("swift", "--dataset some.jsonl")
 
 
 def test_chatlearn_on_fsdp_has_one_model_a_constant_rate_and_decay_everywhere():
@@ -397,15 +477,6 @@ def test_rolls_columns_and_image_folder_go_to_the_sources():
     more = "actor_train.data_args={file_name:sums.parquet,response:label,tag:kind,image_folder:photos}"
     (source,) = imported("roll", more)[0].data.train
     assert (source.columns.ground_truth, source.columns.tag, source.image_root) == ("label", "kind", "photos")
-
-
-@pytest.mark.parametrize(("workers", "colocate", "replicas"), [(2, False, 2), (6, True, 6)])
-def test_early_ms_swift_gives_vllm_its_own_gpus_or_all_of_the_trainers(monkeypatch, workers, colocate, replicas):
-    monkeypatch.setenv("NPROC_PER_NODE", "6")
-    words = f"""swift rlhf --rlhf_type grpo --model a/b --dataset c/d --reward_funcs format --num_generations 6
-        --use_vllm true --num_infer_workers {workers}"""
-    config = load_config(yaml.safe_load(import_recipe("swift", words.split())))
-    assert (config.rollout.colocate, config.engine_role.replicas) == (colocate, replicas)
 
 
 def test_keys_of_earlier_releases():
@@ -450,6 +521,18 @@ def test_a_roll_worker_of_the_users_is_a_placeholder():
             "--external_plugins mine.py --reward_funcs tidy",
             "from swift.rewards import ORM, orms\nclass Tidy(ORM):\n"
             "    def __call__(self, completions, **_): return [2 * len(c) for c in completions]\norms['tidy'] = Tidy",
+        ),
+        (
+            "swift",
+            "--external_plugins mine.py --reward_funcs external_r1v_acc",
+            "from swift.rewards import orms\norms['external_r1v_acc'] = lambda completions, **_: [6]",
+        ),
+        ("easyr1", "worker.reward.score_function=mine.py:f", "def f(predict, ground_truth): return 2 * len(predict)"),
+        ("easyr1", "worker.reward.reward_function=mine.py:f", "def f(predicts, ground_truths): return [6]"),
+        (
+            "easyr1",
+            "worker.reward.reward_function=mine.py:f worker.reward.reward_type=sequential",
+            "def f(given): return {'overall': 2 * len(given['response'])}",
         ),
         (
             "verl",
@@ -509,14 +592,13 @@ def test_easyr1s_prompt_is_formatted_as_it_was(tmp_path, tiny_vl):
 @pytest.mark.parametrize(
     ("framework", "more", "note"),
     [
-        ("verl", "data.shuffle=False", "data.shuffle: vlrl always shuffles"),
         ("verl", "data.filter_overlong_prompts=False data.truncation=left", "data.truncation: vlrl skips"),
         ("verl", f"{ACTOR}fsdp_config.offload_policy=True", "offload_policy: vlrl offloads between updates"),
         ("verl", "'trainer.logger=[mlflow]'", "does not log to mlflow"),
         ("swift", "--tuner_type lora", "LoRA on the torch backend"),
         ("swift", "--reward_funcs cosine", "cosine is ms-swift's code"),
         ("swift_rlhf", "--gradient_accumulation_steps 1 --num_generations 16", "8 updates of a rollout"),
-        ("easyr1", "algorithm.use_kl_loss=false", "takes KL out of the reward"),
+        ("easyr1", "algorithm.use_kl_loss=false algorithm.kl_penalty=kl", "takes KL out of the reward"),
     ],
 )
 def test_what_vlrl_does_differently_is_said(framework, more, note, caplog):

@@ -41,7 +41,7 @@ def _without_what_was_asked(value: str, question: str) -> str:
     """Reads "x + y = 10" as 10 where the question asks for x + y. Elsewhere that is an unsolved equation."""
     if value.count("=") != 1 or len(value) > _MAX_EQUATION_CHARS or not question:
         return value
-    left, right = plain_math(value).split("=")
+    left, _, right = plain_math(value).partition("=")
     expression = " ?".join(map(re.escape, left.replace(" ", "")))
     is_asked = re.search(rf"(?<![-+*/^\w])(?<![-+*/=] ){expression}(?! ?[-+*/^=<>]|\w)", plain_math(question))
     return right.strip() if is_asked and len(left.strip()) > 1 else value

@@ -6,20 +6,14 @@ from vlrl.errors import UserError, suggest
 from vlrl.importers import chatlearn, easyr1, roll, swift, verl
 from vlrl.importers.rendering import render
 
-_TRANSLATORS = {
-    "roll": roll.translate,
-    "swift": swift.translate,
-    "verl": verl.translate,
-    "easyr1": easyr1.translate,
-    "chatlearn": chatlearn.translate,
-}
+_IMPORTERS = {"roll": roll, "swift": swift, "verl": verl, "easyr1": easyr1, "chatlearn": chatlearn}
 
 
 def import_recipe(framework: str, words: Sequence[str]) -> str:
     """The YAML for ROLL's file, or for the arguments of another framework's launcher."""
-    if framework not in _TRANSLATORS:
-        raise UserError(f"cannot import from {framework}; {suggest(framework, _TRANSLATORS)}")
+    if framework not in _IMPORTERS:
+        raise UserError(f"cannot import from {framework}; {suggest(framework, _IMPORTERS)}")
     if not words:
         wanted = "a YAML file" if framework == "roll" else "the launcher's arguments: put it in the launcher's place"
         raise UserError(f"vlrl import {framework} needs {wanted}")
-    return render(_TRANSLATORS[framework](words))
+    return render(_IMPORTERS[framework].translate(words))

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vlrl.errors import UserError
-from vlrl.importers import shared
-from vlrl.importers.reading import read_hydra, split_options, without_launcher
-from vlrl.importers.translation import Table, To, Translation, count, flag, number, positive_or_off
+from vlrl.importers import common, shared
+from vlrl.importers.reading import read_template, split_options, without_launcher
+from vlrl.importers.translation import Table, To, Translation, count, flag, number, positive_or_off, same
 
+RELEASE = "1.2"
 RUN, LOGS = "runtime_args.", "runtime_args.log_args_dict."
 ENGINE, TRAINER = "models.policy.", "models.policy_trainer."
+REFERENCE = "models.ref_policy."
 OPTIMIZER = TRAINER + "optimizer."
 
 # Defaults are those of ChatLearn's template/grpo_megatron.yaml, for when that file is absent.
@@ -22,8 +24,9 @@ TABLE = Table(
         TRAINER + "bf16": To("model.dtype", True, {True: "bfloat16", False: "float32"}),
         ENGINE + "max_prompt_tokens_length": To("data.max_prompt_tokens", 1024),
         ENGINE + "enable_thinking": To("data.chat_template_args.enable_thinking", False, flag),
-        RUN + "rollout_backend": To("rollout.engine", "vllm", shared.engines(vllm="vllm")),
-        ENGINE + "num_inference_per_prompt": To("rollout.completions_per_prompt", 32, count),
+        RUN + "rollout_backend": To("rollout.engine", "vllm", same("vllm")),
+        RUN + "num_inference_per_prompt": To("rollout.completions_per_prompt", 32, count),
+        ENGINE + "num_inference_per_prompt": To("rollout.completions_per_prompt", conversion=count),
         ENGINE + "max_response_tokens_length": To("rollout.max_completion_tokens", 2048),
         ENGINE + "temperature": To("rollout.temperature", 1.0),
         ENGINE + "top_p": To("rollout.top_p", 1.0),
@@ -61,47 +64,32 @@ TABLE = Table(
         "train.adam_eps": 1e-8,
     },
     refused={
-        shared.NO_EXPERT_PARALLELISM: "*.expert_model_parallel_size=1",
-        "vlrl leaves the routing of experts to the model": "*.moe_router_force_load_balancing=false",
         "vlrl gives each rank one GPU": "*.gpu_per_process=1",
         "vlrl trains language and vision-language models": f"{RUN}model_type=llm|vlm",
         "name the column in the source's `columns`": f"{ENGINE}vllm_prompt_key=prompt",
         "vlrl finishes each completion within its step": f"""{ENGINE}enable_stage_resume=false
-            {RUN}use_partial_rollout=false {RUN}use_rollout_manager=false""",
+            {RUN}: use_partial_rollout=false use_rollout_manager=false""",
         "vlrl cannot run ChatLearn's agents; rewrite their tools as functions": f"{RUN}task_type=chat",
         "vlrl mixes data by its domains' probabilities": f"{RUN}data_ratio",
-        "vlrl sends the engines new weights after every step": "*.sync_frequency=1",
-        shared.PLAIN_SAMPLING: "*presence_penalty=0 *frequency_penalty=0 *repetition_penalty=1",
-        shared.MODELS_FILES: "*.megatron_model_cfg.*",
-    },
-    differs={
-        shared.SHUFFLED: f"{RUN}data_shuffle=true",
-        shared.ENGINE_LAYOUT: f"{ENGINE}pipeline_model_parallel_size=1",
-        "vlrl cannot resume from ChatLearn's checkpoints": f"""{RUN}consumed_samples=0
-            {RUN}load_data_checkpoint_iteration""",
+        common.MODELS_FILES: "*.megatron_model_cfg.* *.tokenizer_type=HuggingFaceTokenizer *.model_provider_module",
+        common.NO_RESUME: f"*.finetune=true {RUN}: consumed_samples=0 load_data_checkpoint_iteration",
+        common.ONLY_DEFAULT: f"""{TRAINER}: final_clip_ratio=3 diff_clip_ratio=10 calculate_per_token_loss=true
+            trainable=true {RUN}: max_replay_episode=0|1|2 replay_episode_offset=0 stream_data_loader_type=fixed
+            raw_chat=false""",
     },
     no_effect={
         "ChatLearn overwrites it with the sum of the prompt and response limits": "*.seq_length",
-        "vlrl does not cap the loss; see docs/migrating.md": "*.final_clip_ratio *.diff_clip_ratio",
-        "vlrl loads the Hugging Face model directly": f"""{TRAINER}load *.tokenizer_type *.tokenizer_model
-            *.model_provider_module""",
-        shared.CHECKPOINT_FORMAT: f"""*.save_hf *.no_load_* *.finetune *.use_checkpoint_opt_param_scheduler
-            {RUN}max_data_ckpt_nums""",
-        "`seed` seeds everything": "*.seed",
-        "the reference, if there is a KL term, follows the policy": "models.ref_policy.*",
-        "vLLM and the trainer always leave the GPU to each other": "*.free_gpu_memory.*",
-        shared.PROCESSES: f"""*.trainable *.cpu_per_process *.num_cpu *.num_replica *.replica_dp_size models.reward.*
-            env_args.* {RUN}*replay_episode* {RUN}data_checkpoint_path {RUN}data_rerank {RUN}concurrent_setup
-            {RUN}stream_data_loader_type {RUN}bucket_size_mb_* {RUN}cpu_schedule_strategy {RUN}policy_to_regroup_queue
-            {ENGINE}vllm_input_ids_key {ENGINE}is_sync_mode""",
-        shared.PACKING: """*.train_micro_batch_size *.generation_batch_size *.packing *.ulysses_sequence_parallel_size
-            *.calculate_per_token_loss *.variable_seq_lengths""",
-        shared.KERNELS: """*.use_distributed_optimizer *.max_seq_len_to_capture *.recompute_method
-            *.recompute_num_layers *.expert_tensor_parallel_size *.virtual_pipeline_model_parallel_size
-            *.decoder_*_pipeline_num_layers *.attention_backend *.attention_softmax_in_fp32 *_fusion *_p2p_comm
-            *.async_tensor_model_parallel_allreduce *.deallocate_pipeline_outputs *.fsdp_size *.meta_init *.groupgemm
-            *.use_expandable_segments""",
-        shared.LOGGING: f"{LOGS}log_dir {LOGS}wandb_* {LOGS}tensorboard_dir {RUN}debug {RUN}nsys {RUN}profiler_dir",
+        common.FEATURE_IS_OFF: """models.*rollout_manager.: mini_response_per_prompt max_rollout_round rollout_ratio
+            max_gen_len num_inference_per_prompt enable_thinking max_prompt_tokens_length max_response_tokens_length""",
+        common.CHECKPOINT_FORMAT: """*.: load tokenizer_model save_hf no_load_optim no_load_rng no_load_scheduler
+            use_checkpoint_opt_param_scheduler max_data_ckpt_nums""",
+        common.PROCESSES: f"""env_args.* *.: trainable cpu_per_process num_cpu num_gpu num_replica replica_dp_size
+            {RUN}: data_checkpoint_path data_rerank concurrent_setup cpu_schedule_strategy policy_to_regroup_queue
+            {ENGINE}: vllm_input_ids_key is_sync_mode""",
+        common.PACKING: "*.generation_batch_size *.packing *.max_token_in_packing",
+        common.KERNELS: f"""{REFERENCE}bf16 *.: free_gpu_memory.* max_seq_len_to_capture meta_init groupgemm
+            use_expandable_segments bucket_size_mb_in_memory_manager""",
+        common.LOGGING: f"{LOGS}: log_dir wandb_* tensorboard_dir {RUN}: debug nsys profiler_dir",
     },
 )
 BACKENDS = {
@@ -129,19 +117,18 @@ def translate(words: Sequence[str]) -> Translation:
     if overrides and overrides[0].isalpha():
         raise UserError(f"{overrides[0]}: vlrl imports ChatLearn's grpo only")
     path = Path(options["--config-file"]) if options else None
-    given = read_hydra(path if path and path.is_file() else None, overrides)
-    given.absent_files += [str(path)] if path and not path.is_file() else []
+    given = read_template(path, overrides)
     given.values |= options
-    translation = Translation("ChatLearn", given)
+    translation = Translation("ChatLearn", RELEASE, given)
     usual = "fsdp" if path and "fsdp" in path.name else "megatron"
     backend = translation.read(RUN + "train_backend", usual, {"megatron": "megatron", "fsdp": "torch"})
     translation.write("train.backend", backend, RUN + "train_backend", "--config-file")
-    # Under FSDP the trainer's `load` is a Hugging Face model too, and the engine's follows it.
-    loader = TRAINER if backend == "torch" and not translation.read(ENGINE + "load") else ENGINE
+    # Under FSDP, the trainer's `load` is a Hugging Face model too.
+    loader = TRAINER if backend == "torch" and translation.read(TRAINER + "load") else ENGINE
     shared.write_model(translation, "model.path", loader + "load")
     translation.apply(TABLE)
     translation.apply(BACKENDS[backend])
-    for step in (_data, _batches, _devices, _optimizer, _records):
+    for step in (_data, _reference, _batches, _devices, _optimizer, _records):
         step(translation)
     return translation
 
@@ -151,7 +138,21 @@ def _data(translation: Translation) -> None:
     for target, key in (("data.train", RUN + "data_path"), ("data.eval", RUN + "eval_data_path")):
         paths = translation.read(key, "", lambda value: value if isinstance(value, list) else str(value).split(","))
         shared.write_data(translation, target, [{"path": str(path).strip()} for path in paths if path], key)
+    is_limited = translation.read(ENGINE + "max_response_tokens_length")
+    if not is_limited and translation.read(ENGINE + "seq_length", 2048) != 2048:
+        fix = "give max_prompt_tokens_length and max_response_tokens_length"
+        translation.refuse(ENGINE + "seq_length", common.BY_RELEASE + fix)
     translation.write("domains.math.workers", translation.read("models.reward.num_cpu", 2), "models.reward.num_cpu")
+
+
+def _reference(translation: Translation) -> None:
+    key = REFERENCE + "load"
+    if translation.read(key) in (None, translation.read(TRAINER + "load")):
+        return
+    if translation.value("train.backend") == "megatron" and translation.value("grpo.kl_coef"):
+        translation.refuse(key, "vlrl reads no Megatron checkpoint; remove it, and set reference.path to an export")
+    else:
+        shared.write_model(translation, "reference.path", key)
 
 
 def _batches(translation: Translation) -> None:
@@ -175,29 +176,28 @@ def _devices(translation: Translation) -> None:
     roles = translation.read(key := RUN + "colocation", "policy policy_trainer", str)
     translation.write("rollout.colocate", {"policy", "policy_trainer"} <= set(re.findall(r"\w+", roles)), key)
     if engine_gpus := translation.read(key := ENGINE + "num_gpu", None, count):
-        translation.write(
-            "rollout.replicas", shared.divide(engine_gpus, tensor, key, "its tensor_model_parallel_size"), key
-        )
+        replicas = shared.divide(engine_gpus, tensor, key, "its tensor_model_parallel_size")
+        translation.write("rollout.replicas", replicas, key)
 
 
 def _optimizer(translation: Translation) -> None:
-    keys = OPTIMIZER + "adam_beta1", OPTIMIZER + "adam_beta2"
-    translation.write("train.betas", [translation.read(keys[0], 0.9), translation.read(keys[1], 0.95)], *keys)
+    shared.write_betas(translation, OPTIMIZER, (0.9, 0.95))
     if translation.value("train.backend") != "megatron":
         return
-    keys = OPTIMIZER + "min_lr", OPTIMIZER + "lr_decay_style"
-    rate, lowest = translation.value("train.learning_rate"), translation.read(keys[0], 2e-6, number)
-    schedule = "constant" if lowest >= rate else translation.read(keys[1], "linear", shared.SCHEDULES)
-    translation.write("train.schedule", schedule, *keys)
-    if lowest < rate and keys[1] not in translation.given:
+    lowest_key, style_key = OPTIMIZER + "min_lr", OPTIMIZER + "lr_decay_style"
+    lowest = translation.read(lowest_key, 2e-6, number)
+    decays = lowest < translation.value("train.learning_rate")
+    schedule = translation.read(style_key, "linear", shared.SCHEDULES) if decays else "constant"
+    translation.write("train.schedule", schedule, lowest_key, style_key)
+    if decays and style_key not in translation.given:
         translation.mark("train.schedule", "min_lr is below lr, and no lr_decay_style is given; check this choice")
-    translation.write("train.min_learning_rate", 0.0 if schedule == "constant" else lowest, keys[0])
+    translation.write("train.min_learning_rate", 0.0 if schedule == "constant" else lowest, lowest_key)
 
 
 def _records(translation: Translation) -> None:
-    keys = LOGS + "enable_tensorboard", LOGS + "tensorboard_dir"
-    board = translation.read(keys[0], False, flag) and translation.read(keys[1], True)
-    translation.write("tracking.tensorboard", board, *keys[: 2 if board else 1])
-    keys = LOGS + "enable_wandb", LOGS + "wandb_project"
-    wandb = translation.read(keys[0], False, flag) and {"project": translation.read(keys[1], "vlrl")}
-    translation.write("tracking.wandb", wandb, *keys[: 2 if wandb else 1])
+    switch, folder = LOGS + "enable_tensorboard", LOGS + "tensorboard_dir"
+    board = translation.read(switch, False, flag) and translation.read(folder, True)
+    translation.write("tracking.tensorboard", board, switch, folder)
+    switch, project = LOGS + "enable_wandb", LOGS + "wandb_project"
+    wandb = translation.read(switch, False, flag) and {"project": translation.read(project, "vlrl")}
+    translation.write("tracking.wandb", wandb, switch, project)

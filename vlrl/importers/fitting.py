@@ -1,10 +1,9 @@
 """Settings that a source allows together and vlrl does not, changed in ways that leave what is learned alone."""
 
-import json
 import re
-from contextlib import suppress
-from pathlib import Path
 
+from vlrl.config.engines import ENGINES
+from vlrl.importers import common, shared
 from vlrl.importers.translation import Translation
 
 # As in a model's name (Qwen3-30B-A3B, Qwen3.5-4B) or its `model_type` (qwen3_vl_moe, qwen3_5).
@@ -21,22 +20,26 @@ def fit_rules(translation: Translation) -> None:
     """Settles the source's remaining keys too."""
     if is_torch_only := _is_torch_only(translation.value("model.path")):
         translation.ignore("FSDP2 shards the experts with all other weights", "*expert_model_parallel_size")
+    translation.apply(common.TABLE)
     translation.finish()
+    for *domain, _ in shared.reward_targets(translation):
+        translation.write((*domain, "on_error"), "zero")  # None of the sources masks a sample whose reward failed.
     _backend(translation, is_torch_only)
     _engine(translation)
     _updates(translation)
 
 
 def _is_torch_only(model: str) -> bool:
-    """Experts and Qwen3.5's recurrence do not run on Megatron. A model that is absent is judged by its name."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        model = str(json.loads((Path(model).expanduser() / "config.json").read_bytes())["model_type"])
-    return bool(_TORCH_ONLY.search(Path(model).name))
+    """Experts and Qwen3.5's recurrence do not run on Megatron."""
+    return bool(_TORCH_ONLY.search(shared.model_kind(model)))
 
 
 def _backend(translation: Translation, is_torch_only: bool) -> None:
     has_lora = bool(translation.value("model.lora", None))
-    if has_lora and not (translation.value("reference.path", None) or translation.value("grpo.distill.path", None)):
+    has_teacher = bool(translation.value("grpo.distill.path", None))
+    if not (has_teacher or translation.value("grpo.kl_coef")):
+        translation.drop("with no KL term, no reference is loaded", "reference")
+    if has_lora and not (has_teacher or translation.value("reference.path", None)):
         translation.drop("under LoRA, the reference is the policy with adapters off", "reference")
     if is_torch_only or _is_torch_only(translation.value("grpo.distill.path", "")):
         translation.drop("the torch backend is data-parallel only", "reference.parallel")
@@ -54,7 +57,7 @@ def _engine(translation: Translation) -> None:
     for argument, key in _ENGINE_KEYS.items():
         if entry := translation.entries.pop(("rollout", "vllm", "args", argument), None):
             translation.write(key, entry.value, *entry.origin.split(", "))
-    if translation.value("rollout.engine") == "embedded":
+    if "vllm" not in ENGINES[translation.value("rollout.engine")].sections:
         for key in ("rollout.vllm", "rollout.parallel"):
             translation.drop("vLLM is not used", key)
     completion = max(
@@ -66,7 +69,8 @@ def _engine(translation: Translation) -> None:
 
 
 def _updates(translation: Translation) -> None:
-    prompts, updates = translation.value("rollout.prompts_per_step"), translation.value("train.updates_per_step")
+    prompts = translation.value("rollout.prompts_per_step")
+    updates = translation.value("train.updates_per_step")
     if prompts % updates:
         fewer = next(count for count in range(min(prompts, updates), 0, -1) if prompts % count == 0)
         translation.write("train.updates_per_step", fewer)

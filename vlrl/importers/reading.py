@@ -46,33 +46,27 @@ def scalar(text: str) -> Any:
 
 def read_flags(words: Sequence[str]) -> dict[str, Any]:
     """`--key value…`, `--key=value` and a bare `--key`. The last of a repeated key wins."""
-    found: dict[str, list[str]] = {}
+    flags: dict[str, list[str]] = {}
     values = None
     for word in words:
         if word.startswith("--"):
             name, equals, text = word[2:].partition("=")
-            values = found["--" + name.replace("-", "_")] = [text] if equals else []
+            values = flags["--" + name.replace("-", "_")] = [text] if equals else []
         elif values is None:
             raise UserError(f"'{word}' is not an argument; they are written --key value")
         else:
             values.append(word)
-    return flat_keys(
-        {
-            key: True if not texts else _flag_value(texts[0]) if len(texts) == 1 else [*map(scalar, texts)]
-            for key, texts in found.items()
-        }
-    )
+    return dict(pair for key, texts in flags.items() for pair in _flat(key, _flag_value(texts)))
 
 
-def _flag_value(text: str) -> Any:
+def _flag_value(texts: list[str]) -> Any:
+    if len(texts) != 1:
+        return [*map(scalar, texts)] or True
+    (text,) = texts
     with suppress(ValueError, RecursionError):
         if text.lstrip().startswith("{"):
             return json.loads(text)
     return scalar(text)
-
-
-def flat_keys(values: dict[str, Any]) -> dict[str, Any]:
-    return dict(pair for key, value in values.items() for pair in _flat(key, value))
 
 
 def without_launcher(words: Sequence[str], launcher: str) -> list[str]:
@@ -103,12 +97,21 @@ def read_hydra(path: Path | None, overrides: Sequence[str]) -> Given:
     try:
         tree = _compose(path, (), absent, []) if path else OmegaConf.create()
     except (OmegaConfBaseException, TypeError) as error:
-        raise UserError(f"{path}: {str(error).splitlines()[0]}") from None
+        raise UserError(f"{path}: {str(error).splitlines()[0]}") from error
     for override in overrides:
         _override(tree, override)
     written = cast(dict[str, Any], OmegaConf.to_container(tree))
     variables = sorted(set(re.findall(r"\$\{(\w+)\}", repr(written))))
     return Given(dict(_leaves(tree, written, "")), absent, variables)
+
+
+def read_template(path: Path | None, overrides: Sequence[str]) -> Given:
+    """As `read_hydra`, for a file that may be absent."""
+    if path is None or path.is_file():
+        return read_hydra(path, overrides)
+    given = read_hydra(None, overrides)
+    given.absent_files.append(str(path))
+    return given
 
 
 def _compose(path: Path, including: tuple[Path, ...], absent: list[str], read: list[Path]) -> DictConfig:
@@ -169,8 +172,8 @@ def _override(tree: DictConfig, override: str) -> None:
             text = re.sub(r"([{,]\s*\w+):", r"\1: ", text)
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])) if is_yaml else None
         OmegaConf.update(tree, key, parsed["value"] if parsed else scalar(text), merge=True)
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError, RecursionError):
-        raise UserError(f"{key}: cannot read the value {text:.80}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{key}: cannot read the value {text:.80}") from error
 
 
 def _leaves(node: DictConfig, written: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

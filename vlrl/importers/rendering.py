@@ -22,7 +22,8 @@ _KEYS = [key for key, _ in schema_keys()]
 
 def render(translation: Translation) -> str:
     fit_rules(translation)
-    lines = [f"# Imported from {translation.framework}. Each comment names the keys that a value comes from."]
+    source = f"{translation.framework}, with the defaults of its release {translation.release}"
+    lines = [f"# Imported from {source}. Each comment names the keys that a value comes from."]
     if reason := translation.placeholders.get(()):
         lines += _comment(f"PLACEHOLDER: {reason}", "")
     for note in translation.notes:
@@ -36,7 +37,7 @@ def render(translation: Translation) -> str:
     try:
         load_config(yaml.safe_load(text))
     except UserError as error:
-        raise UserError("\n".join(_with_origin(translation, line) for line in str(error).splitlines())) from None
+        raise UserError("\n".join(_with_origin(translation, line) for line in str(error).splitlines())) from error
     for target, reason in translation.placeholders.items():
         log.warning("warning: %s%s", ".".join(target) + ": " if target else "", reason)
     for note in translation.notes:
@@ -45,7 +46,8 @@ def render(translation: Translation) -> str:
 
 
 def _section(translation: Translation, path: tuple[str, ...]) -> Iterator[str]:
-    depth, indent = len(path), "  " * len(path)
+    depth = len(path)
+    indent = "  " * depth
     names = dict.fromkeys(target[depth] for target in translation.entries if target[:depth] == path)
     for name in sorted(names, key=lambda name: _place((*path, name))):
         target = (*path, name)

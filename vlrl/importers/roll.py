@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vlrl.data.read.formats import read_rows
 from vlrl.errors import UserError
-from vlrl.importers import shared
+from vlrl.importers import common, shared
 from vlrl.importers.reading import read_hydra
-from vlrl.importers.roll_keys import ENGINE, PG_WORKER, TABLE, TRAIN_STRATEGY, TRAINING
+from vlrl.importers.roll_keys import ENGINE, PG_WORKER, RELEASE, TABLE, TRAIN_STRATEGY, TRAINING
 from vlrl.importers.translation import Table, To, Translation, count, flag, listed, number, positive_or_off, same, whole
 
 MAX_DEVICES = 65_536
@@ -20,9 +21,8 @@ REWARDS: dict[str, dict[str, Any]] = {
     "DetectionRewardWorker": {"type": "detection", "iou_threshold": "average"},
     "MultipleChoiceBoxedRuleRewardWorker": {"type": "choice"},
 }
-REFERENCES = {"megatron_infer": "megatron"} | {
-    f"{name}_infer": "torch" for name in ("hf", "deepspeed", "fsdp2", "veomni")
-}
+REFERENCES = dict.fromkeys(("hf_infer", "deepspeed_infer", "fsdp2_infer", "veomni_infer"), "torch")
+REFERENCES["megatron_infer"] = "megatron"
 # pg_variant -> how far below and above 1 its detached ratio may go.
 CLIPPED_WEIGHTS = {"cispo": (0.1, 0.1), "tis": (1.0, 0.0)}
 # The keys of data_args that name a column, its role, and the names that vlrl finds by itself.
@@ -39,7 +39,7 @@ def translate(words: Sequence[str]) -> Translation:
     given = read_hydra(Path(words[0]).expanduser(), words[1:])
     has_student = any(key.startswith("student_") for key in given.values)
     given.values = {re.sub(r"^student_(?=train\.|infer\.)", "actor_", key): v for key, v in given.values.items()}
-    translation = Translation("ROLL", given)
+    translation = Translation("ROLL", RELEASE, given)
     if has_student:
         translation.notes.append("student_train and student_infer are named actor_train and actor_infer below")
     # ROLL's launcher for distillation sets is_pure_opd, so its files need not.
@@ -48,33 +48,31 @@ def translate(words: Sequence[str]) -> Translation:
         translation.ignore("only the teacher gives advantages", "adv_estimator", "norm_*_type")
     else:
         _advantages(translation)
-    shared.write_model(translation, "model.path", "pretrain")
+    _paths(translation)
     translation.apply(TABLE)
     for step in (_model, _data, _domains, _math_pipeline, _loss, _trainer, _optimizer, _engine, _evaluation, _records):
         step(translation)
     if is_pure or translation.read("use_opd", False, flag):
         _teacher(translation, is_pure)
-    elif translation.value("grpo.kl_coef"):
-        _frozen_model(translation, "reference")
     else:
-        translation.ignore(shared.NO_REFERENCE, "reference.*")
-    translation.ignore(shared.FEATURE_IS_OFF, "is_pure_opd", "use_opd", "opd_kl_coef")
+        _frozen_model(translation, "reference")
+    translation.ignore(common.FEATURE_IS_OFF, "is_pure_opd", "use_opd", "opd_kl_coef")
     return translation
 
 
 def devices(written: Any) -> set[int]:
     """A `device_mapping`, which ROLL passes to eval(): a list, or a sum of lists and of list(range(…))."""
-    found: set[int] = set()
+    numbers: set[int] = set()
     for term in re.sub(r"\s", "", str(written)).split("+"):
         if match := re.fullmatch(r"(?:list\()?range\((\d+(?:,\d+){0,2})\)\)?", term):
-            found.update(range(*map(int, match[1].split(",")))[: MAX_DEVICES + 1])
+            numbers.update(range(*map(int, match[1].split(",")))[: MAX_DEVICES + 1])
         elif re.fullmatch(r"\[\d+(,\d+)*,?\]", term):
-            found.update(map(int, re.findall(r"\d+", term)))
+            numbers.update(map(int, re.findall(r"\d+", term)))
         else:
             raise ValueError("write list(range(0,8)), [0, 1] or a sum of those")
-    if not 0 < len(found) <= MAX_DEVICES:
+    if not 0 < len(numbers) <= MAX_DEVICES:
         raise ValueError(f"it should name from 1 to {MAX_DEVICES:,} devices")
-    return found
+    return numbers
 
 
 def _advantages(translation: Translation) -> None:
@@ -87,7 +85,24 @@ def _advantages(translation: Translation) -> None:
             raise UserError(f"{keys[0]}: vlrl's baseline is the group's mean; set {keys[1]} to group, or use grpo")
         usual = earlier if earlier and not translation.read(keys[4], False, flag) else "none"
         scale = translation.read(keys[2], usual, same("group", "batch", "none"))
+    else:
+        for key in keys[1:4]:
+            translation.expect(key, "group")
+        translation.expect("reward_shift", False)
     translation.write("grpo.advantage.scale", scale, *keys)
+
+
+def _paths(translation: Translation) -> None:
+    """ROLL gives all three roles `pretrain`, unless each of them names a model."""
+    keys = [f"{role}.model_args.model_name_or_path" for role in ("actor_train", "actor_infer", "reference")]
+    trainer, _, reference = keys
+    each_names_one = all(map(translation.read, keys))
+    shared.write_model(translation, "model.path", trainer if each_names_one else "pretrain")
+    if each_names_one and translation.read(reference) != translation.read(trainer):
+        shared.write_model(translation, "reference.path", reference)
+    for key in translation.open_keys(*keys):
+        translation.expect(key, translation.value("model.path"))
+    translation.ignore("each role names its own model", "pretrain")
 
 
 def _model(translation: Translation) -> None:
@@ -103,6 +118,9 @@ def _model(translation: Translation) -> None:
     if translation.read(keys[2]):
         rank = translation.read(keys[0], 8, count)
         shared.write_lora(translation, keys, rank, translation.read(keys[1], 2 * rank))
+    for name in ("min_pixels", "max_pixels"):
+        for key in translation.open_keys(f"*.model_args.{name}", f"*.data_args.image_{name}"):
+            translation.expect(key, translation.value(f"data.{name}"))
     newer = [key for key in translation.given if key.endswith(("image_min_pixels", "image_max_pixels"))]
     if newer and not translation.read("actor_train.data_args.image_max_pixels"):
         translation.write("data.max_pixels", 4096**2)
@@ -131,8 +149,6 @@ def _data(translation: Translation) -> None:
 
 def _source(root: str, name: str) -> dict[str, Any]:
     """ROLL's text pipeline, unlike its vision one, ignores `dataset_dir`, prefers `messages` and routes on `tag`."""
-    from vlrl.data.read.formats import read_rows  # slow to import
-
     joined = os.path.normpath(os.path.join(root, name))
     is_json = name.endswith((".json", ".jsonl"))  # as the text pipeline's files are
     path = name if (os.path.exists(name) or is_json) and not os.path.exists(joined) else joined
@@ -163,7 +179,7 @@ def _domains(translation: Translation) -> None:
         if kind in REWARDS:
             reward = REWARDS[kind]
             if reward is shared.GEO3K:
-                translation.notes.append(f"ROLL {shared.GEO3K_LAYOUT}")
+                translation.notes.append(f"ROLL {common.GEO3K_LAYOUT}")
         elif worker.startswith("roll."):
             raise UserError(f"{prefix}worker_cls: vlrl has no reward for {worker}; it has {', '.join(REWARDS)}")
         else:
@@ -191,14 +207,10 @@ def _loss(translation: Translation) -> None:
     clip = translation.read("pg_clip", 0.2, number)
     is_range = translation.read("use_pg_clip_range", False, flag)
     for side in ("low", "high"):
-        bound = translation.read(f"pg_clip_{side}", 0.2) if is_range else clip
-        translation.write(
-            f"grpo.clip_{side}",
-            shared.clip_low(bound) if side == "low" else bound,
-            "pg_clip",
-            "use_pg_clip_range",
-            f"pg_clip_{side}",
-        )
+        key = f"pg_clip_{side}"
+        bound = translation.read(key, 0.2) if is_range else clip
+        bound = shared.clip_low(bound) if side == "low" else bound
+        translation.write(f"grpo.clip_{side}", bound, "pg_clip", "use_pg_clip_range", key)
     is_dual = translation.read("dual_clip_loss", False, flag)
     translation.write("grpo.dual_clip", 1 + 2 * clip if is_dual else None, "dual_clip_loss")
     variant = translation.read(key := "actor_train.pg_variant", None, str)
@@ -211,15 +223,13 @@ def _loss(translation: Translation) -> None:
     translation.write("grpo.kl_coef", coefficient, "use_kl_loss", "kl_loss_coef")
     keys = [f"train_infer_correction.is_weight.{name}" for name in ("enabled", "weight_type", "upper_bound")]
     if translation.read(keys[0], False, flag):
-        if translation.read(keys[1], "token", same("token", "segment", "geometric", "sequence")) != "token":
-            translation.notes.append(f"{keys[1]}: {shared.TOKEN_IMPORTANCE}")
+        translation.read(keys[1], "token", same("token"))
         translation.write("grpo.importance_cap", translation.read(keys[2], 1.2), *keys)
 
 
 def _trainer(translation: Translation) -> None:
     ranks = len(translation.require("actor_train.device_mapping", devices))
     translation.write("train.ranks", ranks, "actor_train.device_mapping")
-    ranks_per_model = 1
     if translation.value("train.backend") == "megatron":
         ranks_per_model = shared.write_parallel(translation, "train", TRAIN_STRATEGY)
     else:
@@ -228,12 +238,8 @@ def _trainer(translation: Translation) -> None:
     keys = TRAINING + "per_device_train_batch_size", TRAINING + "gradient_accumulation_steps"
     completions = translation.value("rollout.prompts_per_step") * translation.value("rollout.completions_per_prompt")
     per_update = translation.read(keys[0], 8, count) * translation.read(keys[1], 1, count) * data_ranks
-    updates = shared.divide(
-        completions,
-        per_update,
-        "rollout_batch_size x num_return_sequences_in_group",
-        f"per_device_train_batch_size x gradient_accumulation_steps x {data_ranks} data-parallel ranks",
-    )
+    update_name = f"per_device_train_batch_size x gradient_accumulation_steps x {data_ranks} data-parallel ranks"
+    updates = shared.divide(completions, per_update, "rollout_batch_size x num_return_sequences_in_group", update_name)
     translation.write("train.updates_per_step", updates, *keys)
     keys = TRAIN_STRATEGY + "recompute_granularity", "actor_train.model_args.disable_gradient_checkpointing"
     default = "none" if translation.read(keys[1], False, flag) else "full"
@@ -243,17 +249,14 @@ def _trainer(translation: Translation) -> None:
 
 
 def _optimizer(translation: Translation) -> None:
-    keys = TRAINING + "adam_beta1", TRAINING + "adam_beta2"
-    translation.write("train.betas", [translation.read(keys[0], 0.9), translation.read(keys[1], 0.999)], *keys)
+    shared.write_betas(translation, TRAINING, (0.9, 0.999))
     keys = "max_grad_norm", TRAINING + "max_grad_norm"
     norm = translation.read(keys[0], translation.read(keys[1], 1.0), positive_or_off)
     translation.write("train.max_grad_norm", norm, *keys)
-    keys = TRAINING + "warmup_steps", TRAINING + "warmup_ratio"
-    if updates := translation.read(keys[0], 0, whole):
-        translation.write("train.warmup_steps", shared.in_steps(translation, updates, keys[0]), *keys)
-    else:
-        share = translation.read(keys[1], 0, number)
-        shared.write_warmup_share(translation, share, translation.value("train.steps", None) if share else 0, *keys)
+    steps_key, share_key = TRAINING + "warmup_steps", TRAINING + "warmup_ratio"
+    steps = shared.in_steps(translation, translation.read(steps_key, 0, whole), steps_key)
+    share = translation.read(share_key, 0, number)
+    shared.write_warmup(translation, steps, share, translation.value("train.steps", None), steps_key, share_key)
 
 
 def _place(translation: Translation, section: str, role: str) -> int:
@@ -284,7 +287,6 @@ def _teacher(translation: Translation, is_pure: bool) -> None:
     if is_pure:
         shared.only_log_rewards(translation, "is_pure_opd")
     _frozen_model(translation, "teacher")
-    translation.ignore("the teacher is loaded as the policy is", "teacher.model_args.*", "teacher.strategy_args.*")
 
 
 def _frozen_model(translation: Translation, role: str) -> None:
@@ -293,14 +295,12 @@ def _frozen_model(translation: Translation, role: str) -> None:
     translation.write("reference.backend", backend := translation.read(key, "hf_infer", REFERENCES), key)
     if backend == "megatron":
         shared.write_parallel(translation, "reference", f"{prefix}.")
-    else:
-        translation.ignore("the torch backend is FSDP2", f"{prefix}*")
     translation.write("reference.ranks", _place(translation, "reference", role), f"{role}.device_mapping")
 
 
 def _evaluation(translation: Translation) -> None:
     if not translation.value("data.eval"):
-        translation.ignore("there is no validation data", "eval_steps", "validation.*")
+        translation.ignore("there is no validation data", "eval_steps", "validation.generating_args.*")
         return
     prefix = "validation.generating_args."
     direct = {
@@ -311,6 +311,8 @@ def _evaluation(translation: Translation) -> None:
         prefix + "top_k": To("eval.top_k", 50, positive_or_off),
     }
     translation.apply(Table(direct, constants={"eval.before_training": True}))
+    tokens = translation.value("eval.max_completion_tokens", translation.value("rollout.max_completion_tokens"))
+    translation.expect(prefix + "max_new_tokens", tokens)
     is_sampled = translation.read(key := prefix + "do_sample", True, flag)
     translation.write("eval.temperature", translation.value("eval.temperature") if is_sampled else 0.0, key)
 
@@ -319,10 +321,9 @@ def _records(translation: Translation) -> None:
     resume = translation.read("resume_from_checkpoint", False) or translation.read("auto_resume", False, flag)
     translation.write("checkpoint.resume", "auto" if resume else "never", "resume_from_checkpoint", "auto_resume")
     if isinstance(resume, str):
-        translation.mark("checkpoint.resume", f"vlrl cannot resume from ROLL's {resume}; export it to model.path")
+        translation.refuse("resume_from_checkpoint", common.NO_RESUME)
     if keep := translation.read("max_ckpt_to_keep", 0, positive_or_off):
         translation.write("checkpoint.keep", keep, "max_ckpt_to_keep")
-    translation.ignore("vlrl always limits the checkpoints that it keeps", "max_ckpt_to_keep")
     shared.write_trackers(translation, "track_with", "tensorboard", "tracker_kwargs.project", "vlrl")
     if translation.value("tracking.tensorboard") and (folder := translation.read("tracker_kwargs.log_dir")):
         translation.write("tracking.tensorboard", folder, "tracker_kwargs.log_dir")

@@ -1,13 +1,17 @@
 """Steps that several frameworks have in common."""
 
 import glob
+import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from vlrl.errors import UserError
+from vlrl.importers import common
 from vlrl.importers.translation import Target, Translation, count, flag, listed, number, positive_or_off, same
 
 AGGREGATIONS = {
@@ -32,40 +36,7 @@ _FUSED_LAYERS = {
     "linear_fc2": ["down_proj"],
 }
 _TOWER = re.compile(r"visual|vision")
-
-# Why a key is refused.
-NO_EXPERT_PARALLELISM = "vlrl has no expert parallelism; remove it, and train a model with experts on the torch backend"
-NO_EXTRA_HEADS = "vlrl trains no extra prediction heads, and leaves routing to the model"
-NO_REWARD_MODEL = "vlrl runs no reward model or sandbox; use the judge reward, or your own function (docs/rewards.md)"
-NO_QUANTIZATION = "vlrl trains and generates in bfloat16 or float32"
-ADAMW_ONLY = "vlrl has AdamW, with one learning rate and weight decay"
-PLAIN_SAMPLING = "vlrl samples with a temperature, top-p and top-k, until the model ends its turn"
-PLAIN_LORA = "vlrl trains a new, plain LoRA adapter; merge an earlier one into the model"
-MODELS_FILES = "vlrl takes the config, tokenizer and chat template from the model's folder; put them in a copy of it"
-# How vlrl differs.
-SHUFFLED = "vlrl always shuffles the rows"
-NEVER_CUT = "vlrl skips an overlong prompt, and never cuts one"
-NO_DROPOUT = "vlrl has no dropout, which would make the trainer's log-probs differ from the engine's"
-OFFLOAD = "vlrl offloads between updates (train.offload), not within them; see `vlrl plan` for what fits"
-ENGINE_LAYOUT = "vlrl's engine replicas are split by tensor only"
-TOKEN_IMPORTANCE = "vlrl weights each token by its importance, not each sequence"
-NO_BALANCING = "vlrl adds no load-balancing loss, and logs the experts' load"
-KL_IN_LOSS = "the source takes KL out of the reward; vlrl adds it to the loss, so check this coefficient"
-GEO3K_LAYOUT = "adds 0.1 on geo3k for a think block before the box; vlrl scores the answer alone"
-# Why a key has no effect.
-FEATURE_IS_OFF = "it sets up a feature that is off"
-NO_REMOTE_CODE = "vlrl runs no code from a model's folder"
-PROCESSES = "vlrl loads data and starts its processes itself; CUDA_VISIBLE_DEVICES still chooses the GPUs"
-CHECKPOINT_FORMAT = "vlrl reads Hugging Face safetensors, and writes checkpoints in its format"
-PACKING = "vlrl packs by tokens, and the gradient does not depend on the split"
-KERNELS = "vlrl chooses its own kernels, sharding and scheduling"
-LOGGING = "vlrl logs every step, in the run's folder"
-NO_REFERENCE = "with no KL term, no reference is loaded"
-_PARALLEL_KEYS = {
-    "tensor": "tensor_model_parallel_size",
-    "pipeline": "pipeline_model_parallel_size",
-    "context": "context_parallel_size",
-}
+_PARALLEL_KEYS = {"tensor": "tensor_model", "pipeline": "pipeline_model", "context": "context"}
 
 
 def is_present(path: str) -> bool:
@@ -76,6 +47,13 @@ def is_present(path: str) -> bool:
 def is_hub_name(path: str) -> bool:
     has_suffix = path.endswith((".parquet", ".json", ".jsonl", ".arrow", ".csv", ".tsv", ".xlsx"))
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", path)) and not has_suffix
+
+
+def model_kind(path: str) -> str:
+    """The `model_type` of a model's folder, or else the model's name."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return str(json.loads((Path(path).expanduser() / "config.json").read_bytes())["model_type"])
+    return Path(path).name
 
 
 def write_model(translation: Translation, target: str, key: str) -> None:
@@ -113,15 +91,6 @@ def adapted_reward(translation: Translation, target: Target, adapter: str, where
     return {"type": adapter, "function": f"{where}:{name}"}
 
 
-def engines(**names: str) -> Callable[[Any], str]:
-    def convert(name: Any) -> str:
-        if name not in names:
-            raise ValueError("vlrl generates with vLLM; name vllm here, and keep the rest")
-        return names[name]
-
-    return convert
-
-
 def clip_low(value: Any) -> float:
     """A ratio is never below 0, so any value from 1 up turns the lower clip off."""
     return min(number(value), 1.0)
@@ -138,7 +107,7 @@ def write_estimator(translation: Translation, estimator: str, *keys: str) -> Non
         translation.mark("grpo.advantage.estimator", "vlrl's REINFORCE++ subtracts each group's mean reward first")
     scale, origin = translation.entries["grpo", "advantage", "scale"]
     if origin in translation.given and (scale == "none") != (estimator == "rloo"):
-        translation.notes.append(f"{origin}: in vlrl, {estimator} has its paper's scaling, and no other")
+        translation.refuse(origin, f"in vlrl, {estimator} has its paper's scaling, and no other; remove it")
     translation.drop("the estimator has its own scaling", "grpo.advantage.scale")
     translation.write("grpo.advantage.estimator", "reinforce_pp" if estimator == "no_baseline" else estimator, *keys)
 
@@ -161,6 +130,14 @@ def write_loss(translation: Translation, loss: str, key: str, taus: Mapping[str,
         translation.write("grpo.loss", {"type": "sapo", **options}, key, *taus.values())
 
 
+def write_kl_in_reward(translation: Translation, *keys: str) -> None:
+    """k1 in the reward has the gradient of k2 in the loss. `keys` include any that names the source's estimator."""
+    for key in keys:
+        translation.read(key, "kl", same("kl", "k1"))
+    translation.write("grpo.kl_estimator", "k2", *keys)
+    translation.mark("grpo.kl_coef", "the source takes KL out of the reward; vlrl adds it to the loss, so check this")
+
+
 def write_teacher(translation: Translation, path_key: str, coefficient: float, *keys: str) -> None:
     write_model(translation, "grpo.distill.path", path_key)
     translation.write("grpo.distill.coef", coefficient, *keys)
@@ -168,12 +145,12 @@ def write_teacher(translation: Translation, path_key: str, coefficient: float, *
 
 def only_log_rewards(translation: Translation, *keys: str) -> None:
     """Give the rewards weight 0, for a run that learns from its teacher alone. They still score held-out rows."""
-    for target in _reward_targets(translation):
+    for target in reward_targets(translation):
         translation.write(target, [reward | {"weight": 0} for reward in translation.value(target)], *keys)
 
 
 def write_tools(translation: Translation, tools: list[dict[str, Any]], turns: int | None, *keys: str) -> None:
-    for *domain, _ in _reward_targets(translation):
+    for *domain, _ in reward_targets(translation):
         translation.write((*domain, "tools"), tools, *keys)
         if turns:
             translation.write((*domain, "max_turns"), turns, *keys)
@@ -181,33 +158,52 @@ def write_tools(translation: Translation, tools: list[dict[str, Any]], turns: in
         translation.mark((*domain, "rewards"), reason)
 
 
-def _reward_targets(translation: Translation) -> list[tuple[str, ...]]:
+def reward_targets(translation: Translation) -> list[tuple[str, ...]]:
     return [target for target in translation.entries if target[0] == "domains" and target[2:] == ("rewards",)]
 
 
 def write_redraws(translation: Translation, is_on: bool, limit: Any, *keys: str) -> None:
-    attempts = 1 if not is_on else limit if positive_or_off(limit) else REDRAWS_FOR_NO_LIMIT
-    translation.write("grpo.dynamic_sampling_attempts", attempts, *keys)
-    if is_on and attempts != limit:
-        translation.notes.append(f"{keys[-1]}: vlrl needs a limit on the draws of a step, and takes {attempts}")
+    if is_on and not positive_or_off(limit):
+        limit = REDRAWS_FOR_NO_LIMIT
+        translation.notes.append(f"{keys[-1]}: vlrl needs a limit on the draws of a step, and takes {limit}")
+    translation.write("grpo.dynamic_sampling_attempts", limit if is_on else 1, *keys)
 
 
 def write_offload(translation: Translation, weights_key: str, optimizer_key: str) -> None:
-    weights, optimizer = (translation.read(key, False, flag) for key in (weights_key, optimizer_key))
-    translation.write(
-        "train.offload", "all" if weights else "optimizer" if optimizer else "none", weights_key, optimizer_key
-    )
+    offload = translation.read(optimizer_key, False, {True: "optimizer", False: "none"})
+    if translation.read(weights_key, False, flag):
+        offload = "all"
+    translation.write("train.offload", offload, weights_key, optimizer_key)
+
+
+def write_betas(translation: Translation, prefix: str, usual: Sequence[float]) -> None:
+    first, second = f"{prefix}adam_beta1", f"{prefix}adam_beta2"
+    betas = [translation.read(first, usual[0]), translation.read(second, usual[1])]
+    translation.write("train.betas", betas, first, second)
+
+
+def write_sizes(translation: Translation, rollout_key: str, update_key: str) -> None:
+    """verl and EasyR1 name their devices alike, and count their batches in prompts."""
+    nodes, per_node = "trainer.nnodes", "trainer.n_gpus_per_node"
+    ranks = translation.read(nodes, 1, count) * translation.read(per_node, 8, count)
+    translation.write("train.ranks", ranks, nodes, per_node)
+    prompts = translation.value("rollout.prompts_per_step")
+    updates = divide(prompts, translation.read(update_key, 256, count), rollout_key, update_key)
+    translation.write("train.updates_per_step", updates, update_key)
+
+
+def write_lowest_rate(translation: Translation, share_key: str) -> None:
+    rate = translation.read(share_key, 0.0, number) * translation.value("train.learning_rate")
+    translation.write("train.min_learning_rate", rate, share_key)
 
 
 def write_lora(translation: Translation, keys: Sequence[str], rank: int, alpha: float) -> None:
     """`keys` are those of the rank, alpha, target layers and, if the source has one, excluded layers."""
     if not rank:
         translation.write("model.lora", None, keys[0])
-        translation.ignore(FEATURE_IS_OFF, *keys)
+        translation.ignore(common.FEATURE_IS_OFF, *keys)
         return
-    names = [
-        part.strip() for entry in translation.read(keys[2], "all-linear", listed) for part in str(entry).split(",")
-    ]
+    names = re.findall(r"[^,\s]+", ",".join(map(str, translation.read(keys[2], "all-linear", listed))))
     targets = [layer for name in names for layer in _FUSED_LAYERS.get(name, [name])]
     lora = {"rank": rank, "alpha": alpha, "targets": "all-linear" if {"all-linear", "all"} & {*names} else targets}
     translation.write("model.lora", lora, *keys)
@@ -220,9 +216,11 @@ def write_lora(translation: Translation, keys: Sequence[str], rank: int, alpha: 
 
 def write_parallel(translation: Translation, section: str, prefix: str, sequence_default: bool = False) -> int:
     """Translate Megatron's parallel sizes under `prefix`. Returns the ranks that one copy of the model takes."""
-    sizes = {name: translation.read(prefix + key, 1, count) for name, key in _PARALLEL_KEYS.items()}
-    for name, key in _PARALLEL_KEYS.items():
-        translation.write(f"{section}.parallel.{name}", sizes[name], prefix + key)
+    sizes = {}
+    for name, theirs in _PARALLEL_KEYS.items():
+        key = f"{prefix}{theirs}_parallel_size"
+        sizes[name] = translation.read(key, 1, count)
+        translation.write(f"{section}.parallel.{name}", sizes[name], key)
     sequence = translation.read(key := f"{prefix}sequence_parallel", sequence_default, flag)
     translation.write(f"{section}.parallel.sequence", sequence and sizes["tensor"] > 1, key)
     return math.prod(sizes.values())
@@ -243,9 +241,10 @@ def in_steps(translation: Translation, updates: float, key: str) -> int:
     return steps
 
 
-def write_warmup_share(translation: Translation, share: float, steps: int | None, *keys: str) -> None:
-    translation.write("train.warmup_steps", int(share * (steps or 0)), *keys)
-    if steps is None:
+def write_warmup(translation: Translation, steps: int, share: float, total_steps: int | None, *keys: str) -> None:
+    """A number of steps above 0 wins over a share of the run."""
+    translation.write("train.warmup_steps", steps if steps > 0 else int(share * (total_steps or 0)), *keys)
+    if steps <= 0 and share and total_steps is None:
         reason = f"set it to {share:g} of the run's steps, which are epochs x rows / rollout.prompts_per_step"
         translation.mark("train.warmup_steps", reason)
 

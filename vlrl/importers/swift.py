@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vlrl.data.read.formats import read_rows
 from vlrl.errors import UserError
-from vlrl.importers import shared, swift_keys
+from vlrl.importers import common, shared, swift_keys
 from vlrl.importers.reading import Given, read_flags, read_hydra, scalar, split_options, without_launcher
 from vlrl.importers.translation import Translation, count, flag, listed, number, positive_or_off, same
 
 ENVIRONMENT = ["NPROC_PER_NODE", "NNODES", "MIN_PIXELS", "MAX_PIXELS", "CUDA_VISIBLE_DEVICES", "MASTER_PORT"]
-ENVIRONMENT += ["IMAGE_MIN_TOKEN_NUM", "IMAGE_MAX_TOKEN_NUM"]
+ENVIRONMENT += ["IMAGE_MIN_TOKEN_NUM", "IMAGE_MAX_TOKEN_NUM", "MAX_NUM", "VIDEO_MAX_PIXELS", "FPS", "FPS_MAX_FRAMES"]
 REWARDS = {"accuracy": "accuracy", "external_r1v_acc": "accuracy", "format": "format", "math": "math"}
 # ms-swift's other rewards, which run from its package, and the defaults of the arguments that they read.
 PACKAGED_REWARDS: dict[str, dict[str, Any]] = {
@@ -34,7 +35,9 @@ LOSSES = {  # --loss_type -> the loss, and how it is averaged
 }
 ESTIMATORS = {"grpo": ("grpo", "group"), "rloo": ("rloo", "none"), "reinforce_plus_plus": ("reinforce_pp", "batch")}
 COLUMNS = {"query": "prompt", "messages": "prompt", "solution": "ground_truth"} | same("images", "system", "response")
-IMPORTANCE_MODES = {f"{level}_{mode}": mode for level in ("token", "sequence") for mode in ("truncate", "mask")}
+IMPORTANCE_MODES = {"token_truncate": "truncate", "token_mask": "mask"}
+# Qwen3 and its successors can think or not, as in Qwen3-8B, Qwen3.5-4B or the `model_type` qwen3_5.
+HYBRID_THINKERS = re.compile(r"qwen3([._][5-9](?![\d.]*b)|(-[\d.]+b(-a\d+b)?|_moe)?$)", re.IGNORECASE)
 DEEPEYES = "deepeyes_scheduler"
 CLEVR = "clevr_cogen_a_train"
 CLEVR_ON_HUB = f"leonardPKU/{CLEVR}"
@@ -43,18 +46,19 @@ CLEVR_SUFFIX = "Reason inside <think> </think>, then give just the number inside
 
 
 def translate(words: Sequence[str]) -> Translation:
-    translation = Translation("ms-swift", Given(_read(words)))
+    translation = Translation("ms-swift", swift_keys.RELEASE, Given(_read(words)))
     translation.require("--rlhf_type", same("grpo"))
     translation.ignore("vlrl trains with GRPO only", "--rlhf_type")
     shared.write_model(translation, "model.path", "--model")
     is_megatron = _is_megatron(translation, words[0])
     translation.apply(swift_keys.TABLE)
     translation.apply(swift_keys.MEGATRON if is_megatron else swift_keys.TRANSFORMERS)
-    for step in (_model, _data, _rewards, _tools, _loss):
-        step(translation, is_megatron)
+    _model(translation, is_megatron)
+    for step in (_template, _data, _system, _rewards, _tools, _loss):
+        step(translation)
     (_megatron_batches if is_megatron else _transformers_batches)(translation)
-    for step in (_length, _engine, _records):
-        step(translation, is_megatron)
+    for launcher_step in (_length, _engine, _records):
+        launcher_step(translation, is_megatron)
     return translation
 
 
@@ -64,7 +68,7 @@ def _read(words: Sequence[str]) -> dict[str, Any]:
     file = rest.pop(0) if rest and rest[0].endswith((".yaml", ".yml", ".json")) else options.get("--config")
     written = read_hydra(Path(file).expanduser(), []).values if file else {}
     given = {f"${name}": scalar(os.environ[name]) for name in ENVIRONMENT if os.environ.get(name)}
-    given |= {f"${key[4:]}": scalar(str(value)) for key, value in written.items() if key[4:] in ENVIRONMENT}
+    given |= {f"${key[4:]}": scalar(str(value)) for key, value in written.items() if key.startswith("ENV.")}
     given |= {f"--{key}": value for key, value in written.items() if not key.startswith("ENV.")} | read_flags(rest)
     for key in ("--scale_rewards", "--recompute_granularity", "--report_to"):  # where `none` is a choice
         if key in given and given[key] is None:
@@ -98,13 +102,14 @@ def _model(translation: Translation, is_megatron: bool) -> None:
     if tower != merger:
         translation.notes.append("--freeze_aligner: vlrl's adapters treat the merger as they treat the tower")
     translation.write("model.freeze_vision", tower, *keys)
-    rank, alpha = translation.read("--lora_rank", 8, count) * is_lora, translation.read("--lora_alpha", 32)
+    rank = translation.read("--lora_rank", 8, count) if is_lora else 0
+    alpha = translation.read("--lora_alpha", 32)
     shared.write_lora(translation, ("--lora_rank", "--lora_alpha", "--target_modules"), rank, alpha)
     translation.write("model.lora", translation.value("model.lora"), key)
     key = "--lr" if is_megatron else "--learning_rate"
     translation.write("train.learning_rate", translation.read(key, 1e-4 if is_lora else 1e-5, number), key)
-    if share := translation.read(key := "--lr_scheduler_kwargs.min_lr_rate", 0, number):
-        translation.write("train.min_learning_rate", share * translation.value("train.learning_rate"), key)
+    if translation.read("--lr_scheduler_kwargs.min_lr_rate") is not None:
+        shared.write_lowest_rate(translation, "--lr_scheduler_kwargs.min_lr_rate")
     keys = "$NPROC_PER_NODE", "$NNODES"
     ranks_per_model = shared.write_parallel(translation, "train", "--") if is_megatron else 1
     per_node = translation.read(keys[0], None, count)
@@ -114,24 +119,39 @@ def _model(translation: Translation, is_megatron: bool) -> None:
     if not is_megatron:
         translation.write("train.backend", "torch", "--deepspeed")
         if "offload" in translation.read("--deepspeed", "", str):
-            translation.notes.append(f"--deepspeed: {shared.OFFLOAD}")
+            translation.notes.append(f"--deepspeed: {common.OFFLOAD}")
+
+
+def _template(translation: Translation) -> None:
+    """vlrl uses the model's own chat template, which ms-swift names after the model's family."""
+    model = shared.model_kind(translation.value("model.path"))
+    if HYBRID_THINKERS.match(model) and translation.read("--enable_thinking") is None:
+        translation.write("data.chat_template_args.enable_thinking", False)
+    if template := translation.read("--template", None, str):
+        family = re.escape(template).replace("_", "[._-]")
+        if re.match(rf"{family}(-[\d.]+b|_moe|$)", model, re.IGNORECASE):
+            translation.ignore("it is the model's own chat template", "--template")
+        else:
+            translation.refuse("--template", f"{common.MODELS_FILES}, or remove it if it is the model's own")
 
 
 def _source(written: Any) -> dict[str, Any]:
     """`name`, or `name#rows`, perhaps after the name of a hub."""
     path, _, rows = re.sub(r"^(hf|ms)::", "", str(written), flags=re.IGNORECASE).partition("#")
     is_hosted = Path(path).name == CLEVR and shared.is_hub_name(path) and not shared.is_present(path)
-    return {"path": CLEVR_ON_HUB if is_hosted else path} | ({"limit": count(scalar(rows))} if rows else {})
+    source = {"path": CLEVR_ON_HUB if is_hosted else path}
+    return source | {"limit": count(scalar(rows))} if rows else source
 
 
 def _sources(written: Any) -> list[dict[str, Any]]:
     return [_source(entry) for entry in listed(written)]
 
 
-def _data(translation: Translation, _: bool) -> None:
+def _data(translation: Translation) -> None:
     renamed, keys = translation.subtree("--columns.")
-    if strange := [name for name in renamed.values() if name not in COLUMNS]:
-        translation.notes.append(f"--columns: rewards get the file's names, so none is renamed to {strange[0]}")
+    for key in keys:
+        if translation.read(key) not in COLUMNS:
+            translation.refuse(key, "rewards get the file's own names; rename the column in the file")
     columns = {COLUMNS[new]: old for old, new in renamed.items() if new in COLUMNS}
     options = {"columns": columns} if columns else {}
     held = [source | options for source in translation.read("--val_dataset", [], _sources)]
@@ -151,16 +171,37 @@ def _data(translation: Translation, _: bool) -> None:
     if not translation.read("--max_length"):
         translation.write("data.max_prompt_tokens", 2048)
         translation.mark("data.max_prompt_tokens", "without --max_length, ms-swift takes the model's whole context")
-    if not (system := translation.read("--system", "", str)).endswith(".txt"):  # how ms-swift tells text from a file
+
+
+def _system(translation: Translation) -> None:
+    """In ms-swift a row's own system message wins over --system, and in vlrl it is replaced."""
+    if not (system := translation.read("--system", "", str)):
+        return
+    sources = [*translation.require("--dataset", _sources), *translation.read("--val_dataset", [], _sources)]
+    files = [source["path"] for source in sources if os.path.isfile(source["path"])]
+    has_own = {_has_system(row) for file in files for row in read_rows(file, file) if isinstance(row, dict)}
+    if has_own == {True} and len(files) == len(sources):
+        translation.ignore("every row has its own system message", "--system")
+        return
+    if True in has_own:
+        translation.refuse("--system", "only some rows have a system message; give the others theirs, and remove it")
+    elif len(files) < len(sources):
+        translation.notes.append("--system: vlrl replaces a row's own system message; remove it if the rows have one")
+    if not system.endswith(".txt"):  # This is how ms-swift tells text from a file.
         shared.write_system_text(translation, "--system")
-    else:
-        translation.write("data.system_prompt_file", system, "--system")
-        if not shared.is_present(system):
-            reason = f"{system} was not found; assets/prompts/think_answer.txt asks for <think> and <answer> tags"
-            translation.mark("data.system_prompt_file", reason)
+        return
+    translation.write("data.system_prompt_file", system, "--system")
+    if not shared.is_present(system):
+        reason = f"{system} was not found; assets/prompts/think_answer.txt asks for <think> and <answer> tags"
+        translation.mark("data.system_prompt_file", reason)
 
 
-def _rewards(translation: Translation, _: bool) -> None:
+def _has_system(row: dict[str, Any]) -> bool:
+    chat = str(row.get("messages") or row.get("conversations"))
+    return bool(row.get("system") or re.search(r"""(role|from)["']: ?["']system""", chat))
+
+
+def _rewards(translation: Translation) -> None:
     target, keys = "domains.all.rewards", ("--reward_funcs", "--reward_weights", "--external_plugins")
     teaches = translation.read("--teacher_model")
     given = translation.read(keys[0], [], listed) if teaches else translation.require(keys[0], listed)
@@ -175,11 +216,13 @@ def _rewards(translation: Translation, _: bool) -> None:
             continue
         rewards.append(_reward(translation, target, name, plugins) | {"weight": weight})
     translation.write(target, rewards, *keys)
+    for options in PACKAGED_REWARDS.values():
+        translation.ignore(common.FEATURE_IS_OFF, *(f"--{name}" for name in options))
     if absent := [path for path in plugins if not shared.is_present(path)]:
         translation.mark(target, f"not found: {', '.join(absent)}. Rewards are matched by name; check them")
 
 
-def _tools(translation: Translation, _: bool) -> None:
+def _tools(translation: Translation) -> None:
     keys = "--multi_turn_scheduler", "--max_turns", "--completion_length_limit_scope"
     # With a server, the scheduler is a flag of `swift rollout`, and only DeepEyes' reward gives it away.
     usual = DEEPEYES if "deepeyes_reward" in translation.read("--reward_funcs", [], listed) else None
@@ -189,11 +232,11 @@ def _tools(translation: Translation, _: bool) -> None:
     if translation.read(keys[2], "per_round", same("per_round", "total")) == "per_round":
         translation.write("domains.all.max_turn_tokens", tokens := translation.value("rollout.max_completion_tokens"))
         translation.write("rollout.max_completion_tokens", tokens * turns, keys[2])
-    translation.ignore("it is vlrl's default", keys[2])
 
 
 def _is_overlong_buffer(translation: Translation, weight: float) -> bool:
-    keys, longest = ("--soft_cache_length", "--soft_max_length"), translation.value("rollout.max_completion_tokens")
+    keys = "--soft_cache_length", "--soft_max_length"
+    longest = translation.value("rollout.max_completion_tokens")
     if translation.read(keys[1], longest) != longest:
         return False
     translation.write("grpo.overlong_buffer", {"tokens": translation.require(keys[0]), "factor": weight}, *keys)
@@ -202,9 +245,9 @@ def _is_overlong_buffer(translation: Translation, weight: float) -> bool:
 
 def _reward(translation: Translation, target: str, name: str, plugins: list[str]) -> dict[str, Any]:
     present = [path for path in plugins if os.path.isfile(path)]
-    registers = re.compile(rf"""orms\[["']{re.escape(name)}["']\]""")
+    registers = re.compile(rf"""orms(\[|\.update\([^)]*|\ ?\|?=\ ?\{{[^}}]*)["']?\b{re.escape(name)}\b""")
     homes = [path for path in present if registers.search(Path(path).read_text(errors="replace"))]
-    if name in REWARDS and (not homes or name.startswith("external_")):  # ms-swift's example plugin has those
+    if name in REWARDS and not homes:
         return {"type": REWARDS[name]}
     if name in PACKAGED_REWARDS and not homes:
         longest = translation.value("rollout.max_completion_tokens")
@@ -221,7 +264,8 @@ def _reward(translation: Translation, target: str, name: str, plugins: list[str]
 def _megatron_batches(translation: Translation) -> None:
     """ms-swift's batch sizes count completions."""
     keys = "--global_batch_size", "--steps_per_generation", "--generation_batch_size"
-    per_update, updates = translation.read(keys[0], 16, count), translation.read(keys[1], None, count)
+    per_update = translation.read(keys[0], 16, count)
+    updates = translation.read(keys[1], None, count)
     per_rollout = translation.read(keys[2], per_update * (updates or 1), count)
     if updates and per_rollout != per_update * updates:
         raise UserError(f"{keys[2]} ({per_rollout}) must equal {keys[0]} x {keys[1]} ({per_update * updates})")
@@ -249,14 +293,14 @@ def _write_batches(translation: Translation, per_rollout: int, per_update: int, 
     translation.write("rollout.prompts_per_step", prompts, *keys, group)
 
 
-def _loss(translation: Translation, _: bool) -> None:
+def _loss(translation: Translation) -> None:
     estimator, usual_scale = translation.read(key := "--advantage_estimator", "grpo", ESTIMATORS)
     scale = translation.read("--scale_rewards", usual_scale, same("group", "batch", "none", "gdpo"))
     translation.write("grpo.advantage.scale", "group" if scale == "gdpo" else scale, "--scale_rewards")
     shared.write_estimator(translation, "gdpo" if scale == "gdpo" else estimator, key, "--scale_rewards")
     translation.write("grpo.kl_coef", coefficient := translation.value("grpo.kl_coef"), "--kl_in_reward")
     if coefficient and translation.read("--kl_in_reward", estimator != "grpo", flag):
-        translation.mark("grpo.kl_coef", shared.KL_IN_LOSS)
+        shared.write_kl_in_reward(translation)
     high = translation.read("--epsilon_high", translation.value("grpo.clip_low"), number)
     translation.write("grpo.clip_high", high, "--epsilon_high")
     loss, aggregation = translation.read("--loss_type", "grpo", LOSSES)
@@ -269,15 +313,12 @@ def _loss(translation: Translation, _: bool) -> None:
     if mode := translation.read(keys[0], None, IMPORTANCE_MODES):
         translation.write("grpo.importance_cap", translation.read(keys[1], 2.0), *keys)
         translation.write("grpo.importance_mode", mode, keys[0])
-        if translation.read(keys[0]).startswith("sequence"):
-            translation.notes.append(f"{keys[0]}: {shared.TOKEN_IMPORTANCE}")
     if translation.read("--teacher_model"):
         coefficient = translation.read(key := "--teacher_kl_coef", 1.0, number)
         shared.write_teacher(translation, "--teacher_model", coefficient, key)
     keys = "--dynamic_sample", "--max_resample_times"
     shared.write_redraws(translation, translation.read(keys[0], False, flag), translation.read(keys[1], 3), *keys)
-    keys = "--adam_beta1", "--adam_beta2"
-    translation.write("train.betas", [translation.read(keys[0], 0.9), translation.read(keys[1], 0.95)], *keys)
+    shared.write_betas(translation, "--", (0.9, 0.95))
 
 
 def _length(translation: Translation, is_megatron: bool) -> None:
@@ -291,15 +332,14 @@ def _length(translation: Translation, is_megatron: bool) -> None:
         updates = updates or translation.require(limits[0], count)
         translation.write("train.steps", shared.in_steps(translation, updates, limits[0]), *limits)
     keys = ("--lr_warmup_iters", "--lr_warmup_fraction") if is_megatron else ("--warmup_steps", "--warmup_ratio")
-    updates, share = translation.read(keys[0], 0, number), translation.read(keys[1], 0, number)
+    updates = translation.read(keys[0], 0, number)
+    share = translation.read(keys[1], 0, number)
     if 0 < updates < 1:  # transformers 5 takes a share here
         updates, share = 0, updates
     if translation.read("--lr_scheduler_type") == "constant":  # which has no warm-up
         updates = share = 0
-    if share and (is_megatron or not updates):
-        shared.write_warmup_share(translation, share, _total_steps(translation), *keys)
-    else:
-        translation.write("train.warmup_steps", shared.in_steps(translation, updates, keys[0]), *keys)
+    steps = 0 if share and is_megatron else shared.in_steps(translation, updates, keys[0])
+    shared.write_warmup(translation, steps, share, _total_steps(translation), *keys)
 
 
 def _total_steps(translation: Translation) -> int | None:
@@ -319,47 +359,43 @@ def _steps_per_epoch(translation: Translation) -> float | None:
 
 
 def _engine(translation: Translation, is_megatron: bool) -> None:
-    if not translation.read("--use_vllm", is_megatron, flag):
-        translation.write("rollout.engine", "embedded", "--use_vllm")
-        translation.apply(swift_keys.WITHOUT_VLLM)
-        return
-    usual = "server" if translation.open_keys("--vllm_server_host", "--vllm_server_base_url") else "colocate"
-    engine = translation.read("--vllm_mode", usual, {"server": "vllm_server", "colocate": "vllm"})
-    translation.write("rollout.engine", engine, "--use_vllm", "--vllm_mode")
-    translation.apply(swift_keys.COLOCATED if engine == "vllm" else swift_keys.SERVED)
-    if "--vllm_mode" not in translation.given and engine == "vllm":
-        _engine_devices(translation)
-    if engine == "vllm_server":
-        keys = "--vllm_server_base_url", "--vllm_server_host", "--vllm_server_port"
-        urls, hosts = translation.read(keys[0], [], listed), translation.read(keys[1], "127.0.0.1", listed)
-        ports = translation.read(keys[2], 8000, listed)
-        if not (urls or (hosts and ports)):
-            raise UserError(f"{keys[1]} and {keys[2]} each need a value")
-        translation.write("rollout.server.url", urls[0] if urls else f"http://{hosts[0]}:{ports[0]}", *keys)
-        if len(urls or hosts) > 1:
-            reason = "vlrl takes one server; for several machines, use rollout.engine: vllm with colocate: false"
-            translation.mark("rollout.server.url", reason)
-        translation.notes.append(
-            "replace `swift rollout` with `vlrl serve` on this config, and copy its --vllm_data_parallel_size to "
-            "rollout.replicas and its --vllm_tensor_parallel_size to rollout.parallel.tensor"
-        )
+    has_address = translation.open_keys("--vllm_server_host", "--vllm_server_base_url")
+    mode = translation.read("--vllm_mode", "server" if has_address else "colocate", same("server", "colocate"))
+    uses_vllm = translation.read("--use_vllm", is_megatron, flag)
+    if uses_vllm and mode == "server":
+        _server(translation)
+    else:
+        translation.write("rollout.engine", "vllm" if uses_vllm else "embedded", "--use_vllm", "--vllm_mode")
+        translation.apply(swift_keys.COLOCATED)
+        if translation.value("rollout.max_lag_steps"):
+            translation.refuse("--async_generate", common.BY_RELEASE + "use it with --vllm_mode server")
 
 
-def _engine_devices(translation: Translation) -> None:
-    """Before --vllm_mode, vLLM took GPUs beside the trainer's, unless it had a worker on each of those."""
-    workers = translation.read(key := "--num_infer_workers", None, count)
-    is_ahead = bool(translation.value("rollout.max_lag_steps"))
-    if is_ahead or workers not in (None, translation.read("$NPROC_PER_NODE", 1, count)):
-        devices = (workers or 1) * translation.read("$NNODES", 1, count)
-        translation.write("rollout.colocate", False, key)
-        translation.write("rollout.replicas", max(1, devices // translation.value("rollout.parallel.tensor")), key)
+def _server(translation: Translation) -> None:
+    translation.write("rollout.engine", "vllm_server", "--use_vllm", "--vllm_mode")
+    translation.apply(swift_keys.SERVED)
+    url_key, host_key, port_key = "--vllm_server_base_url", "--vllm_server_host", "--vllm_server_port"
+    hosts = translation.read(host_key, "127.0.0.1", listed)
+    ports = translation.read(port_key, 8000, listed)
+    urls = translation.read(url_key, [f"http://{host}:{port}" for host in hosts for port in ports], listed)
+    if not urls:
+        raise UserError(f"{host_key} and {port_key} each need a value")
+    translation.write("rollout.server.url", urls[0], url_key, host_key, port_key)
+    if len(urls) > 1:
+        reason = "vlrl takes one server; for several machines, use rollout.engine: vllm with colocate: false"
+        translation.mark("rollout.server.url", reason)
+    translation.notes.append(
+        "replace `swift rollout` with `vlrl serve` on this config, and copy its --vllm_data_parallel_size to "
+        "rollout.replicas and its --vllm_tensor_parallel_size to rollout.parallel.tensor"
+    )
 
 
 def _write_interval(translation: Translation, target: str, name: str, default: float) -> None:
     """From --save_* or --eval_*: a number of updates, a share of the run, each epoch, or never."""
     keys = f"--{name}_steps", f"--{name}_interval", f"--{name}_strategy"
     key = keys[0] if keys[0] in translation.given else keys[1]
-    updates, usual = translation.read(key, default, number), translation.read("--save_strategy", "steps")
+    updates = translation.read(key, default, number)
+    usual = translation.read("--save_strategy", "steps")
     strategy = translation.read(keys[2], usual, same("steps", "epoch", "best", "no") | {False: "no"})
     if strategy == "steps" and updates >= 1:
         translation.write(target, shared.in_steps(translation, updates, key), *keys)

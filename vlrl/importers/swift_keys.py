@@ -1,8 +1,9 @@
-"""What becomes of each of ms-swift's arguments. The list follows ms-swift 4.6, with the names of earlier releases."""
+"""What becomes of each of ms-swift's arguments."""
 
-from vlrl.importers import shared
-from vlrl.importers.translation import Table, To, count, negated, positive_or_off, same
+from vlrl.importers import common, shared
+from vlrl.importers.translation import Table, To, count, positive_or_off, same
 
+RELEASE = "4.6"
 # Flags that only one of the two launchers has.
 MEGATRON_FLAGS = """--lr --lr_* --min_lr --global_batch_size --micro_batch_size --train_iters --finetune --recompute_*
     --*_model_parallel_size --context_parallel_size --sequence_parallel --save_interval --no_save_* --attention_backend
@@ -10,6 +11,7 @@ MEGATRON_FLAGS = """--lr --lr_* --min_lr --global_batch_size --micro_batch_size 
 TRANSFORMERS_FLAGS = """--learning_rate --per_device_* --gradient_* --deepspeed --fsdp --warmup_* --lr_scheduler_*
     --max_steps --max_grad_norm --save_only_model --optim --run_name --eval_strategy"""
 _SCHEDULES = shared.SCHEDULES | {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
+_RATIO_LEVELS = same("token", "sequence") | {"sequence_token": "sequence"}
 _VLLM_ARGUMENTS = "enforce_eager max_num_seqs disable_custom_all_reduce disable_cascade_attn"
 
 TABLE = Table(
@@ -18,6 +20,7 @@ TABLE = Table(
         "--swanlab_exp_name": To("name"),
         "--run_name": To("name"),
         "--seed": To("seed", 42),
+        "--data_seed": To("data.seed", 42),
         "--save": To("output_dir"),
         "--output_dir": To("output_dir"),
         "--torch_dtype": To("model.dtype", "bfloat16", shared.DTYPES),
@@ -34,15 +37,11 @@ TABLE = Table(
         "--enable_thinking": To("data.chat_template_args.enable_thinking"),
         "--num_generations": To("rollout.completions_per_prompt", 8, count),
         "--max_completion_length": To("rollout.max_completion_tokens", 512),
-        "--max_new_tokens": To("rollout.max_completion_tokens"),
-        "--response_length": To("rollout.max_completion_tokens"),
         "--temperature": To("rollout.temperature", 0.9),
         "--top_p": To("rollout.top_p", 1.0),
         "--top_k": To("rollout.top_k", -1, positive_or_off),
         "--async_generate": To("rollout.max_lag_steps", False, {False: 0, True: 1}),
-        "--importance_sampling_level": To(
-            "grpo.ratio_level", "token", same("token", "sequence") | {"sequence_token": "sequence"}
-        ),
+        "--importance_sampling_level": To("grpo.ratio_level", "token", _RATIO_LEVELS),
         "--epsilon": To("grpo.clip_low", 0.2),
         "--beta": To("grpo.kl_coef", 0.04),
         "--overlong_filter": To("grpo.overlong_filter", False),
@@ -53,6 +52,7 @@ TABLE = Table(
         "--log_completions": To("tracking.rollout_groups_per_step", False, {True: "all", False: 0}),
     },
     constants={
+        "data.on_overlong": "skip",
         "grpo.advantage.std": "sample",
         "grpo.advantage.eps": 1e-4,
         "grpo.dual_clip": None,
@@ -60,32 +60,24 @@ TABLE = Table(
         "grpo.count_empty_sequences": True,
         "train.decay_norms_and_biases": False,
     },
+    repeats=dict.fromkeys(("--max_new_tokens", "--response_length"), "rollout.max_completion_tokens"),
     refused={
-        shared.NO_EXPERT_PARALLELISM: "--expert_model_parallel_size=1",
-        shared.NO_REWARD_MODEL: "--reward_model --reward_model_plugin",
-        shared.NO_QUANTIZATION: "--fp16=false --quant_method --quant_bits --fp?_format --vllm_quantization",
-        shared.ADAMW_ONLY: """--optimizer=adam|default --optim=adamw_torch|adamw_torch_fused|adamw_hf --use_galore=false
+        common.NO_REWARD_MODEL: "--reward_model --reward_model_plugin",
+        common.NO_QUANTIZATION: "--bf16=true --quant_method --quant_bits --fp?_format",
+        common.ADAMW_ONLY: """--optimizer=adam|default --optim=adamw_torch|adamw_torch_fused|adamw_hf --use_galore=false
             --lisa_activated_layers=0 --vit_lr --aligner_lr --lorap_lr_ratio --weight_decay_incr_style=constant""",
-        shared.PLAIN_SAMPLING: """--repetition_penalty=1 --min_p=0 --num_beams=1 --stop_words --response_prefix
-            --structured_outputs_regex""",
-        shared.PLAIN_LORA: """--use_dora=false --use_rslora=false --lora_bias=none --init_weights=true --modules_to_save
+        common.PLAIN_SAMPLING: "--response_prefix --structured_outputs_regex",
+        common.PLAIN_LORA: """--use_dora=false --use_rslora=false --lora_bias=none --init_weights=true --modules_to_save
             --target_regex --target_parameters --adapters --ref_adapters --mcore_adapter --mcore_ref_adapter
             --*adapter_load""",
-        shared.MODELS_FILES: """--new_special_tokens --rope_scaling --use_chat_template=true --model_revision
-            --mcore_*model --init_strategy --perform_initialization=false --task_type=causal_lm
-            --engram_tokenizer_map --*megatron*_kwargs* --load --ref_load --ckpt_dir --initialize_embedding=false
-            --*architectures --num_layers --layer_types --*hidden_size --num_attention_heads --num_query_groups
-            --group_query_attention --num_experts --use_shared_expert_gate --padded_vocab_size --kv_channels --qk_*
-            --q_lora_rank --kv_lora_rank --multi_latent_attention --linear_*_dim --linear_num_*
-            --*max_position_embeddings --position_embedding_type --*rotary_* --mrope_* --no_rope_freq --window_*
-            --norm_epsilon --normalization --swiglu --quick_geglu --glu_linear_offset --activation_func_clamp_value
-            --softmax_type --add_qkv_bias --disable_bias_linear --untie_embeddings_and_output_weights""",
+        common.MODELS_FILES: """--new_special_tokens --rope_scaling --use_chat_template=true --model_revision
+            --mcore_*model --init_strategy --task_type=causal_lm --load --ref_load --num_layers --max_model_len
+            --template_backend=swift|jinja --add_non_thinking_prefix=true""",
         "vlrl trains the language model, and the tower too or not": """--freeze_llm=false --freeze_parameters
             --freeze_parameters_regex --freeze_parameters_ratio=0 --trainable_parameters*""",
         "vlrl's loss has no such term or mask; grpo.loss takes a function of yours": """--delta --top_entropy_quantile=1
             --off_policy_sequence_mask_delta --chord_sft_dataset --sft_alpha=0 --advantage_reweight --sdar_loss_coef=0
             --enable_dft_loss=false --neftune_noise_alpha --label_smoothing*=0 --mtp_num_layers
-            --router_replay_mode=disabled
             --loss_scale=default|last_round|ignore_empty_think|last_round+ignore_empty_think""",
         "vlrl generates with vLLM; set --use_vllm true in its place": "--use_lmdeploy=false",
         "vlrl's reference stays as it starts": "--sync_ref_model=false",
@@ -94,74 +86,36 @@ TABLE = Table(
         "vlrl loads a teacher itself; give --teacher_model": "--teacher_model_server --teacher_adapters",
         "vlrl mixes data by its domains' probabilities, and reads the files themselves": """--interleave_prob
             --cached_dataset --cached_val_dataset --custom_dataset_info --custom_register_path""",
+        common.NO_RESUME: "--resume_from_checkpoint=false",
+        common.BY_RELEASE + "use --vllm_mode": "--num_infer_workers --vllm_device",
+        common.ONLY_DEFAULT: """$VIDEO_* $FPS* $MAX_NUM --: lora_dropout=0|0.05 packing=false streaming=false callbacks
+            group_by_length=false remove_unused_columns=false disable_auto_column_mapping=false agent_template norm_bbox
+            load_best_model_at_end=false early_stop_interval eval_iters=-1""",
     },
     differs={
-        shared.SHUFFLED: "--dataset_shuffle=true --train_dataloader_shuffle=true --train_sampler_random=true",
-        shared.NEVER_CUT: "--truncation_strategy=delete",
-        shared.NO_DROPOUT: "--lora_dropout=0 --hidden_dropout=0",
-        shared.NO_BALANCING: "--router_aux_loss_coef=0 --moe_aux_loss_coeff=0 --moe_z_loss_coeff=0",
-        shared.OFFLOAD: "--optimizer_cpu_offload=false",
-        shared.ENGINE_LAYOUT: "--vllm_pipeline_parallel_size=1 --vllm_enable_expert_parallel=false",
-        "vlrl's schedule starts at 0, and decays once over the whole run": "--lr_warmup_init=0 --lr_decay_iters",
-        "vlrl evaluates on data.eval alone, and keeps the best step by checkpoint.keep_best": """
-            --eval_use_evalscope=false --load_best_model_at_end=false --early_stop_interval""",
-        "vlrl uploads nothing, and runs no callbacks": "--push_to_hub=false --callbacks",
-        "vlrl cannot resume from ms-swift's checkpoints; export one, and give it as model.path": """
-            --resume_from_checkpoint=false""",
+        common.NEVER_CUT: "--truncation_strategy=delete",
+        "vlrl evaluates on data.eval alone, and uploads nothing": "--eval_use_evalscope=false --push_to_hub=false",
     },
     no_effect={
-        shared.FEATURE_IS_OFF: """--lora_* --target_modules --fourier_* --boft_* --vera_* --adapter_* --adalora_*
-            --llamapro_* --reft_* --galore_* --lisa_* --bnb_* --hqq_* --fp8_* --fp4_* --muon_* --sgd_* --lr_wsd_*
-            --*_weight_decay --cosine_* --repetition_* --soft_* --tau_* --real_* --fipo_* --rlsd_* --sdar_* --chord_*
-            --teacher_* --offload_teacher_model --reward_adapters --reward_model_* --reward_template --ref_model_*
-            --max_turns --completion_length_limit_scope --agent_template --rollout_importance_sampling_threshold
-            --eval_dataset* --eval_limit --eval_generation_config --extra_eval_args --hub_* --mtp_* --dsa_* --csa_*
-            --decision_* --stopping_strategy --shuffle_buffer_size --metric_for_best_model --greater_is_better
-            --preserve_thinking --optim_* --vllm_speculative_config* --vllm_reasoning_parser --lmdeploy_*
-            --ref_adapter_name""",
-        "it belongs to another --rlhf_type, or to inference": """--num_ppo_epochs --whiten_rewards --kl_coef
-            --cliprange* --vf_coef --gamma --lam --num_mini_batches --local_rollout_forward_* --num_sample_generations
-            --missing_eos_penalty --*po_alpha --ld_alpha --discopop_tau --loss_weights --simpo_gamma --*desirable_weight
-            --center_rewards_coefficient --lmbda --seq_kd --gkd_* --reference_free --f_divergence_type --calculate_KL
-            --num_labels --problem_type --stream --logprobs --top_logprobs --acc_strategy --mrl_dims --eval_metric
-            --is_binary_loss_scale --norm_bbox --model_name --model_author --prediction_loss_only --label_names
-            --metric""",
-        "vlrl uses the model's chat template": """--template --template_backend --tools_prompt --add_non_thinking_prefix
-            --disable_ignore_empty_think""",
-        shared.CHECKPOINT_FORMAT: """--*_safetensors --no_save_rng --no_load_* --offload_bridge --bridge_backend
-            --model_type --use_hf --safe_serialization --max_shard_size --add_version --create_checkpoint_symlink
-            --merge_lora --async_save --*_ckpt* --distrib_optim_* --save_missing_weights --save_on_each_node
-            --resume_only_model --ignore_data_skip --load_args --load_data_args --check_model --local_repo_path
-            --enable_jit_checkpoint --restore_callback_states_from_checkpoint --tuner_backend --use_swift_lora
-            --ckpt_* --exit_on_missing_checkpoint --no_initialization --skip_megatron_init --save_retain_interval""",
-        shared.PROCESSES: """$MASTER_PORT $CUDA_VISIBLE_DEVICES --dataloader_* --dataset_num_proc --data_seed
-            --load_from_cache_file --download_mode --streaming --lazy_tokenize --strict --remove_unused_columns
-            --disable_auto_column_mapping --val_dataset_shuffle --data_sharding --ddp_* --local_rank --use_ray
-            --ignore_args_error --device_map --max_memory --max_model_len --num_infer_workers --vllm_device --do_*
-            --use_cpu* --accelerator_config* --enable_npu_model_patch --model_kwargs.*video* --model_kwargs.*fps*
-            --num_workers --distributed_* --device_groups --ray_exp_name --enable_cache --load_dataset_config
-            --no_create_attention_mask_in_dataloader""",
-        shared.PACKING: """--micro_batch_size --per_device_eval_batch_size --*padding_free --padding_side --packing*
-            --sequence_packing_scheduler --group_by_length --train_sampling_strategy --length_column_name
-            --auto_find_batch_size --average_tokens_across_devices --calculate_per_token_loss --eval_iters
-            --sequence_parallel_size --seq_length --mini_batch_size""",
-        shared.KERNELS: """--attention_* --*attn_impl --experts_impl --*_fusion* --use_distributed_optimizer --overlap_*
-            --align_* --recompute_* --*gradient_checkpointing_kwargs* --vit_gradient_checkpointing --fsdp* --zero_*
-            --activation_checkpointing* --deepspeed* --ds3_* --use_liger_kernel --liger_* --use_logits_to_keep --bf16*
-            --fp16_full_eval --tf32 --torch_compile* --torch_empty_cache_steps --use_cache --full_determinism
-            --parallelism_config --*_dtype --use_precision_aware_optimizer --optimizer_* --manual_gc* --te_rng_tracker
-            --data_parallel_* --use_megatron_fsdp --strict_fsdp_* --virtual_pipeline_* --decoder_*_pipeline_num_layers
-            --account_for_* --pipeline_model_parallel_layout --microbatch_* --batch_p2p_comm --cp_* --tp_comm_overlap
-            --nccl_* --expert_tensor_parallel_size --moe_* --apply_* --accumulate_allreduce_grads_in_fp32 --*mhc*
-            --linear_decoupled_in_proj --language_model_only --sleep_level --offload_model --offload_optimizer
-            --gc_collect_after_offload --move_model_batches --enable_flattened_weight_sync --vllm_enable_lora
-            --vllm_max_lora_rank --vllm_use_async_engine --vllm_mm_processor_cache_gb --vllm_data_parallel_size
-            --vllm_limit_mm_per_prompt.* --vllm_server_group_port --vllm_server_pass_dataset --transformer_impl
-            --use_flash_attn --deterministic_mode --num_*virtual_* --use_liger""",
-        shared.LOGGING: """--logging_* --log_* --wandb_* --swanlab_* --tensorboard_* --trackio_* --project --debug
-            --disable_tqdm --include_* --skip_memory_metrics --enable_channel_loss --batch_eval_metrics --eval_delay
-            --eval_accumulation_steps --eval_do_concat_batches --eval_use_gather_object --no_log_* --channels
-            --acc_steps --metric_warmup_step""",
+        common.FEATURE_IS_OFF: """--: tau_pos tau_neg teacher_kl_coef max_turns completion_length_limit_scope
+            rollout_importance_sampling_threshold""",
+        common.CHECKPOINT_FORMAT: """--: save_safetensors load_safetensors no_save_rng no_load_rng no_load_optim use_hf
+            offload_bridge model_type safe_serialization max_shard_size add_version create_checkpoint_symlink merge_lora
+            async_save ckpt_format save_on_each_node check_model local_repo_path hub_token hub_model_id""",
+        common.PROCESSES: """$: MASTER_* NODE_RANK CUDA_* NCCL_* PYTORCH_* OMP_NUM_THREADS --: *num_workers local_rank
+            dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor dataloader_drop_last strict
+            dataset_num_proc load_from_cache_file download_mode lazy_tokenize val_dataset_shuffle ddp_timeout use_ray
+            ddp_backend ddp_find_unused_parameters device_map max_memory distributed_timeout_minutes""",
+        common.PACKING: "--per_device_eval_batch_size --padding_side",
+        common.KERNELS: """--: attn_impl experts_impl *gradient_checkpointing_kwargs* vit_gradient_checkpointing fsdp
+            zero_hpz_partition_size deepspeed_autotp_size ds3_gather_for_generation use_liger_kernel use_logits_to_keep
+            tf32 torch_compile torch_empty_cache_steps manual_gc sleep_level offload_model offload_optimizer
+            offload_teacher_model teacher_deepspeed gc_collect_after_offload move_model_batches
+            --vllm_: enable_lora max_lora_rank use_async_engine mm_processor_cache_gb data_parallel_size
+            pipeline_parallel_size enable_expert_parallel limit_mm_per_prompt.video server_group_port
+            server_pass_dataset server_host server_port server_base_url server_timeout""",
+        common.LOGGING: """$WANDB_* --: logging_* wandb_* swanlab_* tensorboard_* log_interval log_level log_entropy
+            log_rollout_offpolicy_metrics disable_tqdm""",
     },
 )
 MEGATRON = Table(
@@ -171,7 +125,7 @@ MEGATRON = Table(
         "--adam_eps": To("train.adam_eps", 1e-8),
         "--clip_grad": To("train.max_grad_norm", 1.0, positive_or_off),
         "--recompute_granularity": To("train.recompute", "selective", shared.RECOMPUTE),
-        "--no_save_optim": To("checkpoint.optimizer", False, negated),
+        "--no_save_optim": To("checkpoint.optimizer", False, {True: False, False: True}),
         "--finetune": To("checkpoint.resume", True, {True: "never", False: "auto"}),
     },
     constants={"train.backend": "megatron", "eval.before_training": False},
@@ -184,7 +138,7 @@ TRANSFORMERS = Table(
         "--max_grad_norm": To("train.max_grad_norm", 1.0, positive_or_off),
         "--gradient_checkpointing": To("train.recompute", True, {True: "full", False: "none"}),
         "--eval_on_start": To("eval.before_training", False),
-        "--save_only_model": To("checkpoint.optimizer", False, negated),
+        "--save_only_model": To("checkpoint.optimizer", False, {True: False, False: True}),
     },
     constants={"checkpoint.resume": "never"},
 )
@@ -198,10 +152,8 @@ COLOCATED = Table(
         **{f"--vllm_{name}": To(f"rollout.vllm.args.{name}") for name in _VLLM_ARGUMENTS.split()},
     },
     passed_on={"--vllm_engine_kwargs.": "rollout.vllm.args"},
-    no_effect={"there is no server": "--vllm_server_*"},
 )
 SERVED = Table(
     direct={"--vllm_server_timeout": To("rollout.server.timeout_seconds")},
-    no_effect={"it applies to a colocated engine, and this one is a server": "--vllm_*"},
+    no_effect={"it applies to a colocated engine, and this one is a server": " ".join(COLOCATED.direct)},
 )
-WITHOUT_VLLM = Table(no_effect={"vLLM is not used": "--vllm_*"})

@@ -1,7 +1,6 @@
 """The engine: every source key ends up translated, listed as having no effect, or refused."""
 
 import difflib
-import functools
 import glob
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -15,9 +14,7 @@ from vlrl.importers.reading import Given, Unresolved, scalar
 Target = str | tuple[str, ...]  # a dotted vlrl key, or its parts when one of them is the user's own name
 Conversion = Mapping[Any, Any] | Callable[[Any], Any]
 UNSET: Any = object()
-_NOT_PASSED_ON = (
-    "load_format limit_mm_per_prompt* mm_processor_* disable_mm_* swap_space dtype distributed_executor_backend"
-)
+_NOT_PASSED_ON = "load_format limit_mm_per_prompt* mm_processor_cache_gb disable_mm_preprocessor_cache swap_space"
 
 
 class To(NamedTuple):
@@ -30,17 +27,19 @@ class To(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """`refused`, `differs` and `no_effect` go from a reason to shell patterns of keys, with spaces between them.
+    """What becomes of a framework's keys. A key that no table or step names is refused.
 
-    In the first two, `key=a|b` gives the values at which vlrl does as the source does; so does leaving a key unset.
+    The last three fields go from a reason to shell patterns of keys. A word such as `data.:` is a prefix for the words
+    after it. A `*` may stand for a role or a logger's settings, but never for options that may change what is learned.
     """
 
-    direct: Mapping[str, To] = field(default_factory=dict)  # of two with one target, the later wins
-    constants: Mapping[str, Any] = field(default_factory=dict)  # what the source does without a key for it
-    passed_on: Mapping[str, str] = field(default_factory=dict)  # a prefix, and the mapping that takes all keys after it
-    refused: Mapping[str, str] = field(default_factory=dict)
-    differs: Mapping[str, str] = field(default_factory=dict)  # vlrl does something near enough, and warns
-    no_effect: Mapping[str, str] = field(default_factory=dict)
+    direct: Mapping[str, To] = field(default_factory=dict)  # Of two keys with one target, the later wins.
+    constants: Mapping[str, Any] = field(default_factory=dict)  # The source does these without a key.
+    passed_on: Mapping[str, str] = field(default_factory=dict)  # The vlrl mapping takes all keys after the prefix.
+    repeats: Mapping[str, str] = field(default_factory=dict)  # Each key must have the value of this vlrl key.
+    refused: Mapping[str, str] = field(default_factory=dict)  # `key=a|b` is accepted at these values only.
+    differs: Mapping[str, str] = field(default_factory=dict)  # These get a note in place of that refusal.
+    no_effect: Mapping[str, str] = field(default_factory=dict)  # These concern logging, paths, speed or memory.
 
 
 class Entry(NamedTuple):
@@ -50,6 +49,20 @@ class Entry(NamedTuple):
     origin: str
 
 
+def expand(words: str) -> Iterator[str]:
+    """The patterns of a table's entry, each with its prefix."""
+    prefix = ""
+    for word in words.split():
+        if word.endswith(":"):
+            prefix = word[:-1]
+        else:
+            yield prefix + word
+
+
+def under(prefix: str, *names: str) -> list[str]:
+    return [prefix + name for name in names]
+
+
 def parts(target: Target) -> tuple[str, ...]:
     return tuple(target.split(".")) if isinstance(target, str) else target
 
@@ -57,8 +70,10 @@ def parts(target: Target) -> tuple[str, ...]:
 class Translation:
     """A vlrl config in the making, which tracks what became of every source key."""
 
-    def __init__(self, framework: str, given: Given) -> None:
-        self.framework, self.given = framework, given.values
+    def __init__(self, framework: str, release: str, given: Given) -> None:
+        self.framework = framework
+        self.release = release
+        self.given = given.values
         self.entries: dict[tuple[str, ...], Entry] = {}
         self.placeholders: dict[tuple[str, ...], str] = {}  # () marks the whole file
         self.notes: list[str] = []
@@ -88,9 +103,9 @@ class Translation:
         try:
             return conversion(value) if callable(conversion) else conversion[value]
         except (KeyError, TypeError, ValueError) as error:
-            takes = str(error) if callable(conversion) else f"vlrl takes {_listed(conversion)}"
+            takes = str(error) if callable(conversion) else "vlrl takes " + " or ".join(map(str, conversion))
             unset = "" if key in self.given else f" ({self.framework}'s default)"
-            raise UserError(f"{key}: cannot translate {value!r:.80}{unset}; {takes}") from None
+            raise UserError(f"{key}: cannot translate {value!r:.80}{unset}; {takes}") from error
 
     def require(self, key: str, conversion: Conversion | None = None) -> Any:
         if (value := self.read(key, None, conversion)) is None:
@@ -114,15 +129,32 @@ class Translation:
     def subtree(self, prefix: str) -> tuple[dict[str, Any], list[str]]:
         """The open keys after `prefix` as a nested mapping, and their names."""
         tree: dict[str, Any] = {}
-        for key in (keys := [key for key in self.open_keys("*") if key.startswith(prefix)]):
+        keys = self.open_keys(glob.escape(prefix) + "*")
+        for key in keys:
             *outer, name = key.removeprefix(prefix).split(".")
-            functools.reduce(lambda level, part: level.setdefault(part, {}), outer, tree)[name] = self.read(key)
+            level = tree
+            for part in outer:
+                level = level.setdefault(part, {})
+            level[name] = self.read(key)
         return tree, keys
 
     def value(self, target: Target, default: Any = UNSET) -> Any:
-        return (
-            default if default is not UNSET and parts(target) not in self.entries else self.entries[parts(target)].value
-        )
+        if default is not UNSET and parts(target) not in self.entries:
+            return default
+        return self.entries[parts(target)].value
+
+    def refuse(self, key: str, reason: str) -> None:
+        self._refusals.append(f"{key}: cannot translate {self.given.get(key)!r:.80}; {reason}")
+        self._settled.add(key)
+
+    def expect(self, key: str, expected: Any) -> None:
+        """Settle a key that repeats another setting, or refuse it if the two differ."""
+        if self.read(key, expected) == expected:
+            self.ignore("it repeats another key", key)
+        else:
+            self.refuse(
+                key, f"other keys give {expected!r}, and which one wins depends on the release; make them agree"
+            )
 
     def mark(self, target: Target, reason: str) -> None:
         """Flag a value that the user has to look at."""
@@ -149,36 +181,39 @@ class Translation:
 
     def _pass_on(self, table: Table) -> None:
         for prefix, target in table.passed_on.items():
-            self.ignore("vlrl sets it, or vLLM has it no more", *(prefix + name for name in _NOT_PASSED_ON.split()))
+            self.ignore("vlrl sets it, or vLLM has it no more", *under(prefix, *_NOT_PASSED_ON.split()))
             tree, keys = self.subtree(prefix)
             for name, value in tree.items():
                 origins = (key for key in keys if key.removeprefix(prefix).partition(".")[0] == name)
                 self.write((*parts(target), name), value, *origins)
 
-    def _departures(self, rules: Mapping[str, str]) -> Iterator[tuple[str, Any, str]]:
+    def _departures(self, rules: Mapping[str, str]) -> Iterator[tuple[str, str]]:
         """Each open key of these rules that is set to something other than what vlrl does, with its reason."""
         for reason, words in rules.items():
-            for pattern, _, written in (word.partition("=") for word in words.split()):
+            for word in expand(words):
+                pattern, _, written = word.partition("=")
                 usual: list[Any] = [None, [], *map(scalar, written.split("|")), *written.split("|")]
                 for key in self.open_keys(pattern):
-                    if (value := self.read(key)) in usual:
-                        self.ignore("vlrl works this way without a key", glob.escape(key))
+                    if self.read(key) in usual:
+                        self.ignore("it is the default, or vlrl works this way without a key", glob.escape(key))
                     else:
-                        yield key, value, reason
+                        yield key, reason
 
     def finish(self) -> None:
         """Settle what is left, or refuse all of it at once."""
         for table in self._tables:
-            for key, value, reason in self._departures(table.refused):
-                self._refusals.append(f"{key}: cannot translate {value!r:.80}; {reason}")
-                self._settled.add(key)
-            for key, _, reason in self._departures(table.differs):
+            for key, target in table.repeats.items():
+                self.expect(key, self.value(target))
+            for key, reason in self._departures(table.refused):
+                self.refuse(key, reason)
+            for key, reason in self._departures(table.differs):
                 self.notes.append(f"{key}: {reason}")
                 self._settled.add(key)
+        for table in self._tables:
             self._pass_on(table)
-        for table in reversed(self._tables):  # the later ones are the more particular
+        for table in self._tables:
             for reason, patterns in table.no_effect.items():
-                self.ignore(reason, *patterns.split())
+                self.ignore(reason, *expand(patterns))
         self.ignore("not set", *(glob.escape(key) for key, value in self.given.items() if value in (None, [])))
         sections = {key.partition(".")[0] for key in self._known}
         for name in (name for name in self._variables if name not in sections):
@@ -189,10 +224,6 @@ class Translation:
             self._refusals.append(f"{key}: vlrl has no translation for this {self.framework} key; {fix}")
         if self._refusals:
             raise UserError("\n".join(self._refusals))
-
-
-def _listed(values: Any) -> str:
-    return " or ".join(map(str, values))
 
 
 def count(value: Any) -> int:
@@ -217,10 +248,6 @@ def flag(value: Any) -> bool:
     if value not in (True, False):
         raise ValueError("it should be true or false")
     return bool(value)
-
-
-def negated(value: Any) -> bool:
-    return not flag(value)
 
 
 def positive_or_off(value: Any) -> float | None:

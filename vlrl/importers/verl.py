@@ -1,6 +1,7 @@
 """verl: the Hydra overrides of `python3 -m verl.trainer.main_ppo`, and of the recipes built on it."""
 
 import glob
+import math
 import os
 import re
 from collections import Counter
@@ -11,26 +12,14 @@ from typing import Any, NamedTuple
 
 from vlrl.data.read.formats import read_rows
 from vlrl.errors import UserError
-from vlrl.importers import shared
-from vlrl.importers.reading import Given, read_hydra, split_options, without_launcher
-from vlrl.importers.translation import Translation, count, flag, listed, number, positive_or_off, same, whole
-from vlrl.importers.verl_keys import (
-    ACTOR,
-    CORRECTION,
-    FSDP,
-    MEGATRON,
-    MODEL,
-    ON_FSDP,
-    OPTIMIZER,
-    REFERENCE,
-    ROLLOUT,
-    TABLE,
-    VALIDATION,
-)
+from vlrl.importers import common, shared, verl_keys
+from vlrl.importers.reading import Given, read_hydra, read_template, split_options, without_launcher
+from vlrl.importers.translation import Translation, count, flag, listed, number, positive_or_off, same, under, whole
+from vlrl.importers.verl_keys import ACTOR, CORRECTION, MODEL, OPTIMIZER, OVERRIDES, REFERENCE, ROLLOUT, VALIDATION
 
-ENGINES = ("megatron", *ON_FSDP)  # each has a config and a section of its name
+ENGINES = ("megatron", *verl_keys.ON_FSDP)  # each has a config and a section of its name
 STOCK_CONFIGS = ("ppo_trainer", *(f"ppo_{name}_trainer" for name in ENGINES))  # whose defaults are in verl_keys.py
-BACKENDS = {"dp": "torch", "fsdp": "torch", "fsdp2": "torch", "megatron": "megatron"} | dict.fromkeys(ON_FSDP, "torch")
+STRATEGIES = same("dp", "fsdp", "fsdp2", *ENGINES)
 ESTIMATORS = same("grpo", "rloo", "gdpo") | {
     "grpo_vectorized": "grpo",
     "rloo_vectorized": "rloo",
@@ -52,9 +41,7 @@ class Scored(NamedTuple):
 
 DOMAINS = {
     "gsm8k": Scored("openai/gsm8k", "gsm8k", {"type": "gsm8k"}),
-    "math": Scored(
-        "DigitalLearningGmbH/MATH-lighteval lighteval/MATH HuggingFaceH4/MATH-500", "math", shared.BOXED_MATH
-    ),
+    "math": Scored("DigitalLearningGmbH/MATH-lighteval lighteval/MATH */MATH-500", "math", shared.BOXED_MATH),
     "geo3k": Scored("hiyouga/geometry3k", "geo3k|geometry3k", shared.GEO3K),
     # verl gives 1 or -1. Within a group, only the distance between the two counts.
     "dapo": Scored("math_dapo math math_dapo_reasoning aime*", "dapo|aime", {"type": "math", "weight": 2.0}),
@@ -65,28 +52,16 @@ DOMAINS = {
 def translate(words: Sequence[str]) -> Translation:
     rest = without_launcher(words, r"python[\d.]*|-m|[\w./]*main_\w+(\.py)?")
     options, overrides = split_options(rest, ("--config-path", "--config-name"))
-    translation = Translation("verl", _read(options, overrides))
+    translation = Translation("verl", verl_keys.RELEASE, _read(options, overrides))
     if streams := translation.open_keys("async_training.*"):
         fix = "import the synchronous script, and raise rollout.max_lag_steps"
         raise UserError(f"{streams[0]}: vlrl trains on whole rollouts, not on a stream of samples; {fix}")
     estimator = translation.read("algorithm.adv_estimator", "gae", ESTIMATORS)
     shared.write_model(translation, "model.path", MODEL + "path")
-    translation.apply(TABLE)
+    translation.apply(verl_keys.TABLE)
     shared.write_estimator(translation, estimator, "algorithm.adv_estimator")
-    for step in (
-        _data,
-        _domains,
-        _tools,
-        _trainer,
-        _engine,
-        _length,
-        _loss,
-        _kl,
-        _teacher,
-        _lora,
-        _reference,
-        _records,
-    ):
+    sizes = _data, _domains, _tools, _trainer, _engine, _length
+    for step in (*sizes, _clip, _loss, _redraws, _kl, _teacher, _lora, _reference, _records):
         step(translation)
     return translation
 
@@ -94,9 +69,7 @@ def translate(words: Sequence[str]) -> Translation:
 def _read(options: dict[str, str], overrides: Sequence[str]) -> Given:
     name = options.get("--config-name", STOCK_CONFIGS[0]).removesuffix(".yaml")
     path = Path(options.get("--config-path", "config"), f"{name}.yaml")
-    is_own = name not in STOCK_CONFIGS
-    given = read_hydra(path if is_own and path.is_file() else None, overrides)
-    given.absent_files += [str(path)] if is_own and not path.is_file() else []
+    given = read_template(None if name in STOCK_CONFIGS else path, overrides)
     given.absent_files = [file for file in given.absent_files if Path(file).stem not in STOCK_CONFIGS]
     given.values |= options
     return given
@@ -109,25 +82,28 @@ def _data(translation: Translation) -> None:
     columns = {role: name for role, (key, usual) in names.items() if (name := translation.read(key, usual)) != usual}
     for target, split in (("data.train", "train"), ("data.eval", "val")):
         keys = f"data.{split}_files", f"data.{split}_max_samples"
-        paths, limit = translation.read(keys[0], [], listed), translation.read(keys[1], -1, positive_or_off)
-        if limit and len(paths) > 1:
-            limit = -(-limit // len(paths))
-            translation.notes.append(f"{keys[1]}: vlrl limits each file by itself, so each gets an equal share")
-        options = ({"limit": limit} if limit else {}) | ({"columns": columns} if columns else {})
+        paths = translation.read(keys[0], [], listed)
+        options: dict[str, Any] = {"columns": columns} if columns else {}
+        if paths and (limit := translation.read(keys[1], -1, positive_or_off)):
+            options["limit"] = math.ceil(limit / len(paths))
+            if len(paths) > 1:
+                translation.notes.append(f"{keys[1]}: vlrl limits each file by itself, so each gets an equal share")
         sources = [{"path": str(path), **options} for path in paths]
         shared.write_data(translation, target, sources, *keys, *(key for key, _ in names.values()))
     keys = "data.filter_overlong_prompts", "data.truncation"
-    skips, cuts = translation.read(keys[0], False, flag), translation.read(keys[1], "error") != "error"
+    translation.write("data.seed", translation.read("data.seed", 42), "data.seed")
+    skips = translation.read(keys[0], False, flag)
+    cuts = translation.read(keys[1], "error") != "error"
     translation.write("data.on_overlong", "skip" if skips or cuts else "error", *keys)
     if cuts and not skips:
-        translation.notes.append(f"{keys[1]}: {shared.NEVER_CUT}")
+        translation.notes.append(f"{keys[1]}: {common.NEVER_CUT}")
 
 
 def _data_sources(translation: Translation, key: str) -> Counter[str] | None:
     """Rows by data source; None when a file is absent."""
     import pyarrow.parquet as pq  # slow to import
 
-    found: Counter[str] = Counter()
+    rows_by_source: Counter[str] = Counter()
     column = translation.read("data.reward_fn_key", "data_source", str)
     for written in translation.read(key, [], listed):
         path = os.path.expanduser(str(written))
@@ -136,12 +112,12 @@ def _data_sources(translation: Translation, key: str) -> Counter[str] | None:
         for file in files:
             try:
                 if file.endswith((".json", ".jsonl")):
-                    found.update(str(row[column]) for row in read_rows(file, file))
+                    rows_by_source.update(str(row[column]) for row in read_rows(file, file))
                 else:
-                    found.update(map(str, pq.read_table(file, columns=[column])[column].to_pylist()))
-            except (OSError, ValueError, KeyError, TypeError):
-                raise UserError(f"{key}: {file} is not parquet or JSON with a {column} column") from None
-    return found
+                    rows_by_source.update(map(str, pq.read_table(file, columns=[column])[column].to_pylist()))
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                raise UserError(f"{key}: {file} is not parquet or JSON with a {column} column") from error
+    return rows_by_source
 
 
 def _custom_reward(translation: Translation) -> bool:
@@ -203,13 +179,13 @@ def _tool(entry: dict[str, Any]) -> dict[str, Any]:
 
 def _guessed_sources(translation: Translation, key: str) -> Counter[str]:
     """Guess each `data_source` from the last part of its path that names one. "dapo-math" is DAPO's."""
-    found: Counter[str] = Counter()
+    rows_by_source: Counter[str] = Counter()
     for path in translation.read(key, [], listed):
         for part in reversed(Path(str(path).lower()).parts):
             if named := [scored for scored in DOMAINS.values() if re.search(scored.file_names, part)]:
-                found[named[-1].sources.split()[0]] += 1
+                rows_by_source[named[-1].sources.split()[0]] += 1
                 break
-    return found
+    return rows_by_source
 
 
 def _domains(translation: Translation) -> None:
@@ -235,39 +211,34 @@ def _domains(translation: Translation) -> None:
         translation.write(("domains", name, "tags"), tags, *keys)
         translation.write(target, [rewards.get(name) or shared.placeholder_reward(translation, target, name)], *keys)
     if "geo3k" in rewards:
-        translation.notes.append(f"verl {shared.GEO3K_LAYOUT}")
+        translation.notes.append(f"verl {common.GEO3K_LAYOUT}")
 
 
 def _trainer(translation: Translation) -> None:
-    keys = "trainer.nnodes", "trainer.n_gpus_per_node"
-    translation.write("train.ranks", translation.read(keys[0], 1, count) * translation.read(keys[1], 8, count), *keys)
+    shared.write_sizes(translation, "data.train_batch_size", ACTOR + "ppo_mini_batch_size")
+    shared.write_betas(translation, OVERRIDES, translation.value("train.betas"))
     default = next((name for name in ENGINES if name in translation.read("--config-name", "")), "fsdp")
-    engine = translation.read(ACTOR + "strategy", translation.read("model_engine", default), same(*BACKENDS))
-    backend = BACKENDS[engine]
+    engine = translation.read(ACTOR + "strategy", translation.read("model_engine", default), STRATEGIES)
+    backend = "megatron" if engine == "megatron" else "torch"
     translation.write("train.backend", backend, ACTOR + "strategy", "model_engine", "--config-name", "--config-path")
-    translation.apply(MEGATRON if backend == "megatron" else FSDP)
+    translation.apply(verl_keys.MEGATRON if backend == "megatron" else verl_keys.FSDP)
     prefix = ACTOR + (f"{engine}." if engine in ENGINES else "fsdp_config.")
     keys = ACTOR + "grad_clip", OPTIMIZER + "clip_grad"
     first, second = reversed(keys) if backend == "megatron" else keys
-    translation.write(
-        "train.max_grad_norm", translation.read(first, translation.read(second, 1.0), positive_or_off), *keys
-    )
+    norm = translation.read(first, translation.read(second, 1.0), positive_or_off)
+    translation.write("train.max_grad_norm", norm, *keys)
     if backend == "megatron":
         shared.write_parallel(translation, "train", prefix, sequence_default=True)
         if translation.value("train.schedule") == "constant":
             translation.ignore("the learning rate is constant", OPTIMIZER + "lr_decay_steps")
     else:
-        key = OPTIMIZER + ("min_lr_factor" if engine == "torchtitan" else "min_lr_ratio")
-        share = translation.read(key, 0.0, number)
-        translation.write("train.min_learning_rate", share * translation.value("train.learning_rate"), key)
-    if engine in ON_FSDP:
-        translation.apply(ON_FSDP[engine])
+        share = "min_lr_factor" if engine == "torchtitan" else "min_lr_ratio"
+        shared.write_lowest_rate(translation, OPTIMIZER + share)
+    if engine in verl_keys.ON_FSDP:
+        translation.apply(verl_keys.ON_FSDP[engine])
     shared.write_offload(translation, prefix + "param_offload", prefix + "optimizer_offload")
     if backend == "torch" and translation.read(prefix + "offload_policy", False, flag):
         translation.write("train.offload", "all")
-    prompts, key = translation.value("rollout.prompts_per_step"), ACTOR + "ppo_mini_batch_size"
-    updates = shared.divide(prompts, translation.read(key, 256, count), "data.train_batch_size", key)
-    translation.write("train.updates_per_step", updates, key)
 
 
 def _engine(translation: Translation) -> None:
@@ -285,7 +256,8 @@ def _engine(translation: Translation) -> None:
 
 def _length(translation: Translation) -> None:
     limits = "trainer.total_training_steps", "trainer.total_epochs"
-    steps, epochs = translation.read(limits[0], None, count), translation.read(limits[1], 30, count)
+    steps = translation.read(limits[0], None, count)
+    epochs = translation.read(limits[1], 30, count)
     sources = _data_sources(translation, "data.train_files") if steps else None
     if steps and sources is None and limits[1] in translation.given:
         translation.notes.append(f"verl also stops after {epochs} epoch(s); lower train.steps if that comes first")
@@ -293,25 +265,23 @@ def _length(translation: Translation) -> None:
         translation.write("train.steps", steps, *limits)
     else:  # verl stops at whichever comes first
         translation.write("train.epochs", epochs, *limits)
-    keys = OPTIMIZER + "lr_warmup_steps", OPTIMIZER + "lr_warmup_steps_ratio"
-    warmup, share = translation.read(keys[0], -1, whole), translation.read(keys[1], 0, number)
-    if warmup < 0 and share:
-        shared.write_warmup_share(translation, share, steps, *keys)
-    else:
-        translation.write("train.warmup_steps", max(0, warmup), *keys)
+    steps_key, share_key = OPTIMIZER + "lr_warmup_steps", OPTIMIZER + "lr_warmup_steps_ratio"
+    share = translation.read(share_key, 0, number)
+    shared.write_warmup(translation, translation.read(steps_key, 0, whole), share, steps, steps_key, share_key)
 
 
 def _kl(translation: Translation) -> None:
-    keys = ACTOR + "use_kl_loss", ACTOR + "kl_loss_coef"
-    coefficient = translation.read(keys[1], 0.001) if translation.read(keys[0], False, flag) else 0.0
-    translation.write("grpo.kl_coef", coefficient, *keys)
+    switch, weight = ACTOR + "use_kl_loss", ACTOR + "kl_loss_coef"
+    in_loss = translation.read(switch, False, flag)
+    translation.write("grpo.kl_coef", translation.read(weight, 0.001) if in_loss else 0.0, switch, weight)
+    switch, weight = "algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef"
+    if not in_loss and translation.read(weight) and translation.read(switch) is None:
+        translation.refuse(weight, f"{common.BY_RELEASE}set {switch} too")
     # RLOO and REINFORCE++ are published with KL in the reward. Under GRPO that is a choice, and is refused.
-    keys = "algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef"
     is_usual = translation.value("grpo.advantage.estimator", None) in ("rloo", "reinforce_pp")
-    if is_usual and not coefficient and translation.read(keys[0], False, flag):
-        translation.write("grpo.kl_coef", translation.read(keys[1], 0.001, number), *keys)
-        translation.write("grpo.kl_estimator", "k2", "algorithm.kl_penalty")  # has the gradient of k1 in the reward
-        translation.mark("grpo.kl_coef", shared.KL_IN_LOSS)
+    if is_usual and not translation.value("grpo.kl_coef") and translation.read(switch, False, flag):
+        translation.write("grpo.kl_coef", translation.read(weight, 0.001, number), switch, weight)
+        shared.write_kl_in_reward(translation, "algorithm.kl_penalty")
 
 
 def _teacher(translation: Translation) -> None:
@@ -321,72 +291,76 @@ def _teacher(translation: Translation) -> None:
     paths = [key for key in translation.open_keys("distillation.teacher_model*.model_path") if translation.read(key)]
     if len(paths) != 1:
         raise UserError(f"distillation.teacher_models: vlrl distils from one teacher, and {len(paths)} are named")
-    translation.read(prefix + "loss_mode", "k3", same("kl", "k1", "mse", "k2", "low_var_kl", "k3"))
-    if not (
-        translation.read(prefix + "use_policy_gradient") and translation.read(prefix + "loss_mode") in ("kl", "k1")
-    ):
-        translation.notes.append(f"{prefix}loss_mode: vlrl estimates the reverse KL as k1, by the policy gradient")
-    has_rewards = translation.read(prefix + "use_task_rewards", True, flag)
-    coefficient = translation.read(prefix + "distillation_loss_coef", 1.0, number) if has_rewards else 1.0
-    keys = [
-        prefix + name for name in ("loss_mode", "use_policy_gradient", "distillation_loss_coef", "use_task_rewards")
-    ]
+    keys = under(prefix, "loss_mode", "use_policy_gradient", "distillation_loss_coef", "use_task_rewards")
+    mode, by_gradient, weight, with_rewards = keys
+    estimator = translation.read(mode, "k3", same("kl", "k1", "mse", "k2", "low_var_kl", "k3"))
+    if not (translation.read(by_gradient) and estimator in ("kl", "k1")):
+        translation.notes.append(f"{mode}: vlrl estimates the reverse KL as k1, by the policy gradient")
+    has_rewards = translation.read(with_rewards, True, flag)
+    coefficient = translation.read(weight, 1.0, number) if has_rewards else 1.0
     shared.write_teacher(translation, paths[0], coefficient, "distillation.enabled", *keys)
     if not has_rewards:
-        shared.only_log_rewards(translation, keys[-1])
-    if clamps := [key for key in translation.open_keys(prefix + "*_clamp") if translation.read(key) is not None]:
-        translation.notes.append(f"{', '.join(clamps)}: vlrl does not clamp the teacher's term")
-    translation.ignore("the teacher runs as `reference` says, under the policy's loss", "distillation.*")
+        shared.only_log_rewards(translation, with_rewards)
+    placement = under("distillation.*", "nnodes", "n_gpus_per_node", "name", "gpu_memory_utilization", "max_model_len")
+    translation.ignore("the teacher runs as `reference` says", *placement)
+
+
+def _clip(translation: Translation) -> None:
+    """A side takes `clip_ratio` where it is null. Where it is not written, only early releases do."""
+    both = ACTOR + "clip_ratio"
+    ratio = translation.read(both, 0.2, number)
+    for side, conversion in (("low", shared.clip_low), ("high", number)):
+        key = f"{both}_{side}"
+        if ratio != 0.2 and key not in translation.given:
+            translation.refuse(both, f"{common.BY_RELEASE}set {key} too")
+        translation.write(f"grpo.clip_{side}", translation.read(key, ratio, conversion), both, key)
 
 
 def _loss(translation: Translation) -> None:
-    key, taus = ACTOR + "policy_loss.loss_mode", {name: ACTOR + name for name in ("tau_pos", "tau_neg")}
-    shared.write_loss(translation, loss := translation.read(key, "vanilla", LOSSES), key, taus)
+    key = ACTOR + "policy_loss.loss_mode"
+    loss = translation.read(key, "vanilla", LOSSES)
+    shared.write_loss(translation, loss, key, {name: ACTOR + name for name in ("tau_pos", "tau_neg")})
     if loss in ("gspo", "sapo"):
         translation.write("grpo.aggregation", "seq_mean_token_mean", key)
-    keys = CORRECTION + "rollout_is", CORRECTION + "rollout_is_threshold"
-    if level := translation.read(keys[0], None, same("token", "sequence")):
-        translation.write("grpo.importance_cap", translation.read(keys[1], 2.0, number), *keys)
-        if level != "token":
-            translation.notes.append(f"{keys[0]}: {shared.TOKEN_IMPORTANCE}")
-    if cap := translation.read(key := ACTOR + "tis_imp_ratio_cap", -1, positive_or_off):
+    level, threshold = CORRECTION + "rollout_is", CORRECTION + "rollout_is_threshold"
+    if translation.read(level, None, same("token")):
+        translation.write("grpo.importance_cap", translation.read(threshold, 2.0, number), level, threshold)
+    key = ACTOR + "tis_imp_ratio_cap"
+    if cap := translation.read(key, -1, positive_or_off):
         translation.write("grpo.importance_cap", cap, key)
-    translation.ignore(shared.FEATURE_IS_OFF, key)
+    translation.ignore(common.FEATURE_IS_OFF, key)
     for prefix in OVERLONG_BUFFERS:
-        if translation.read(prefix + "enable", False, flag):
-            buffer = {
-                "tokens": translation.require(prefix + "len"),
-                "factor": translation.require(prefix + "penalty_factor"),
-            }
-            translation.write(
-                "grpo.overlong_buffer", buffer, prefix + "enable", prefix + "len", prefix + "penalty_factor"
-            )
-        translation.ignore("the overlong buffer is off, or this only logs it", prefix + "*")
-    keys = "algorithm.filter_groups.enable", "algorithm.filter_groups.max_num_gen_batches"
-    shared.write_redraws(
-        translation, translation.read(keys[0], False, flag), translation.read(keys[1], 0, whole), *keys
-    )
-    translation.ignore("vlrl redraws the groups whose rewards are all equal", "algorithm.filter_groups.metric")
+        switch, tokens, factor, log = under(prefix, "enable", "len", "penalty_factor", "log")
+        if translation.read(switch, False, flag):
+            buffer = {"tokens": translation.require(tokens), "factor": translation.require(factor)}
+            translation.write("grpo.overlong_buffer", buffer, switch, tokens, factor)
+        translation.ignore("the overlong buffer is off, or this only logs it", switch, tokens, factor, log)
+
+
+def _redraws(translation: Translation) -> None:
+    switch, limit, metric = under("algorithm.filter_groups.", "enable", "max_num_gen_batches", "metric")
+    is_on = translation.read(switch, False, flag)
+    shared.write_redraws(translation, is_on, translation.read(limit, 0, whole), switch, limit)
+    if is_on:
+        translation.ignore("vlrl draws as many prompts as it needs", "data.gen_batch_size")
+    else:
+        translation.ignore(common.FEATURE_IS_OFF, metric)
+        translation.expect("data.gen_batch_size", translation.value("rollout.prompts_per_step"))
 
 
 def _lora(translation: Translation) -> None:
-    names = ("rank", "alpha", "target_modules", "exclude_modules")
     if translation.read(MODEL + "lora.rank", 0):  # Megatron's keys
-        keys, alpha = [f"{MODEL}lora.{name}" for name in names], 32
+        keys, alpha = under(MODEL + "lora.", "rank", "alpha", "target_modules", "exclude_modules"), 32
         if translation.read(key := MODEL + "lora.freeze_vision_model", True, flag):
             translation.write("model.freeze_vision", True, key)
-        translation.ignore(shared.FEATURE_IS_OFF, MODEL + "lora_rank", MODEL + "lora_alpha", MODEL + "target_modules")
+        translation.ignore(common.FEATURE_IS_OFF, MODEL + "lora_rank", MODEL + "lora_alpha", MODEL + "target_modules")
     else:
-        keys, alpha = [MODEL + "lora_" * (name in names[:2]) + name for name in names], 16
+        keys, alpha = under(MODEL, "lora_rank", "lora_alpha", "target_modules", "exclude_modules"), 16
     shared.write_lora(translation, keys, translation.read(keys[0], 0, whole), translation.read(keys[1], alpha))
 
 
 def _reference(translation: Translation) -> None:
-    if not translation.value("grpo.kl_coef"):
-        translation.ignore(shared.NO_REFERENCE, REFERENCE + "*")
-    elif translation.value("model.lora"):
-        translation.ignore("under LoRA, the reference is the policy with adapters off", REFERENCE + "*")
-    elif translation.value("train.backend") == "megatron":
+    if translation.value("train.backend") == "megatron":
         shared.write_parallel(translation, "reference", REFERENCE + "megatron.", sequence_default=True)
         key = REFERENCE + "megatron.param_offload"
         translation.write("reference.offload", translation.read(key, False, {True: "all", False: "none"}), key)
@@ -402,7 +376,3 @@ def _records(translation: Translation) -> None:
     first = translation.value("eval.before_training")
     translation.write("eval.every_steps", every or (None if first else 0), "trainer.test_freq")
     shared.write_trackers(translation, "trainer.logger", ["console", "wandb"], "trainer.project_name", "verl_examples")
-    mode = translation.read(key := "trainer.resume_mode", "auto", same("auto", "disable", "resume_path"))
-    translation.write("checkpoint.resume", "never" if mode == "disable" else "auto", key)
-    if mode == "resume_path":
-        translation.mark("checkpoint.resume", "vlrl cannot resume from verl's checkpoints; merge one into model.path")

@@ -1,13 +1,17 @@
-"""What becomes of each of verl's options. The list follows verl 0.9, with the names of earlier releases."""
+"""What becomes of each of verl's options."""
 
-from vlrl.importers import shared
-from vlrl.importers.translation import Table, To, count, number, positive_or_off, same, whole
+from vlrl.importers import common, shared
+from vlrl.importers.translation import Table, To, count, number, positive_or_off, same, under, whole
 
-MODEL, ACTOR, ROLLOUT, REFERENCE = (f"actor_rollout_ref.{role}." for role in ("model", "actor", "rollout", "ref"))
+RELEASE = "0.9"
+MODEL, ACTOR, ROLLOUT, REFERENCE = under("actor_rollout_ref.", "model.", "actor.", "rollout.", "ref.")
 OPTIMIZER, VALIDATION = ACTOR + "optim.", ROLLOUT + "val_kwargs."
 CORRECTION = "algorithm.rollout_correction."
-_ONE_DECAY = "vlrl's schedule starts at 0, and decays once over the whole run"
+OVERRIDES = OPTIMIZER + "override_optimizer_config."
+_BY_TOKEN = {True: "token_mean", False: "seq_mean_token_mean"}
+_TRANSFORMER = ACTOR + "megatron.override_transformer_config."
 _VLLM_ARGUMENTS = "max_num_batched_tokens max_num_seqs enable_chunked_prefill enforce_eager scheduling_policy"
+_PASSED_TO_VLLM = {ROLLOUT + name: To(f"rollout.vllm.args.{name}") for name in _VLLM_ARGUMENTS.split()}
 
 TABLE = Table(
     direct={
@@ -20,10 +24,11 @@ TABLE = Table(
         "data.mm_processor_kwargs.max_pixels": To("data.max_pixels"),
         "data.max_prompt_length": To("data.max_prompt_tokens", 512),
         ROLLOUT + "limit_images": To("data.max_images_per_prompt"),
-        ROLLOUT + "name": To("rollout.engine", "vllm", shared.engines(vllm="vllm", hf="embedded")),
+        ROLLOUT + "name": To("rollout.engine", "vllm", {"vllm": "vllm", "hf": "embedded"}),
         "data.train_batch_size": To("rollout.prompts_per_step", 1024, count),
         ROLLOUT + "n": To("rollout.completions_per_prompt", 1),
         "data.max_response_length": To("rollout.max_completion_tokens", 512),
+        ROLLOUT + "response_length": To("rollout.max_completion_tokens"),
         ROLLOUT + "temperature": To("rollout.temperature", 1.0),
         ROLLOUT + "top_p": To("rollout.top_p", 1.0),
         ROLLOUT + "top_k": To("rollout.top_k", -1, positive_or_off),
@@ -31,23 +36,21 @@ TABLE = Table(
         ROLLOUT + "gpu_memory_utilization": To("rollout.vllm.gpu_memory_utilization", 0.5),
         ROLLOUT + "max_model_len": To("rollout.vllm.max_model_len"),
         ROLLOUT + "enable_prefix_caching": To("rollout.vllm.prefix_caching"),
-        **{ROLLOUT + name: To(f"rollout.vllm.args.{name}") for name in _VLLM_ARGUMENTS.split()},
+        **_PASSED_TO_VLLM,
         "algorithm.norm_adv_by_std_in_grpo": To("grpo.advantage.scale", True, {True: "group", False: "none"}),
-        ACTOR + "clip_ratio_low": To("grpo.clip_low", 0.2, shared.clip_low),
-        ACTOR + "clip_ratio_high": To("grpo.clip_high", 0.2),
+        REFERENCE + "model.path": To("reference.path"),
         ACTOR + "clip_ratio_c": To("grpo.dual_clip", 3.0),
         ACTOR + "kl_loss_type": To("grpo.kl_estimator", "low_var_kl", shared.KL_ESTIMATORS),
         ACTOR + "entropy_coeff": To("grpo.entropy_coef", 0.0),
         ACTOR + "loss_agg_mode": To("grpo.aggregation", "token-mean", shared.AGGREGATIONS),
-        ACTOR + "use_token_level_loss": To(
-            "grpo.aggregation", conversion={True: "token_mean", False: "seq_mean_token_mean"}
-        ),
+        ACTOR + "use_token_level_loss": To("grpo.aggregation", conversion=_BY_TOKEN),
         ACTOR + "ppo_epochs": To("train.passes_per_step", 1),
         OPTIMIZER + "lr": To("train.learning_rate", 1e-6, number),
         OPTIMIZER + "betas": To("train.betas", [0.9, 0.999]),
         OPTIMIZER + "eps": To("train.adam_eps", 1e-8),
-        OPTIMIZER + "override_optimizer_config.eps": To("train.adam_eps"),
-        OPTIMIZER + "override_optimizer_config.adam_eps": To("train.adam_eps"),
+        OVERRIDES + "eps": To("train.adam_eps"),
+        OVERRIDES + "adam_eps": To("train.adam_eps"),
+        OVERRIDES + "betas": To("train.betas"),
         OPTIMIZER + "weight_decay": To("train.weight_decay", 0.01),
         ACTOR + "ppo_max_token_len_per_gpu": To("train.max_tokens_per_pack"),
         "trainer.val_before_train": To("eval.before_training", True),
@@ -55,6 +58,7 @@ TABLE = Table(
         VALIDATION + "top_p": To("eval.top_p", 1.0),
         VALIDATION + "top_k": To("eval.top_k", -1, positive_or_off),
         "trainer.save_freq": To("checkpoint.every_steps", -1, lambda steps: max(0, whole(steps))),
+        "trainer.resume_mode": To("checkpoint.resume", "auto", {"auto": "auto", "disable": "never"}),
         "trainer.max_actor_ckpt_to_keep": To("checkpoint.keep"),
         ACTOR + "checkpoint.save_contents": To("checkpoint.optimizer", conversion=lambda parts: "optimizer" in parts),
     },
@@ -63,89 +67,66 @@ TABLE = Table(
         "data.apply_chat_template_kwargs.": "data.chat_template_args",
         ROLLOUT + "engine_kwargs.vllm.": "rollout.vllm.args",
     },
+    repeats={
+        ROLLOUT + "prompt_length": "data.max_prompt_tokens",
+        "reward_model.reward_kwargs.max_resp_len": "rollout.max_completion_tokens",
+        "reward.reward_kwargs.max_resp_len": "rollout.max_completion_tokens",
+    },
     refused={
-        shared.NO_EXPERT_PARALLELISM: "*.megatron.expert_model_parallel_size=1",
         "vlrl has KL as a term of the loss only; set it to False, and actor.use_kl_loss to True": """
-            algorithm.use_kl_in_reward=false""",
-        "vlrl trains no critic": "trainer.critic_warmup=0 critic.enable=false algorithm.use_pf_ppo=false",
-        shared.NO_REWARD_MODEL: "reward_model.enable=false reward.reward_model.enable=false *sandbox_fusion.url",
+            algorithm.use_kl_in_reward=false algorithm.kl_ctrl.type=fixed""",
+        common.NO_CRITIC: "critic.enable=false algorithm.use_pf_ppo=false",
+        common.NO_REWARD_MODEL: "*reward_model.enable=false *sandbox_fusion.url",
         "vlrl cannot run verl's classes; rewrite a reward or a tool as a function (docs/rewards.md)": f"""
-            reward_model.reward_manager=naive|dapo|prime|remote|rate_limited
-            reward.reward_manager.name=naive|dapo|gdpo|remote|rate_limited reward.reward_manager.source=register
-            reward_manager.name=naive|dapo|prime|remote|rate_limited reward_manager.source=register
-            reward_model.reward_loop_source=register {ROLLOUT}multi_turn.interaction_config_path data.custom_cls.path
-            {ROLLOUT}agent.default_agent_loop=single_turn_agent|tool_agent *.custom_async_server.path
-            *.custom_sampler.path data.sampler.class_path data.datagen.path {MODEL}external_lib""",
-        shared.NO_QUANTIZATION: f"""*.qat.enable=false {ROLLOUT}quantization *.override_transformer_config.fp8
-            {ACTOR}*.dtype=bfloat16|bf16|float32""",
-        shared.ADAMW_ONLY: f"{OPTIMIZER}optimizer=AdamW|adamw|adam|_AdamW|AdamW8bit *.weight_decay_incr_style=constant",
-        shared.PLAIN_SAMPLING: f"""{ROLLOUT}do_sample=true {ROLLOUT}ignore_eos=false {ROLLOUT}repetition_penalty=1
-            {ROLLOUT}over_sample_rate=0 {ROLLOUT}use_fire_sampling=false""",
-        shared.MODELS_FILES: f"""{MODEL}hf_config_path {MODEL}tokenizer_path {MODEL}custom_chat_template data.tokenizer
-            {ACTOR}load_weight=true""",
-        shared.PLAIN_LORA: f"{MODEL}lora.type=lora {MODEL}lora_adapter_path {MODEL}lora.adapter_path",
-        "vlrl weights tokens by their importance, and rejects no sequence": f"""{CORRECTION}rollout_rs
-            {CORRECTION}bypass_mode=false {CORRECTION}rollout_is_batch_normalize=false""",
-        shared.NO_EXTRA_HEADS: f"""{MODEL}mtp.enable_train=false *.freeze_moe_router=false
-            *.router_replay.mode=disabled {ROLLOUT}enable_rollout_routing_replay=false""",
+            reward_model.reward_manager=naive|dapo|prime|remote|rate_limited *reward_manager.source=register
+            *reward_manager.name=naive|dapo|gdpo|prime|remote|rate_limited data.custom_cls.path {MODEL}external_lib
+            {ROLLOUT}agent.: default_agent_loop=single_turn_agent|tool_agent agent_loop_config_path""",
+        common.ADAMW_ONLY: f"{OPTIMIZER}: optimizer=AdamW|adamw|adam name=AdamW weight_decay_incr_style=constant",
+        common.MODELS_FILES: f"data.tokenizer {MODEL}: hf_config_path custom_chat_template override_config.*rope*",
+        common.PLAIN_LORA: f"{MODEL}: lora.type=lora lora_adapter_path lora.adapter_path",
+        "vlrl weights tokens by their importance, and rejects no sequence": f"""
+            {CORRECTION}: rollout_rs bypass_mode=false rollout_is_batch_normalize=false loss_type=ppo_clip""",
+        common.NO_EXTRA_HEADS: "*.: mtp.enable*=false freeze_moe_router=false enable_rollout_routing_replay=false",
+        common.BY_TOTAL_REWARD: "algorithm.filter_groups.metric=score|seq_reward|seq_final_reward",
+        common.ONLY_DEFAULT: f"""*.qat.enable=false *.load_weight=true trainer.v1.trainer_mode=sync
+            {ACTOR}: loss_scale_factor optim.total_training_steps=-1
+            data.: video_key=videos image_patch_size=14|16 return_multi_modal_inputs=true
+            {ROLLOUT}: logprobs_mode=processed_logprobs skip_rollout=false over_sample_rate=0 nnodes=0
+            {ROLLOUT}multi_turn.: format=hermes max_parallel_calls=1 max_tool_response_length=256
+            tool_response_truncate_side=middle use_inference_chat_template=false""",
     },
     differs={
-        shared.SHUFFLED: "data.shuffle=true",
         "vlrl runs on CUDA GPUs": "trainer.device=cuda",
-        "run `vlrl eval` on this config, in place of `vlrl train`": "trainer.val_only=false",
-        "vlrl generates on the trainer's GPUs; for others, set rollout.colocate and rollout.max_lag_steps": f"""
-            actor_rollout_ref.hybrid_engine=true trainer.v1.trainer_mode=sync {ROLLOUT}nnodes=0""",
-        shared.OFFLOAD: f"{ACTOR}fsdp_config.offload_policy=false {MODEL}enable_activation_offload=false",
-        shared.NO_DROPOUT: f"{MODEL}lora.dropout=0",
-        shared.NO_BALANCING: "*.moe_aux_loss_coeff=0 *.moe_z_loss_coeff=0",
-        "vlrl divides by rollout.max_completion_tokens": ACTOR + "loss_scale_factor",
-        _ONE_DECAY: f"{OPTIMIZER}lr_warmup_init=0 {OPTIMIZER}lr_decay_steps {OPTIMIZER}num_cycles=0.5",
-        "vlrl reads the model's config.json as it is; edit a copy of the model's folder": f"""
-            {MODEL}override_config.*max_position_embeddings {MODEL}override_config.*rope*""",
-        shared.ENGINE_LAYOUT: f"""{ROLLOUT}pipeline_model_parallel_size=1 {ROLLOUT}expert_parallel_size=1
-            {ROLLOUT}disaggregation.enabled=false""",
+        "vlrl generates on the trainer's GPUs unless rollout.colocate is false": "actor_rollout_ref.hybrid_engine=true",
+        common.OFFLOAD: f"{ACTOR}fsdp_config.offload_policy=false {MODEL}enable_activation_offload=false",
     },
     no_effect={
-        "verl's GRPO does not use it": f"""critic.* algorithm.kl_ctrl.* algorithm.kl_penalty algorithm.gamma
-            algorithm.lam algorithm.pf_ppo.* algorithm.gdpo_*
-            {ACTOR}clip_ratio {ACTOR}policy_loss.tau_* trainer.max_critic_ckpt_to_keep""",
-        "vlrl takes more turns only with tools, and then as docs/tools.md says": f"{ROLLOUT}multi_turn.*",
-        shared.FEATURE_IS_OFF: f"""{ACTOR}policy_loss.* {ACTOR}tau_* {CORRECTION}* distillation.* *.qat *.qat.* *.mtp
-            *.mtp.* {MODEL}lora.* {MODEL}exclude_modules *.router_replay.* {ROLLOUT}agent.*
-            {ROLLOUT}disaggregation.* {ROLLOUT}engine_kwargs.sglang* {ROLLOUT}engine_kwargs.trtllm* reward_model.*
-            reward.reward_model.* reward.reward_manager.* *sandbox_fusion.* *custom_reward_function.name trainer.v1.*
-            {OPTIMIZER}muon_* {OPTIMIZER}lr_wsd_* skip.* {ROLLOUT}skip_* data.custom_cls.* data.video_key data.audio_key
-            data.*tool*_path algorithm.filter_groups.* trainer.resume_from_path {ROLLOUT}quantization_config_file
-            data.sampler.class_name data.datagen.name reward_manager.*""",
-        "it repeats another key": f"""{ROLLOUT}prompt_length {ROLLOUT}response_length *.rollout_n
-            {OPTIMIZER}total_training_steps *.max_resp_len {ROLLOUT}n_gpus_per_node""",
+        common.FEATURE_IS_OFF: f"""distillation.enabled trainer.resume_from_path *custom_reward_function.name
+            algorithm.: kl_ctrl.kl_coef kl_ctrl.horizon kl_ctrl.target_kl kl_penalty *.rollout_is_threshold
+            critic.: optim.lr model.path model.enable_gradient_checkpointing ppo_max_token_len_per_gpu
+            {ACTOR}: tau_pos tau_neg {MODEL}: lora.rank lora.alpha
+            {ACTOR}policy_loss.: clip_cov_ratio clip_cov_lb clip_cov_ub kl_cov_ratio ppo_kl_coef
+            {ROLLOUT}multi_turn.: enable tool_config_path max_assistant_turns max_user_turns""",
         "verl's async mode is still on-policy, as is vlrl at rollout.max_lag_steps 0": ROLLOUT + "mode",
-        "the reference takes the policy's backend and layout": REFERENCE + "*",
-        "`seed` seeds everything, and each update's groups are mixed": f"*.seed *_seed {ACTOR}shuffle",
-        shared.NO_REMOTE_CODE: "*.trust_remote_code",
-        shared.PROCESSES: f"""data.filter_overlong_prompts_workers data.return_* data.dataloader_num_workers
-            data.val_batch_size data.gen_batch_size data.validation_shuffle data.image_patch_size *.use_shm
-            transfer_queue.* ray_kwargs.* ray_init.* hydra.* *._target_ *nccl_timeout trainer.use_v1
-            trainer.ray_wait_register_center_timeout trainer.use_legacy_worker_impl trainer.esi_redundant_time
-            reward.num_workers {ROLLOUT}router_config_path""",
-        shared.CHECKPOINT_FORMAT: f"""{ACTOR}checkpoint.* *dist_checkpointing* *dist_ckpt_* *distrib_optim_*
-            {OPTIMIZER}use_checkpoint_opt_param_scheduler trainer.del_local_ckpt_after_load trainer.default_hdfs_dir
-            trainer.checkpoint_callback_class trainer.remove_previous_ckpt_in_save""",
-        shared.PACKING: """*_micro_batch_size *_micro_batch_size_per_gpu *use_dynamic_bsz *.use_remove_padding
-            *.log_prob_max_token_len_per_gpu trainer.balance_batch *.ulysses_sequence_parallel_size *.pad_to_length*
-            *.use_prefix_grouper""",
-        shared.KERNELS: f"""{ACTOR}fsdp_config.* {ACTOR}megatron.* {OPTIMIZER}override_optimizer_config*
-            {OPTIMIZER}optimizer_impl {OPTIMIZER}use_* {OPTIMIZER}*_dtype {OPTIMIZER}zero_indexed_step
-            *.use_fused_kernels {MODEL}fused_kernel_options.* {MODEL}tiled_mlp.* *.use_liger *.use_torch_compile
-            {MODEL}override_config.*attn_implementation {MODEL}override_config.*dropout {MODEL}override_config.*pdrop
-            *.entropy_checkpointing *.entropy_from_logits_* *.full_determinism {ROLLOUT}free_cache_engine
-            {ROLLOUT}load_format {ROLLOUT}layered_summon {ROLLOUT}multi_stage_wake_up {ROLLOUT}checkpoint_engine.*
-            {ROLLOUT}update_weights_bucket_megabytes {ROLLOUT}cudagraph_capture_sizes {ROLLOUT}data_parallel_size
-            {ROLLOUT}logprobs_mode {ROLLOUT}calculate_log_probs {ROLLOUT}layer_name_map.* {ROLLOUT}enable_sleep_mode""",
-        shared.LOGGING: f"""{ROLLOUT}disable_log_stats trainer.project_name trainer.log_val_generations
-            trainer.rollout_data_dir trainer.validation_data_dir *profiler.* trainer.*profile* {ROLLOUT}trace.*
-            {ROLLOUT}prometheus.* {ROLLOUT}moe_load_balance_metrics_interval {ACTOR}calculate_* {ACTOR}profile.*
-            trainer.*_nsight_options.* profile.* trainer.val_generations_to_log_to_wandb""",
+        "vlrl always mixes the groups of a step's updates": ACTOR + "shuffle",
+        common.PROCESSES: f"""ray_kwargs.* ray_init.* hydra.* transfer_queue.enable {ROLLOUT}n_gpus_per_node
+            *.: use_shm num_workers launch_reward_fn_async _target_ nccl_timeout
+            data.: filter_overlong_prompts_workers dataloader_num_workers val_batch_size validation_shuffle
+            return_raw_chat return_raw_input_ids return_full_prompt
+            trainer.: use_v1 ray_wait_register_center_timeout use_legacy_worker_impl esi_redundant_time""",
+        common.CHECKPOINT_FORMAT: """*.: checkpoint.load_contents checkpoint.async_save use_mbridge vanilla_mbridge
+            use_dist_checkpointing dist_checkpointing_path use_checkpoint_opt_param_scheduler default_hdfs_dir
+            del_local_ckpt_after_load max_critic_ckpt_to_keep remove_previous_ckpt_in_save""",
+        common.PACKING: """*micro_batch_size_per_gpu *use_dynamic_bsz *.log_prob_max_token_len_per_gpu
+            trainer.balance_batch *.use_prefix_grouper *.ulysses_parallel_size""",
+        common.KERNELS: f"""*.: strategy param_offload optimizer_offload grad_offload offload_policy forward_prefetch
+            forward_only data_parallel_size data_parallel_shard_size tensor_parallel_size expert_parallel_size
+            use_fused_kernels impl_backend tiled_mlp.* use_liger entropy_checkpointing entropy_from_logits_with_chunking
+            optimizer_impl foreach fused {ROLLOUT}: load_format layered_summon multi_stage_wake_up enable_sleep_mode
+            *update_weights_bucket_megabytes checkpoint_engine.backend cudagraph_capture_sizes calculate_log_probs""",
+        common.LOGGING: f"""*profiler.* {ACTOR}calculate_entropy {ROLLOUT}: disable_log_stats trace.* prometheus.*
+            trainer.: project_name log_val_generations val_generations_to_log_to_wandb rollout_data_dir
+            validation_data_dir profile_steps npu_profile.*""",
     },
 )
 FSDP = Table(
@@ -155,7 +136,7 @@ FSDP = Table(
         OPTIMIZER + "warmup_style": To("train.schedule", conversion=same("constant", "cosine")),
     },
     constants={"train.decay_norms_and_biases": True},
-    no_effect={"it belongs to the Megatron strategy": f"*.megatron.* {OPTIMIZER}lr_decay_style {OPTIMIZER}min_lr"},
+    no_effect={"it belongs to the Megatron strategy": f"{OPTIMIZER}: lr_decay_style min_lr"},
 )
 # Two more engines on FSDP2, each with names of its own for the schedule.
 ON_FSDP = {
@@ -164,26 +145,15 @@ ON_FSDP = {
             OPTIMIZER + "lr_scheduler_type": To("train.schedule", "cosine", shared.SCHEDULES),
             OPTIMIZER + "lr_min": To("train.min_learning_rate"),
         },
-        differs={_ONE_DECAY: f"{OPTIMIZER}lr_start=0 {OPTIMIZER}lr_decay_ratio=1"},
-        no_effect={shared.KERNELS: "*.veomni.*"},
     ),
-    "torchtitan": Table(
-        direct={OPTIMIZER + "decay_type": To("train.schedule", "linear", shared.SCHEDULES)},
-        refused={shared.ADAMW_ONLY: f"{OPTIMIZER}name=AdamW"},
-        no_effect={shared.KERNELS: "*.torchtitan.*"},
-    ),
+    "torchtitan": Table(direct={OPTIMIZER + "decay_type": To("train.schedule", "linear", shared.SCHEDULES)}),
 }
 MEGATRON = Table(
     direct={
         OPTIMIZER + "lr_decay_style": To("train.schedule", "constant", shared.SCHEDULES),
         OPTIMIZER + "min_lr": To("train.min_learning_rate", 0.0),
-        ACTOR + "megatron.override_transformer_config.recompute_granularity": To(
-            "train.recompute", "none", shared.RECOMPUTE
-        ),
+        _TRANSFORMER + "recompute_granularity": To("train.recompute", "none", shared.RECOMPUTE),
     },
     constants={"train.decay_norms_and_biases": False},
-    no_effect={
-        "it belongs to the FSDP strategy": f"""*.fsdp_config.* {MODEL}enable_gradient_checkpointing
-            {OPTIMIZER}lr_scheduler_type {OPTIMIZER}warmup_style {OPTIMIZER}min_lr_ratio"""
-    },
+    no_effect={"it belongs to the FSDP strategy": MODEL + "enable_gradient_checkpointing"},
 )
