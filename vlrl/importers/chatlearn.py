@@ -9,7 +9,7 @@ from vlrl.importers import common, shared
 from vlrl.importers.reading import read_template, split_options, without_launcher
 from vlrl.importers.translation import Table, To, Translation, count, flag, number, positive_or_off, same
 
-RELEASE = "1.2"
+RELEASE = "of October 2025"
 RUN, LOGS = "runtime_args.", "runtime_args.log_args_dict."
 ENGINE, TRAINER = "models.policy.", "models.policy_trainer."
 REFERENCE = "models.ref_policy."

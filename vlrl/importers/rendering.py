@@ -23,7 +23,7 @@ _KEYS = [key for key, _ in schema_keys()]
 def render(translation: Translation) -> str:
     fit_rules(translation)
     source = f"{translation.framework}, with the defaults of its release {translation.release}"
-    lines = [f"# Imported from {source}. Each comment names the keys that a value comes from."]
+    lines = [f"# Imported from {source}. Comments name the keys that values come from."]
     if reason := translation.placeholders.get(()):
         lines += _comment(f"PLACEHOLDER: {reason}", "")
     for note in translation.notes:
