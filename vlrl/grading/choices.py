@@ -20,8 +20,9 @@ _LETTER_IN_PROSE = re.compile(r"(?<![A-Za-z\d'\\_^])(?:[B-HJ]|A(?! (?!is\b|or\b|
 # There are many ways to dismiss a letter and few to choose one, so a sentence must have one of these.
 _AFFIRMATION = re.compile(
     r"\b(?:correct(?:ly)?|right|true|best|closest|most|answers?|choose|chose|choice|select|pick|go(?:ing)? (?:with|for)"
-    r"|say|match(?:es)?|fits?|corresponds?|aligns?|so|thus|hence|therefore)\b"
-    r"|\b(?:is|are|be|it's) (?:\w+ ){0,2}\(?(?-i:[A-J])\b|^\W*(?:option )?\(?(?-i:[A-J])\b(?! is| are| seems| looks)"
+    r"|say|match(?:es)?|fits?|corresponds?|aligns?)\b"
+    r"|\b(?:is|are|be|it's) (?:\w+ ){0,2}\(?(?-i:[A-J])\b|\b(?-i:[A-J])\)? is the\b"
+    r"|(?:^|\b(?:so|thus|hence|therefore)\b)\W*(?:option )?\(?(?-i:[A-J])\b(?! (?:are|\w+ld|must|can|\w+s)\b)"
     r"|正确|符合|答案|选(?!项)|[是为](?:选项)? ?(?-i:[A-J])",
     re.IGNORECASE,
 )

@@ -14,7 +14,8 @@ _MARK = re.compile(
         \ ?(?:is\b | (?:would|should|will|must)\ be\b | [:：=])
       | (?:\bfinal\ |^\#*\ ?)answer\ *\n
       | (?:答案|正确的?选项)(?:应该?)?[是为选:：] | [故应]选 | 答案[】\]]
-      | \#{4}(?=\s{0,40}\S{1,200}(?:\ \w{1,40})?\s{0,40}\Z)  # GSM8K's mark, unlike a heading, ends the text.
+      # GSM8K's mark, unlike a Markdown heading, ends the text.
+      | \#{4}(?!\#)(?=\s{0,40}\S{1,200}(?:\ \w{1,40})?\s{0,40}\Z)
     ) [\s:：]*
     """,
     re.IGNORECASE | re.VERBOSE | re.MULTILINE,

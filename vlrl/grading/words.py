@@ -42,7 +42,7 @@ MONTHS = _words(
 # This ends a text whose last words turn the next value into another value, a bound or a denial.
 CHANGES_THE_NEXT = re.compile(
     r"(?:\b(?:roots?|half|thirds?|quarters?|fourths?|fifths?|tenths?|percent|square|cube|powers?|multiples?|factors?"
-    r"|reciprocal|inverse|opposite|negative|factorial|log|logarithm|sine|cosine|tangent) of"
+    r"|reciprocal|inverse|opposite|negative|factorial|log|logarithm|sine|cosine|tangent) of|(?:\d/\d+|%) of"
     r"|\b(?:twice|double|triple|half|root|times|(?:divided|multiplied) by|anything but|up to|rules? out)"
     r"|不是|不为|不等于|不可能是|不会是|不选|并非|排除|[大小多少高低]于(?:等于)?|超过|不到|不足|至[少多]|最[少多]|根号|负|分之"
     r")[\s$*]*$",
