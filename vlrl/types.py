@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Size = tuple[int, int]  # width, height
-Message = dict[str, str]  # role and content; `<image>` in the content marks each image's place
+Message = dict[str, Any]  # A role, text content with `<image>` in each image's place, and fields such as `tool_calls`.
 FinishReason = Literal["stop", "length"]
 BoxFrame = Literal["pixels", "grid_1000"]
 

@@ -89,7 +89,7 @@ def test_a_renamed_tensor_is_named_as_missing_and_as_dropped(folder):
         ({"num_hidden_layers": 1, "layer_types": ["full_attention"]}, "", "model.layers.1.input_layernorm.weight"),
         ({"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3}, "lack 11 tensors: model.layers.2.", ""),
         ({"intermediate_size": 64}, "other shapes for 6 tensors", ""),
-        ({"tie_word_embeddings": True}, "", "ties lm_head.weight"),
+        ({"tie_word_embeddings": True}, "lm_head.weight that differs", ""),
     ],
 )
 def test_a_config_that_does_not_fit_its_tensors(folder, changes, refusal, warning):

@@ -10,7 +10,7 @@ from vlrl.build import Plan
 from vlrl.commands.common import count_steps, splits_of
 from vlrl.config import Config
 from vlrl.data import DataCheck, Sampler, check_data
-from vlrl.data.read.sources import Split
+from vlrl.data.read.splits import Split
 from vlrl.errors import UserError
 from vlrl.evaluation.samples import plain_json
 from vlrl.models.families import load_family

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from vlrl.config import Config
 from vlrl.data import DataCheck, check_data
-from vlrl.data.read.sources import Split
+from vlrl.data.read.splits import Split
 from vlrl.errors import UserError
 from vlrl.processing.prompts import PromptFormat
 

@@ -17,6 +17,7 @@ def conflicts(config: Config) -> list[str]:
     return [
         *_sources(config),
         *_domains(config),
+        *_lost_backslashes(config),
         *_batches(config),
         *_layouts(config),
         *_engine(config),
@@ -37,6 +38,17 @@ def _sources(config: Config) -> Iterator[str]:
                 yield f"{key}: template takes the place of columns.prompt; use that column in the template"
             if source.template and (problem := _template_problem(source.template)):
                 yield f"{key}.template: {problem}"
+
+
+def _lost_backslashes(config: Config) -> Iterator[str]:
+    r"""Within double quotes, YAML reads the \b of \boxed as a backspace, and the \t of \times as a tab."""
+    texts = {"data.prompt_suffix": config.data.prompt_suffix}
+    texts |= {f"domains.{name}.prompt_suffix": domain.prompt_suffix for name, domain in config.domains.items()}
+    for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
+        texts |= {f"data.{split}.{index}.template": source.template for index, source in enumerate(sources)}
+    for key, text in texts.items():
+        if text and re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f]|\t(imes|heta|ext\w*\{)|\r[a-z]", text):
+            yield f"{key}: has a control character where a backslash was meant; put the text in single quotes"
 
 
 def _template_problem(template: str) -> str | None:
@@ -66,7 +78,7 @@ def _domains(config: Config) -> Iterator[str]:
         if is_trained and not (domain.rewards or config.supervised or config.grpo.distill):
             yield f"domains.{name}.rewards: is required; only `vlrl sft` (check --sft) and grpo.distill need none"
         if not domain.tags and len(config.domains) > 1:
-            yield f"domains.{name}.tags: list the tags that it takes; only a lone domain takes every row"
+            yield f"domains.{name}.tags: list the tags that it takes, or '*' for all that no other domain takes"
         for label, count in Counter(reward.label for reward in domain.rewards).items():
             if count > 1:
                 yield f"domains.{name}.rewards: {count} rewards are called {label}; give each its own `name`"

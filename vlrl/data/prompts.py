@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -11,19 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlrl.data.images import load_images
+from vlrl.data.messages import thought_of
 from vlrl.data.problems import BadRow
 from vlrl.data.read.store import RowStore
-from vlrl.data.routing import RowRules
+from vlrl.data.routing import Chat, RowRules
 from vlrl.errors import UserError
-from vlrl.rollout.tools.tool import offers_tools
+from vlrl.processing.tool_prompt import with_thought
 from vlrl.types import Message, Prompt, Size
 from vlrl.workers.jobs import WorkerPool, reporting
 
 if TYPE_CHECKING:
     from vlrl.processing.prompts import PromptFormat
 
-MIN_ROWS_PER_TASK = 8  # below this, the round trip costs more than small rows do
-Pending = list[Future[list[dict[str, Any]]]]
+MIN_ROWS_PER_TASK = 8  # Below this, the round trip costs more than small rows do.
 
 
 class RowRef(NamedTuple):
@@ -36,65 +37,85 @@ class RowRef(NamedTuple):
     """The cap that the check chose for each image, so that the prompt fits. At 0, there is none."""
 
 
+class LoadedRow(NamedTuple):
+    """What a worker sends back for one row."""
+
+    chat: Chat
+    response: str | None
+    calling_reply: Message | None
+    fields: dict[str, Any]
+    """The Prompt's fields that need no tokenizer."""
+
+
+Pending = list[Future[list[LoadedRow]]]
+
+
 class Loader:
     """Turns rows into prompts: workers decode the images, and this process tokenises the text."""
 
     def __init__(self, pool: WorkerPool, rules: RowRules, prompt_format: PromptFormat) -> None:
-        self.pool, self.rules, self.prompt_format = pool, rules, prompt_format
+        self.pool = pool
+        self.rules = rules
+        self.prompt_format = prompt_format
 
-    def encode(self, messages: Sequence[Message], sizes: Sequence[Size], domain: str, has_tools: bool) -> NDArray[Any]:
-        found = self.rules.routing.domains[domain]
-        return self.prompt_format.encode(messages, sizes, found.template_args, found.tool_schemas if has_tools else ())
+    def encode(self, chat: Chat, sizes: Sequence[Size], domain: str) -> NDArray[Any]:
+        template_args = self.rules.routing.domains[domain].template_args
+        return self.prompt_format.encode(chat.messages, sizes, template_args, chat.tools, chat.runs_tools)
+
+    def written_response(self, response: str | None, calling_reply: Message | None) -> str | None:
+        """The response as the model would write it, with any tool calls in its chat template's form."""
+        if not calling_reply:
+            return response
+        return with_thought(thought_of(calling_reply), self.prompt_format.template.reply_text(calling_reply))
 
     def start(self, refs: Sequence[RowRef]) -> Pending:
-        size = max(MIN_ROWS_PER_TASK, -(-len(refs) // self.pool.size))
-        parts = (refs[at : at + size] for at in range(0, len(refs), size))
-        return [self.pool.submit(load_rows, part, self.rules, about=_described(part)) for part in parts]
+        rows_per_task = max(MIN_ROWS_PER_TASK, math.ceil(len(refs) / self.pool.size))
+        tasks = (refs[start : start + rows_per_task] for start in range(0, len(refs), rows_per_task))
+        return [self.pool.submit(load_rows, task, self.rules, about=_described(task)) for task in tasks]
 
     def finish(self, pending: Pending) -> list[Prompt]:
-        return [self._prompt(fields) for task in pending for fields in task.result()]
+        return [self._prompt(row) for task in pending for row in task.result()]
 
-    def _prompt(self, fields: dict[str, Any]) -> Prompt:
+    def _prompt(self, row: LoadedRow) -> Prompt:
+        fields = row.fields
         sizes = [(image.shape[1], image.shape[0]) for image in fields["images"]]
-        has_tools = offers_tools(self.rules.routing.domains[fields["domain"]].config, fields["columns"])
-        token_ids = self.encode(fields["messages"], sizes, fields["domain"], has_tools)
+        token_ids = self.encode(row.chat, sizes, fields["domain"])
         if len(token_ids) > self.rules.max_prompt_tokens:
             raise UserError(
                 f"{fields['file']}, row {fields['row']}: since the check, an image has changed, and the prompt has "
                 f"{len(token_ids)} tokens, above data.max_prompt_tokens ({self.rules.max_prompt_tokens})"
             )
-        return Prompt(token_ids=token_ids, **fields)
+        response = self.written_response(row.response, row.calling_reply)
+        return Prompt(token_ids=token_ids, messages=tuple(row.chat.messages), response=response, **fields)
 
 
 def _described(refs: Sequence[RowRef]) -> str:
     return "loading " + "; ".join(f"{ref.store.file.name}, row {ref.row}" for ref in refs[:MIN_ROWS_PER_TASK])
 
 
-def load_rows(refs: Sequence[RowRef], rules: RowRules) -> list[dict[str, Any]]:
-    """Each row's Prompt fields, but for the token ids."""
+def load_rows(refs: Sequence[RowRef], rules: RowRules) -> list[LoadedRow]:
     return [_load_row(ref, rules) for ref in reporting(refs)]
 
 
-def _load_row(ref: RowRef, rules: RowRules) -> dict[str, Any]:
+def _load_row(ref: RowRef, rules: RowRules) -> LoadedRow:
     row = ref.store.read(ref.row)
     tag, domain = rules.routing.route(row, ref.given_tag)
     try:
         originals = load_images(row.images)
         resized = tuple(np.array(rules.pixels[domain.name].resize(image, ref.token_cap)) for image in originals)
-    except ValueError as problem:
-        reason = f"an image {problem}" if isinstance(problem, BadRow) else f"an image has changed: {problem}"
-        raise UserError(f"{ref.store.file.name}, row {ref.row}: since the check, {reason}") from None
-    return {
+    except ValueError as error:
+        reason = f"an image {error}" if isinstance(error, BadRow) else f"an image has changed: {error}"
+        raise UserError(f"{ref.store.file.name}, row {ref.row}: since the check, {reason}") from error
+    fields = {
         "file": ref.store.file.name,
         "row": ref.row,
         "tag": tag,
         "domain": domain.name,
         "images": resized,
         "original_sizes": tuple(image.size for image in originals),
-        "messages": tuple(domain.messages_for(row)),
         "text_prompt": row.text_prompt and tuple(row.text_prompt),
         "ground_truth": row.ground_truth,
         "columns": row.columns,
-        "response": row.response,
         "load_images": partial(load_images, row.images),
     }
+    return LoadedRow(domain.chat_for(row), row.response, row.calling_reply, fields)

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import glob
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vlrl.config.schema import Config
 from vlrl.config.sections.domains import DomainConfig
 from vlrl.data.problems import BadRow
 from vlrl.data.rows import Row
 from vlrl.errors import UserError
-from vlrl.grading.options import unshown_options
 from vlrl.rollout.tools.signature import Schema
-from vlrl.rollout.tools.tool import tool_schemas
+from vlrl.rollout.tools.tool import offers_tools, tool_schemas
 from vlrl.types import Message
 
 if TYPE_CHECKING:
     from vlrl.models.pixels import PixelRule
+
+
+class Chat(NamedTuple):
+    """All that the chat template gets of a row."""
+
+    messages: list[Message]
+    tools: list[Schema]
+    runs_tools: bool
+    """Whether the tools are the domain's, whose calls are run. A row's own tools are only shown."""
 
 
 @dataclass(frozen=True)
@@ -31,19 +41,28 @@ class Domain:
     template_args: dict[str, Any]
     tool_schemas: list[Schema]
     fits_images: bool
+    """Whether images are shrunk to fit the prompt, as they are when no pixel limit is set."""
 
-    def messages_for(self, row: Row[Any]) -> list[Message]:
-        """The row's messages with its options, the suffix and the system prompt."""
-        dressed = [dict(message) for message in row.messages]
-        last = next(message for message in reversed(dressed) if message["role"] == "user")
-        last["content"] += (options := unshown_options(row.columns, row.messages))
+    def chat_for(self, row: Row[Any]) -> Chat:
+        """Add the row's options, the suffix, the system prompt and the tools to its messages."""
+        messages = [dict(message) for message in row.messages]
+        question = next(message for message in reversed(messages) if message["role"] == "user")
+        question["content"] += row.option_lines
         if self.prompt_suffix:
-            spaced = self.prompt_suffix[0].isspace() or last["content"][-1:].isspace()
-            space = "\n" * (self.prompt_suffix[0] != "\n") if options else " " * (not spaced)
-            last["content"] += space + self.prompt_suffix
-        if self.system_prompt is None:
-            return dressed
-        return [{"role": "system", "content": self.system_prompt}, *(m for m in dressed if m["role"] != "system")]
+            question["content"] += self._gap_before_suffix(question["content"], bool(row.option_lines))
+            question["content"] += self.prompt_suffix
+        if self.system_prompt is not None:
+            turns = [message for message in messages if message["role"] != "system"]
+            messages = [{"role": "system", "content": self.system_prompt}, *turns]
+        if offers_tools(self.config, row.columns):
+            return Chat(messages, self.tool_schemas, runs_tools=True)
+        return Chat(messages, row.tools, runs_tools=False)
+
+    def _gap_before_suffix(self, question: str, ends_with_options: bool) -> str:
+        if ends_with_options:
+            return "" if self.prompt_suffix.startswith("\n") else "\n"
+        has_space = self.prompt_suffix[0].isspace() or question[-1:].isspace()
+        return "" if has_space else " "
 
 
 class Routing:
@@ -52,29 +71,43 @@ class Routing:
     def __init__(self, config: Config) -> None:
         self.domains = {name: _domain(name, config) for name in config.domains}
         self.takers: dict[str, list[str]] = {}
+        """The domains that list each tag or pattern."""
         for name, domain in config.domains.items():
             for tag in dict.fromkeys(domain.tags):
                 self.takers.setdefault(tag, []).append(name)
 
     def route(self, row: Row[Any], given_tag: str | None) -> tuple[str, Domain]:
-        """The row's tag and its domain. Under a lone domain with no tags, a row with no tag takes the domain's name."""
+        """Return the row's tag and its domain. A domain that takes every row gives its name to those with no tag."""
         tag = given_tag or row.tag
         if not self.takers and len(self.domains) == 1:
             (domain,) = self.domains.values()
             return tag or domain.name, domain
         if tag is None and isinstance(row.columns.get("tag"), str):
             tag = row.columns["tag"].strip()
+        if tag is None and "*" in self.takers:
+            name = self.takers["*"][0]
+            return name, self.domains[name]
         if tag is None:
             raise BadRow(
                 "has no tag (no data_source); give its file one in the config, {path: ..., tag: NAME}, or name the "
                 "column, {path: ..., columns: {tag: NAME}}"
             )
-        names = self.takers.get(tag, [])
+        names = self.takers.get(tag) or self._takers_by_pattern(tag)
         if not names:
             raise BadRow(f"no domain takes the tag {tag!r}; add it to a domain's tags (now {', '.join(self.takers)})")
         if len(names) > 1:
-            raise BadRow(f"the tag {tag!r} is taken by the domains {' and '.join(names)}")
+            raise BadRow(f"the tag {tag!r} is taken by the domains {' and '.join(names)}; list it by name in one")
         return tag, self.domains[names[0]]
+
+    def _takers_by_pattern(self, tag: str) -> list[str]:
+        """A pattern gives way to a narrower one, as `*` does to `coco*`. Other overlaps are for the user to settle."""
+        patterns = [pattern for pattern in self.takers if glob.has_magic(pattern) and fnmatchcase(tag, pattern)]
+        names: list[str] = []
+        for pattern in patterns:
+            has_narrower = any(other != pattern and fnmatchcase(other, pattern) for other in patterns)
+            if not has_narrower:
+                names += self.takers[pattern]
+        return list(dict.fromkeys(names))
 
     def settings(self) -> list[Any]:
         """The routing settings that affect the data check, for its cache key."""
@@ -85,19 +118,31 @@ class Routing:
 
 
 def _domain(name: str, config: Config) -> Domain:
-    data, domain = config.data, config.domains[name]
+    data = config.data
+    domain = config.domains[name]
     suffix = data.prompt_suffix if domain.prompt_suffix is None else domain.prompt_suffix
-    system_prompt = None
-    if path := domain.system_prompt_file or data.system_prompt_file:
-        try:
-            system_prompt = Path(path).expanduser().read_text(encoding="utf-8-sig").strip()
-        except (OSError, UnicodeError) as error:
-            key = f"domains.{name}" if domain.system_prompt_file else "data"
-            reason = getattr(error, "strerror", "save it as UTF-8")
-            raise UserError(f"{key}.system_prompt_file: cannot read {path}: {reason}") from None
-    fits_images = not (domain.max_pixels or data.max_pixels)
-    schemas = tool_schemas(name, domain)
-    return Domain(name, domain, system_prompt, suffix or "", config.template_args(name), schemas, fits_images)
+    return Domain(
+        name=name,
+        config=domain,
+        system_prompt=_system_prompt(name, config),
+        prompt_suffix=suffix or "",
+        template_args=config.template_args(name),
+        tool_schemas=tool_schemas(name, domain),
+        fits_images=not (domain.max_pixels or data.max_pixels),
+    )
+
+
+def _system_prompt(name: str, config: Config) -> str | None:
+    own_path = config.domains[name].system_prompt_file
+    path = own_path or config.data.system_prompt_file
+    if not path:
+        return None
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        section = f"domains.{name}" if own_path else "data"
+        reason = getattr(error, "strerror", "save it as UTF-8")
+        raise UserError(f"{section}.system_prompt_file: cannot read {path}: {reason}") from error
 
 
 @dataclass(frozen=True)
@@ -105,7 +150,9 @@ class RowRules:
     """What a worker needs to make a prompt of a row."""
 
     routing: Routing
-    pixels: dict[str, PixelRule]  # by domain; empty for a model that reads only text
+    pixels: dict[str, PixelRule]
+    """Each domain's rule. There are none for a model that reads only text."""
     max_images: int
     max_prompt_tokens: int
-    needs_response: bool = False  # in place of a truth, for supervised training
+    needs_response: bool = False
+    """Whether rows need a response in place of a truth, as they do for supervised training."""

@@ -1,161 +1,351 @@
 """From a row in any supported layout to one shape."""
 
-import base64
-import binascii
-from collections.abc import Mapping
+import json
+import re
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
-from urllib.parse import unquote, unquote_to_bytes
 
 from vlrl.config.sections.data import Columns
-from vlrl.data.messages import as_written, conversation_in, is_prefill, literal, read_messages
+from vlrl.data import leftovers as rules
+from vlrl.data.leftovers import Leftovers, Scope, Shown
+from vlrl.data.media import listed_images, read_image
+from vlrl.data.messages import (
+    Conversation,
+    as_written,
+    conversation_in,
+    is_chat,
+    is_prefill,
+    read_conversation,
+    read_history,
+    thought_of,
+)
+from vlrl.data.option_columns import is_answered_by, option_columns, options_in
 from vlrl.data.problems import BadRow, shown
-from vlrl.data.template import render
+from vlrl.data.record import DEFAULT_COLUMNS, NO_CELL, Cell, Record, column_names
+from vlrl.data.template import render, template_columns
+from vlrl.grading.options import column_options, unshown_options
+from vlrl.processing.tool_prompt import text_with_calls, with_thought
+from vlrl.system.literals import read_literal
 from vlrl.types import IMAGE_MARK, Message
 
-# Tried in order, where the config names no column. A dot reaches into a struct.
-DEFAULT_COLUMNS = {
-    "prompt": ("prompt", "messages", "problem", "question", "conversations", "conversation", "query"),
-    "images": ("images", "image"),
-    "ground_truth": ("reward_model.ground_truth", "ground_truth", "answer", "solution"),
-    "tag": ("data_source",),
-    "options": (),  # unless named, the rewards find them among the row's columns
-    "system": ("system", "system_prompt"),
-    "response": ("response",),
-}
 _OTHER_TRUTHS = ("target", "label", "gt", "gold", "reference", "final_answer", "answers")
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
-ABSENT = object()
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!)")
 ImageT = TypeVar("ImageT")
 
 
 @dataclass(frozen=True)
 class Row(Generic[ImageT]):
-    """A data row with its columns recognised: the messages, images, truth and tag."""
+    """A data row with its columns recognised."""
 
     messages: list[Message]
     images: list[ImageT]
     ground_truth: Any
     tag: str | None
     columns: dict[str, Any]
-    text_prompt: tuple[str, str] | None  # the column and its text, unless the prompt is a list of messages
+    """All columns but the prompt and the images, for the rewards."""
+    text_prompt: tuple[str, str] | None
+    """The prompt's column and its text, unless the prompt is a list of messages."""
     response: str | None
-    doubts: list[str]
+    calling_reply: Message | None
+    """The message behind the response, if it has tool calls. The chat template decides how those are written."""
+    option_lines: str
+    """The lettered options that the question does not list itself."""
+    tools: list[dict[str, Any]]
+    """The JSON schemas of the row's own tools."""
+    unused: list[str]
+    objections: dict[str, Scope]
 
 
-def column_names(columns: Columns, role: str) -> tuple[str, ...]:
-    return (name,) if (name := getattr(columns, role)) else DEFAULT_COLUMNS[role]
+def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row[bytes | str]:
+    """Read a row. Each image comes out as its encoded bytes or its path."""
+    if isinstance(values, BadRow):
+        raise values
+    if not isinstance(values, dict):
+        raise BadRow(f"a row must be an object with named fields, not {shown(values)}")
+    record = Record(values, columns)
+    leftovers = Leftovers(columns.unused)
 
+    prompt = _take_prompt(record, template)
+    conversation = read_conversation(prompt.value)
+    messages = conversation.messages
+    closing_reply = _pop_reply(messages, leftovers)
+    _add_earlier_turns(record, messages)
+    image_cells = record.take_all("images")
+    given_images = _given_images(image_cells, conversation)
+    _require_question(messages, bool(given_images))
+    _add_context(record, messages, is_templated=bool(template))
+    _place_images(messages, len(given_images))
 
-def lookup(record: Any, name: str) -> Any:
-    if not isinstance(record, Mapping):
-        return ABSENT
-    outer, dot, inner = name.partition(".")
-    return record.get(name, lookup(record.get(outer), inner) if dot else ABSENT)
+    ground_truth = _take_truth(record, closing_reply, leftovers)
+    response, reply = _take_response(record, closing_reply, leftovers)
+    tag = _take_tag(record)
+    tools = _take_tools(record)
+    reward_columns = record.without([prompt.name, *column_names(columns, "images")])
+    option_lines = _take_options(record, reward_columns, messages, ground_truth, leftovers)
 
-
-def parse_row(record: Any, columns: Columns, template: str | None = None) -> Row[bytes | str]:
-    """Each image comes out as its encoded bytes or its path."""
-    if isinstance(record, BadRow):
-        raise record
-    if not isinstance(record, dict):
-        raise BadRow(f"a row must be an object with named fields, not {shown(record)}")
-
-    def first(role: str) -> tuple[str, Any]:
-        values = ((name, lookup(record, name)) for name in column_names(columns, role))
-        return next(((name, value) for name, value in values if value is not None and value is not ABSENT), ("", None))
-
-    prompt_column, prompt = ("", render(template, record)) if template else first("prompt")
-    if prompt is None:
-        raise BadRow(f"no prompt in {' or '.join(column_names(columns, 'prompt'))}")
-    if prompt_column == "messages" and isinstance(prompt, str) and prompt.lstrip().startswith("[{"):
-        prompt = conversation_in(prompt)
-    prompt = as_written(prompt)
-    messages, inline_images = read_messages(prompt)
-    if isinstance(system := first("system")[1], str) and system.strip() and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    listed = first("images")[1]
-    if isinstance(listed, str) and listed.startswith("[") and listed.endswith("]"):  # a list in a table's cell
-        listed = [*found] if isinstance(found := literal(listed), list) else listed
-    if not isinstance(listed, list):
-        listed = [] if listed in (None, "") else [listed]
-    if listed and inline_images:
-        raise BadRow("images come both inside the messages and in a column; keep one of the two")
-    images = [_image(image, index) for index, image in enumerate(listed or inline_images)]
-
-    ground_truth, response, doubts = first("ground_truth")[1], first("response")[1], []
-    replies = []
-    while messages and messages[-1]["role"] == "assistant":  # the model must not see the reference answer
-        replies.append(messages.pop()["content"])
-    if replies and is_prefill(replies[0]):
-        doubts.append("its last assistant message looks like a prefill, which is neither shown nor taken as the truth")
-    elif replies:
-        response = replies[0] if response is None else response
-        if ground_truth is None and (rivals := [name for name in _OTHER_TRUTHS if record.get(name) is not None]):
-            fix = f"columns: {{ground_truth: {rivals[0]}}}"
-            doubts.append(f"its truth is the last assistant message; for the column {rivals[0]}, set {fix}")
-        ground_truth = replies[0] if ground_truth is None else ground_truth
-    users = [message for message in messages if message["role"] == "user"]
-    if not users or not (images or any(message["content"].strip() for message in users)):
-        raise BadRow("the prompt is empty: it has no user message with text or an image")
-    if not any(IMAGE_MARK in message["content"] for message in messages):
-        users[0]["content"] = IMAGE_MARK * len(images) + users[0]["content"]
-
-    tag = first("tag")[1]
-    if isinstance(tag, dict | list | bytes):
-        raise BadRow(f"the tag must be text, not {shown(tag)}")
-    others = _without(record, [prompt_column, *column_names(columns, "images")])
-    if columns.options:
-        others["options"] = first("options")[1]
+    image_columns = [cell.name for cell in image_cells if cell.value]
+    seen = Shown([*messages, {"role": "options", "content": option_lines}], given_images, image_columns, response)
+    _examine_leftovers(record, conversation, seen, leftovers, has_chosen_prompt=bool(template or columns.prompt))
+    rules.examine_messages([*messages, reply] if reply else messages, seen, leftovers)
+    rules.examine_earlier_replies(messages, leftovers)
     return Row(
-        messages,
-        images,
-        ground_truth,
-        tag=None if tag is None else str(tag).strip() or None,
-        columns=others,
-        text_prompt=(prompt_column or "prompt", prompt) if isinstance(prompt, str) else None,
-        response=str(response) if isinstance(response, str | int | float) else None,
-        doubts=doubts,
+        messages=messages,
+        images=[read_image(image, index) for index, image in enumerate(given_images)],
+        ground_truth=ground_truth,
+        tag=tag,
+        columns=reward_columns,
+        text_prompt=(prompt.name or "prompt", prompt.value) if isinstance(prompt.value, str) else None,
+        response=response,
+        calling_reply=reply if reply and reply.get("tool_calls") else None,
+        option_lines=option_lines,
+        tools=tools,
+        unused=list(dict.fromkeys(leftovers.names)),
+        objections=leftovers.objections,
     )
 
 
-def looks_like_image(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(looks_like_image, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, bytes):
-        return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8"))
-    return isinstance(value, str) and (value.startswith("data:image/") or value[-8:].lower().endswith(_IMAGE_SUFFIXES))
+def _examine_leftovers(
+    record: Record, conversation: Conversation, seen: Shown, leftovers: Leftovers, has_chosen_prompt: bool
+) -> None:
+    record.mark_read("split", "env_name")  # These choose the row's split, and whether it gets its domain's tools.
+    unread = record.unread()
+    image_settings = {key: value for image in seen.images for key, value in _settings_of(image).items()}
+    rules.examine_columns(conversation.unread | image_settings | unread, seen, leftovers)
+    rules.examine_marks(record.values, seen, leftovers)
+    if not has_chosen_prompt:
+        for name in DEFAULT_COLUMNS["prompt"]:
+            if name in unread:
+                rules.examine_rival_prompt(name, as_text_or_chat(unread[name]), seen, leftovers)
 
 
-def _without(record: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    kept = {key: value for key, value in record.items() if key not in names}
-    for outer, _, inner in (name.partition(".") for name in names):
-        if inner and isinstance(kept.get(outer), dict):
-            kept[outer] = _without(kept[outer], [inner])
-    return kept
-
-
-def _image(value: Any, index: int) -> bytes | str:
-    if isinstance(value, dict):
-        if isinstance(value.get("bytes"), str) and value["bytes"] and not value["bytes"].startswith("data:"):
-            return _from_base64(value["bytes"], index)  # JSON has no bytes
-        value = next((value[key] for key in ("bytes", "path", "image", "url") if value.get(key)), value)
-    if isinstance(value, bytes):
-        return value
-    if not isinstance(value, str):
-        raise BadRow(f"image {index} must be bytes, {{bytes, path}}, a path or a data URI, not {shown(value)}")
-    if value.startswith("data:"):
-        header, _, body = value.partition(",")
-        return _from_base64(unquote(body), index) if header.endswith(";base64") else unquote_to_bytes(body)
-    if value.startswith("file://"):
-        return unquote(value.removeprefix("file://"))
-    if "://" in value:
-        raise BadRow(f"image {index} is a URL, and URLs are not fetched; download {shown(value)} and give its path")
-    return value
-
-
-def _from_base64(text: str, index: int) -> bytes:
+def as_text_or_chat(value: Any) -> Any:
+    """Parse messages that are stored as text, and leave alone any text that cannot be parsed."""
     try:
-        return base64.b64decode(text + "==", altchars="-_")
-    except (binascii.Error, ValueError):
-        raise BadRow(f"image {index} is not valid base64") from None
+        return as_written(value)
+    except BadRow:
+        return value
+
+
+def _settings_of(image: Any) -> dict[str, Any]:
+    """The keys of an image's mapping besides the image itself, such as Qwen's `max_pixels`."""
+    if not isinstance(image, dict):
+        return {}
+    own_keys = ("bytes", "path", "image", "url", "type")
+    return {key: value for key, value in image.items() if key not in own_keys and value is not None}
+
+
+def _take_prompt(record: Record, template: str | None) -> Cell:
+    if template:
+        names = template_columns(template)
+        for name in names:
+            _refuse_spreadsheet_error(Cell(name, record.values.get(name)))
+        record.mark_read(*(record.values if "row" in names else names))
+        return Cell("", as_written(render(template, record.values)))
+    name, prompt = cell = record.take("prompt")
+    if prompt is None:
+        raise BadRow(f"no prompt in {' or '.join(column_names(record.columns, 'prompt'))}")
+    _refuse_spreadsheet_error(cell)
+    if name == "messages" and isinstance(prompt, str) and prompt.lstrip().startswith("[{"):
+        prompt = conversation_in(prompt)
+    return Cell(name, as_written(prompt))
+
+
+def _refuse_spreadsheet_error(cell: Cell) -> None:
+    if isinstance(cell.value, str) and _SPREADSHEET_ERROR.fullmatch(cell.value):
+        raise BadRow(f"its {cell.name} is the spreadsheet error {cell.value}")
+
+
+def _pop_reply(messages: list[Message], leftovers: Leftovers) -> Message | None:
+    """Remove a closing assistant message, which the model must not see, and return it if it is a whole reply."""
+    if messages[-1]["role"] != "assistant":
+        return None
+    reply = messages.pop()
+    if messages and messages[-1]["role"] == "assistant":
+        raise BadRow("ends with two assistant messages, so its reply is unclear; join them into one")
+    if not is_prefill(reply):
+        return reply
+    if "prefill" not in leftovers.settled:
+        raise BadRow(
+            "its last assistant message looks like a prefill, and vlrl cannot make the model go on from one; to ask "
+            "the question without it, set columns: {unused: [prefill]}"
+        )
+    return None
+
+
+def _add_earlier_turns(record: Record, messages: list[Message]) -> None:
+    """Put the `history` column after any system message, and the `system` column first."""
+    history = record.peek("history")
+    earlier_turns = read_history(history.value)
+    questions = sum(message["role"] == "user" for message in messages)
+    if earlier_turns is not None and questions == 1:  # With several, the prompt has its history already.
+        record.mark_read(history.name)
+        start = int(messages[0]["role"] == "system")
+        messages[start:start] = earlier_turns
+    elif record.columns.history and history.value:
+        raise BadRow(f"its {history.name} must be messages, or pairs of a question and a reply, before one question")
+
+    system = record.peek("system")
+    if isinstance(system.value, str) and messages and messages[0]["role"] != "system":
+        record.mark_read(system.name)
+        if system.value.strip():
+            messages.insert(0, {"role": "system", "content": system.value})
+
+
+def _given_images(cells: list[Cell], conversation: Conversation) -> list[Any]:
+    listed = [image for cell in cells for image in listed_images(cell.value)]
+    if listed and conversation.images:
+        raise BadRow("images come both inside the messages and in a column; keep one of the two")
+    return listed or conversation.images
+
+
+def _require_question(messages: list[Message], has_images: bool) -> None:
+    questions = [message["content"] for message in messages if message["role"] == "user"]
+    if not questions or not (has_images or any(map(str.strip, questions))):
+        raise BadRow("the prompt is empty: it has no user message with text or an image")
+
+
+def _add_context(record: Record, messages: list[Message], is_templated: bool) -> None:
+    cells = record.take_all("context")
+    is_vlmevalkit = record.values.keys() >= {"index", "question", "hint"}
+    if is_vlmevalkit and not (cells or is_templated or "hint" in record.columns.unused):
+        record.mark_read("hint")
+        cells = [Cell("hint", record.values["hint"])]
+    question = next(message for message in reversed(messages) if message["role"] == "user")
+    for cell in reversed(cells):
+        text = _context_text(cell.value)
+        if text:
+            question["content"] = f"{text}\n\n{question['content']}"
+
+
+def _context_text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value).strip()
+
+
+def _place_images(messages: list[Message], image_count: int) -> None:
+    """A prompt that marks no image's place gets them all at the start of its first user message."""
+    if not any(IMAGE_MARK in message["content"] for message in messages):
+        first = next(message for message in messages if message["role"] == "user")
+        first["content"] = IMAGE_MARK * image_count + first["content"]
+
+
+def _take_truth(record: Record, closing_reply: Message | None, leftovers: Leftovers) -> Any:
+    cell = record.take("ground_truth")
+    _refuse_spreadsheet_error(cell)
+    if cell.value is not None or not closing_reply:
+        return cell.value
+    truth = text_with_calls(closing_reply)
+    for name in _OTHER_TRUTHS:
+        rival = record.values.get(name)
+        if rival is not None and str(rival).strip() != truth.strip():
+            problem = f"its truth is the last assistant message, and not the column {name}"
+            leftovers.object_to(name, problem, f"for the column, set columns: {{ground_truth: {name}}}", "rewards")
+    weight_field, weight = rules.weight_of(closing_reply)
+    if weight == 0:
+        problem = f"its truth is the last assistant message, whose {weight_field} says that it should not be learned"
+        leftovers.object_to(weight_field, problem, "remove that turn", "rewards")
+    return truth
+
+
+def _take_response(
+    record: Record, closing_reply: Message | None, leftovers: Leftovers
+) -> tuple[str | None, Message | None]:
+    """Return the reference reply as text, and the message that it came from, if any."""
+    value = as_text_or_chat(record.take("response").value)
+    if isinstance(value, str | int | float):
+        return str(value), None
+    reply = closing_reply if value is None else None
+    if is_chat(value):
+        reply = _only_reply(value)
+    if not reply:
+        return None, None
+    weight_field, weight = rules.weight_of(reply)
+    if weight not in (None, 1):
+        problem = f"the last assistant message has a {weight_field} other than 1, but vlrl sft would teach it in full"
+        leftovers.object_to(weight_field, problem, "remove the turns that should not be taught", "responses")
+    return with_thought(thought_of(reply), text_with_calls(reply)), reply
+
+
+def _only_reply(chat: Any) -> Message | None:
+    try:
+        messages = read_conversation(chat).messages
+    except BadRow:  # Only `vlrl sft` needs a response, and it refuses a row that has none.
+        return None
+    return messages[0] if [message["role"] for message in messages] == ["assistant"] else None
+
+
+def _take_tag(record: Record) -> str | None:
+    tag = record.take("tag").value
+    if isinstance(tag, dict | list | bytes):
+        raise BadRow(f"the tag must be text, not {shown(tag)}")
+    return None if tag is None else str(tag).strip() or None
+
+
+def _take_tools(record: Record) -> list[dict[str, Any]]:
+    """The row's tools, if they are JSON schemas. A column that holds anything else stays unread."""
+    cell = record.peek("tools")
+    listed = read_literal(cell.value) if isinstance(cell.value, str) else cell.value
+    if isinstance(listed, dict):
+        listed = [listed]
+    if isinstance(listed, list):
+        tools = [read_literal(tool) if isinstance(tool, str) else tool for tool in listed]
+        if all(map(tool_name, tools)):
+            record.mark_read(cell.name)
+            return tools
+    if record.columns.tools and cell.value:
+        raise BadRow(f"its {cell.name} must be a list of JSON schemas that each have a name, not {shown(cell.value)}")
+    return []
+
+
+def tool_name(schema: Any) -> str | None:
+    function = (schema.get("function") or schema) if isinstance(schema, dict) else None
+    name = function.get("name") if isinstance(function, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def _take_options(
+    record: Record, reward_columns: dict[str, Any], messages: list[Message], truth: Any, leftovers: Leftovers
+) -> str:
+    """Return the lines of options to add to the question. The rewards find the options among their columns."""
+    if record.columns.options:
+        cells = record.take_all("options")
+        value = cells[0].value if len(cells) == 1 else options_in(dict(cells))
+        reward_columns["options"] = value
+        if value not in (None, "", [], "[]") and not column_options({"options": value}):
+            raise BadRow(f"its options must be a list of 2 to 26 texts, not {shown(value)}")
+        return unshown_options({"options": value}, messages)
+
+    for name in column_names(record.columns, "options"):
+        listed = {name: record.values.get(name)}
+        if column_options(listed):
+            record.mark_read(name)
+            return unshown_options(listed, messages)
+
+    cell = _options_by_column(record, truth, leftovers)
+    if not cell.value:
+        return ""
+    reward_columns["options"] = cell.value
+    return unshown_options({"options": cell.value}, messages)
+
+
+def _options_by_column(record: Record, truth: Any, leftovers: Leftovers) -> Cell:
+    unread = record.unread()
+    names = option_columns(tuple(unread))
+    if not names or names[0] in leftovers.settled:
+        return NO_CELL
+    cells = {name: unread[name] for name in names}
+    is_named_for_options = len(names[0]) > 1 or names[0].isupper()
+    if all(value is None for value in cells.values()):
+        record.mark_read(*names)
+    elif is_answered_by(cells, truth) or (truth is None and is_named_for_options):
+        record.mark_read(*names)
+        return Cell(names[0], options_in(cells))
+    elif is_named_for_options:
+        record.mark_read(*names)
+        listed = ", ".join(names)
+        problem = f"the columns {listed} look like options, but the truth is not the letter or the text of one"
+        leftovers.object_to(names[0], problem, f"to show them, set columns: {{options: [{listed}]}}")
+    return NO_CELL

@@ -23,14 +23,17 @@ class Verdict(IntEnum):
     BAD = 2
 
 
-# `tag` and `domain` index CheckedFile.names.
 ROW_FIELDS = np.dtype(
     [
         ("row", "i8"),
         ("verdict", "i1"),
-        *((name, "i4") for name in ("tag", "domain", "tokens", "images", "token_cap")),
-        ("digest", "<u8"),  # of all that the row holds
-        ("question", "<u8"),  # of its prompt and its images alone
+        ("tag", "i4"),  # This and the domain are indices into CheckedFile.names.
+        ("domain", "i4"),
+        ("tokens", "i4"),
+        ("images", "i4"),
+        ("token_cap", "i4"),  # Each image is shrunk to this many tokens, unless it is 0.
+        ("digest", "<u8"),  # This is a hash of all that the row holds.
+        ("question", "<u8"),  # This is a hash of its prompt and its images alone.
     ]
 )
 PICTURE_FIELDS = np.dtype([("row", "i8"), ("digest", "<u8")])
@@ -42,11 +45,18 @@ class CheckedFile:
 
     store: RowStore
     given_tag: str | None
-    rows: NDArray[Any]  # ROW_FIELDS, for each row that `limit` kept, in order
+    rows: NDArray[Any]
+    """The ROW_FIELDS of each row that was selected, in order."""
+    pictures: NDArray[Any]
+    """The PICTURE_FIELDS of each image of each row."""
     names: list[str]
-    problems: dict[int, str]  # by row, for every row that is not usable
-    doubts: dict[str, list[int]]  # the rows that each applies to
-    pictures: NDArray[Any]  # PICTURE_FIELDS, for each image of each row
+    problems: dict[int, str]
+    """Why each row that is not usable cannot be used."""
+    doubts: dict[str, list[int]]
+    """Each warning, with the rows that it applies to."""
+    objections: dict[str, int]
+    """Each objection to something that was left unread, with the first row that raised it."""
+    unused_columns: list[str]
 
     @property
     def name(self) -> str:
@@ -56,13 +66,13 @@ class CheckedFile:
         return self.rows[self.rows["verdict"] == verdict]
 
     def only(self, rows: Collection[int]) -> Self:
-        doubts = {doubt: [row for row in found if row in rows] for doubt, found in self.doubts.items()}
+        doubts = {doubt: [row for row in doubted if row in rows] for doubt, doubted in self.doubts.items()}
         return replace(
             self,
             rows=self.rows[np.isin(self.rows["row"], list(rows))],
-            problems={row: problem for row, problem in self.problems.items() if row in rows},
-            doubts={doubt: found for doubt, found in doubts.items() if found},
             pictures=self.pictures[np.isin(self.pictures["row"], list(rows))],
+            problems={row: problem for row, problem in self.problems.items() if row in rows},
+            doubts={doubt: doubted for doubt, doubted in doubts.items() if doubted},
         )
 
     def rows_by_tag(self) -> dict[str, int]:
@@ -70,15 +80,24 @@ class CheckedFile:
         return {self.names[tag]: int(count) for tag, count in zip(tags, counts, strict=True)}
 
     def save(self, path: Path) -> None:
-        notes = json.dumps([self.names, list(self.problems.items()), self.doubts]).encode()
+        notes = {
+            "names": self.names,
+            "problems": list(self.problems.items()),  # A JSON object's keys cannot be numbers.
+            "doubts": self.doubts,
+            "objections": self.objections,
+            "unused_columns": self.unused_columns,
+        }
+        encoded_notes = np.frombuffer(json.dumps(notes).encode(), np.uint8)
         with writing(path) as file:
-            np.savez(file, rows=self.rows, pictures=self.pictures, notes=np.frombuffer(notes, np.uint8))
+            np.savez(file, rows=self.rows, pictures=self.pictures, notes=encoded_notes)
 
     @classmethod
     def load(cls, path: Path, store: RowStore, given_tag: str | None) -> Self | None:
+        """Return the cached results, or None if they are absent or damaged."""
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
-                names, problems, doubts = json.loads(saved["notes"].tobytes())
-                return cls(store, given_tag, saved["rows"], names, dict(problems), doubts, saved["pictures"])
+                notes = json.loads(saved["notes"].tobytes())
+                notes["problems"] = dict(notes["problems"])
+                return cls(store, given_tag, saved["rows"], saved["pictures"], **notes)
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return None

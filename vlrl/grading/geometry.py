@@ -1,16 +1,14 @@
 """Reading boxes and points from text, and moving them between frames."""
 
-import ast
-import json
 import math
 import numbers
 import re
 import reprlib
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vlrl.grading.marks import answer_part, first_answer, last_boxes
+from vlrl.system.literals import read_literal
 from vlrl.types import Box, Sample, Size
 
 MAX_LIST_CHARS = 200_000
@@ -19,6 +17,7 @@ MAX_KEPT_BOXES = 1000
 CORRECT_IOU = 0.5  # from here a box counts as found, as in Pascal VOC and RefCOCO
 GRID: Size = (1000, 1000)
 _FAR = 1e12  # a box that reaches this far overlaps nothing measurably, and its area cannot overflow
+_VALID_ITEM = "a text `label` and a `bbox_2d` of four numbers with x1 <= x2 and y1 <= y2"
 _LIST_END = re.compile(r"^\[\s*\]|\}[\s,]*\]")
 _LONE_OBJECT = re.compile(r"""\{[^][{}]{0,400}bbox_2d["']\s*:\s*\[""")
 _COORDINATE = r"-?\d{1,15}(?:\.\d{1,20})?(?:e-?\d\d?)?"
@@ -32,32 +31,20 @@ Corners = tuple[float, float, float, float]
 Labelled = tuple[str, Corners]  # in any frame, unlike a Box
 
 
-def _literal(text: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):
-        return ast.literal_eval(text)  # parses constants; runs nothing
-
-
-def _json_with_single_quotes(text: str) -> Any:
-    return json.loads(text.replace("'", '"'))
-
-
-def _read_list(text: str, *readers: Callable[[str], Any]) -> list[Any] | None:
+def _read_list(text: str) -> list[Any] | None:
     if len(text) > MAX_LIST_CHARS or not text.startswith("["):
         return None
-    for read in readers:
-        try:
-            items = read(text)
-        except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
-            continue
-        return items if isinstance(items, list) else None
-    return None
+    items = read_literal(text)
+    if items is None:  # Models mix Python's quotes with JSON's true and null.
+        items = read_literal(text.replace("'", '"'))
+    return items if isinstance(items, list) else None
 
 
 def _repair_and_read(block: str) -> list[Any] | None:
     text = block.strip().lower().replace("[[", "[").replace("]]", "]").replace("\\", "")
     if not text.endswith("]") and "}," in text:
         text = text.rpartition("},")[0] + "}]"
-    return _read_list(text, json.loads, _literal, _json_with_single_quotes)
+    return _read_list(text)
 
 
 def _corners(values: Any) -> Corners | None:
@@ -75,7 +62,8 @@ def _corners(values: Any) -> Corners | None:
 
 def _labelled(items: Iterable[Any]) -> list[Labelled]:
     labelled = (item for item in items if isinstance(item, dict) and isinstance(item.get("label"), str))
-    return [(item["label"].lower(), corners) for item in labelled if (corners := _corners(item.get("bbox_2d")))]
+    pairs = ((item["label"].lower(), _corners(item.get("bbox_2d"))) for item in labelled)
+    return [(label, corners) for label, corners in pairs if corners]
 
 
 def _valid(items: Iterable[Any]) -> list[Labelled]:
@@ -108,7 +96,7 @@ def true_items(ground_truth: Any) -> list[Any]:
     if isinstance(ground_truth, str):
         block = first_answer(ground_truth)
         # Repairs would ruin the \u escapes that json.dumps writes into labels.
-        items = _read_list(ground_truth.strip(), json.loads) if block is None else None
+        items = _read_list(ground_truth.strip()) if block is None else None
         if not items or not _valid(items):
             items = _repair_and_read(ground_truth if block is None else block)
     if not isinstance(items, list | tuple):
@@ -126,11 +114,19 @@ def read_truth(ground_truth: Any) -> list[Labelled]:
     items = true_items(ground_truth)
     boxes = _valid(items)
     if items and not boxes:
-        raise ValueError(
-            "no item has a text `label` and a `bbox_2d` of four numbers with x1 <= x2 and y1 <= y2"
-            + " (they look like x, y, width, height)" * bool(_labelled(items))
-        )
+        raise ValueError(f"no item has {_VALID_ITEM}{_layout_hint(items)}")
     return boxes
+
+
+def require_whole_truth(ground_truth: Any) -> None:
+    """Raise ValueError if `read_truth` would pass over an item, since that object would then count as absent."""
+    for index, item in enumerate(true_items(ground_truth)):
+        if not _valid([item]):
+            raise ValueError(f"item {index} lacks {_VALID_ITEM}{_layout_hint([item])}")
+
+
+def _layout_hint(items: Iterable[Any]) -> str:
+    return " (they look like x, y, width, height)" if _labelled(items) else ""
 
 
 def _only_coordinates(text: str, least: int = 2) -> list[float]:
@@ -170,7 +166,9 @@ def read_one_truth(ground_truth: Any) -> Corners:
 
 def given_boxes(boxes: Any, sample: Sample) -> tuple[Box, ...]:
     """The boxes of a Score. A user's are in pixels of the original image; a built-in reward's are Box already."""
-    items = list(true_items(boxes) if isinstance(boxes, str) else () if boxes is None else boxes)[:MAX_KEPT_BOXES]
+    if boxes is None:
+        return ()
+    items = list(true_items(boxes) if isinstance(boxes, str) else boxes)[:MAX_KEPT_BOXES]
     if all(type(item) is Box for item in items):
         return tuple(items)
     if not sample.original_sizes:
@@ -213,10 +211,15 @@ def convert(boxes: list[Labelled], source: Size, target: Size, truncate: bool = 
     return [(label, (move(x1, 0), move(y1, 1), move(x2, 0), move(y2, 1))) for label, (x1, y1, x2, y2) in boxes]
 
 
+def shared_area(a: Corners, b: Corners) -> float:
+    width = min(a[2], b[2]) - max(a[0], b[0])
+    height = min(a[3], b[3]) - max(a[1], b[1])
+    return width * height if width > 0 and height > 0 else 0.0
+
+
 def iou(a: Corners, b: Corners) -> float:
-    width, height = min(a[2], b[2]) - max(a[0], b[0]), min(a[3], b[3]) - max(a[1], b[1])
-    if width <= 0 or height <= 0:
+    shared = shared_area(a, b)
+    if not shared:
         return 0.0
-    shared = width * height
     union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
     return shared / union if union > 0 else 0.0

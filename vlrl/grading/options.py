@@ -1,21 +1,19 @@
 """A multiple-choice question's options, and the letters that stand for them."""
 
-import ast
-import json
 import re
 import string
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from vlrl.grading.spelling import plain_text
+from vlrl.system.literals import read_literal
 from vlrl.types import Message
 
 LETTERS = string.ascii_uppercase
 OPTION_COLUMNS = ("options", "choices")
 MAX_OPTIONS_CHARS = 20_000
-Options = tuple[str, ...]  # the first is A
+Options = tuple[str, ...]  # The first is A.
 
 _LABEL = r"[(（\[]([A-Za-z])[)）\]][.:]?|([A-Za-z])(?:\)|[.:](?![A-Za-z]\.)|[、．：]| +[-–] )"
 _LABELLED = re.compile(rf"(?:{_LABEL})\s*(.*)", re.DOTALL)
@@ -24,7 +22,6 @@ _INTRODUCTION = re.compile(r"(?:(?:the )?(?:option|choice|letter)s? |选项?)", 
 _LETTER_LIST = re.compile(
     r"[(\[]?['\"]?[A-Za-z]['\"]?[)\]]?(?:(?:[ ,;&/、+]|\band\b|和)+\(?['\"]?[A-Za-z]['\"]?[)\]]?)*"
 )
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 
 class Lettered(NamedTuple):
@@ -36,12 +33,17 @@ class Lettered(NamedTuple):
 
 def read_letters(text: str) -> Lettered | None:
     text = text.strip()
-    if found := _INTRODUCTION.match(text):
-        text = text[found.end() :]
+    introduction = _INTRODUCTION.match(text)
+    if introduction:
+        text = text[introduction.end() :]
     if len(text) < 100 and _LETTER_LIST.fullmatch(text):
         return Lettered(frozenset(letter.upper() for letter in re.findall(r"\b[A-Za-z]\b", text.replace("和", " "))))
-    if (found := _LABELLED.fullmatch(text)) and (label := found[1] or found[2]) and (label.isupper() or found[1]):
-        return Lettered(frozenset(label.upper()), found[3])
+    labelled = _LABELLED.fullmatch(text)
+    if not labelled:
+        return None
+    bracketed, bare, rest = labelled.groups()
+    if bracketed or bare.isupper():
+        return Lettered(frozenset((bracketed or bare).upper()), rest)
     return None
 
 
@@ -59,11 +61,19 @@ def column_options(row: Mapping[str, Any]) -> Options:
         value = row.get(name)
         if isinstance(value, str):
             value = _options_in_text(value)
+        if isinstance(value, Mapping) and _has_letter_labels(value):
+            value = value["text"]
         if isinstance(value, Mapping) and [str(key).upper() for key in value] == list(LETTERS[: len(value)]):
             value = list(value.values())
         if isinstance(value, list | tuple) and (options := _tidied(value)):
             return options
     return ()
+
+
+def _has_letter_labels(value: Mapping[str, Any]) -> bool:
+    """ARC and CommonsenseQA give the options as a list of labels beside a list of texts."""
+    labels = value.get("label")
+    return "text" in value and isinstance(labels, list) and labels == list(LETTERS[: len(labels)])
 
 
 def _tidied(items: Sequence[Any]) -> Options:
@@ -73,12 +83,13 @@ def _tidied(items: Sequence[Any]) -> Options:
     if not 2 <= len(items) <= len(LETTERS) or not all(isinstance(item, str | int | float) for item in items):
         return ()
     options = tuple(str(item).strip() for item in items)
-    labelled = [_LABELLED.fullmatch(option) for option in options]
-    if all(
-        found and (found[1] or found[2]).upper() == letter for found, letter in zip(labelled, LETTERS, strict=False)
-    ):
-        return tuple(found[3] or option for found, option in zip(labelled, options, strict=True) if found)
-    return options
+    unlabelled = []
+    for letter, option in zip(LETTERS, options, strict=False):
+        labelled = _LABELLED.fullmatch(option)
+        if not labelled or (labelled[1] or labelled[2]).upper() != letter:
+            return options
+        unlabelled.append(labelled[3] or option)
+    return tuple(unlabelled)
 
 
 def _options_in_text(text: str) -> Any:
@@ -86,16 +97,8 @@ def _options_in_text(text: str) -> Any:
     text = text.strip()
     if len(text) > MAX_OPTIONS_CHARS:
         return None
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(re.sub(rf"({_QUOTED.pattern})\s*(?=['\"])|({_QUOTED.pattern})", _with_comma, text))
-    return lettered_options(text)
-
-
-def _with_comma(item: re.Match[str]) -> str:
-    """NumPy prints no commas, and Python would join the neighbours into one string."""
-    return f"{item[1]}, " if item[1] else item[2]
+    value = read_literal(text, numpy_lists=True)
+    return lettered_options(text) if value is None else value
 
 
 @lru_cache(maxsize=256)
@@ -121,7 +124,8 @@ def lettered_options(question: str) -> Options:
 
 def unshown_options(row: Mapping[str, Any], messages: Sequence[Message]) -> str:
     """Lettered lines for the options that a row has in a column, unless its prompt lists them already."""
-    if not (options := column_options(row)):
+    options = column_options(row)
+    if not options:
         return ""
     prompt = "\n".join(message["content"] for message in messages)
     text = plain_text(prompt)

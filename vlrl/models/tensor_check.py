@@ -1,7 +1,7 @@
 """Whether a checkpoint's tensors are those that its config.json calls for, found from the files' headers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,18 +13,20 @@ from vlrl.models.files import INDEX_NAME, StoredWeights, read_json
 from vlrl.models.network import empty_model
 
 _NAMES_SHOWN = 5
+_ROWS_PER_COMPARISON = 8192
 _RECOMPUTED = r"rotary\w*\.inv_freq$|\.position_ids$"  # older releases of transformers saved these buffers
 
 
 class TensorFindings(NamedTuple):
-    """Each a message, or None."""
-
     refusal: str | None
     warning: str | None
 
 
 def check_tensors(family: Family, folder: Path) -> TensorFindings:
-    """Where the weights are not downloaded yet, it goes by their index, if there is one."""
+    """Where the weights are not downloaded yet, this goes by their index, if there is one."""
+    if (folder / "adapter_config.json").is_file():
+        problem = "has a PEFT adapter beside its weights, which vlrl would not apply; merge it, or move its files away"
+        return TensorFindings(f"model {folder}: {problem}", None)
     index = read_json(folder / INDEX_NAME).get("weight_map", {})
     on_disk = all((folder / shard).is_file() for shard in {*index.values()} or {"model.safetensors"})
     weights = StoredWeights(folder, family.module_name) if on_disk else None
@@ -36,29 +38,46 @@ def check_tensors(family: Family, folder: Path) -> TensorFindings:
     ignored = re.compile("|".join([_RECOMPUTED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]))
     dropped = {name for name in stored - model.state_dict().keys() if not ignored.search(name)}
 
-    faults = [f"lack {_listed(missing)}"] if (missing := needed.keys() - stored) else []
-    if weights and (misshapen := [name for name in needed.keys() & stored if weights.shape(name) != needed[name]]):
-        first = min(misshapen)
-        faults.append(f"have other shapes for {_listed(misshapen)} ({weights.shape(first)}, not {needed[first]})")
-    doubts = [f"has no place for {_listed(dropped)}, which would be dropped"] if dropped else []
+    faults = list(_faults(needed, stored, dropped, weights))
     if weights and not faults and _unties_the_head(family, weights, needed):
-        doubts.append("ties lm_head.weight to the embeddings, so the different one that is stored would be dropped")
-    return TensorFindings(
-        f"model {folder}: against its config.json, the weights {' and '.join(faults)}" if faults else None,
-        f"model {folder}: its config.json {', and '.join(doubts)}" if doubts else None,
-    )
+        faults.append("have an lm_head.weight that differs from the embeddings; set tie_word_embeddings to false")
+    refusal = f"model {folder}: against its config.json, the weights {' and '.join(faults)}" if faults else None
+    warning = f"model {folder}: its config.json has no place for {_listed(dropped)}, which would be dropped"
+    return TensorFindings(refusal, warning if dropped else None)
+
+
+def _faults(
+    needed: dict[str, list[int]], stored: set[str], dropped: set[str], weights: StoredWeights | None
+) -> Iterator[str]:
+    missing = needed.keys() - stored
+    if missing:
+        yield f"lack {_listed(missing)}"
+    if weights:
+        misshapen = [name for name in needed.keys() & stored if weights.shape(name) != needed[name]]
+        if misshapen:
+            first = min(misshapen)
+            yield f"have other shapes for {_listed(misshapen)} ({weights.shape(first)}, not {needed[first]})"
+    # A bias, a scale or an adapter within one of the model's own layers changes what that layer computes.
+    layers = tuple(name.removesuffix("weight") for name in needed if name.endswith(".weight"))
+    within_layers = [name for name in dropped if name.startswith(layers)]
+    if within_layers:
+        yield f"change its layers with {_listed(within_layers)}, which would be dropped"
 
 
 def _unties_the_head(family: Family, weights: StoredWeights, needed: dict[str, list[int]]) -> bool:
-    head, embeddings = "lm_head.weight", f"{family.decoder_name}.embed_tokens.weight"
+    head = "lm_head.weight"
+    embeddings = f"{family.decoder_name}.embed_tokens.weight"
     if head in needed or head not in set(weights) or weights.shape(head) != needed[embeddings]:
         return False
-    first_rows = (weights.read(name, needed[embeddings], (slice(64),)) for name in (head, embeddings))
-    return not torch.equal(*first_rows)
+    shape = needed[embeddings]
+    for start in range(0, shape[0], _ROWS_PER_COMPARISON):
+        rows = (slice(start, min(start + _ROWS_PER_COMPARISON, shape[0])),)
+        if not torch.equal(weights.read(head, shape, rows), weights.read(embeddings, shape, rows)):
+            return True
+    return False
 
 
 def _listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
-    return (
-        f"{counted(len(ordered), 'tensor')}: {', '.join(ordered[:_NAMES_SHOWN])}{', …' * (len(ordered) > _NAMES_SHOWN)}"
-    )
+    shown = ordered if len(ordered) <= _NAMES_SHOWN else [*ordered[:_NAMES_SHOWN], "…"]
+    return f"{counted(len(ordered), 'tensor')}: {', '.join(shown)}"

@@ -1,7 +1,6 @@
 """Messages to token ids and back, for one model under one pair of pixel limits."""
 
 import hashlib
-import json
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -9,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import transformers
 from numpy.typing import NDArray
@@ -20,23 +18,26 @@ from vlrl.models.families import load_family
 from vlrl.models.family import Family, VisionFamily
 from vlrl.models.files import model_folder, read_json
 from vlrl.models.pixels import PixelRule
-from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, lists_tools, with_tool_section
+from vlrl.processing.template import SAMPLE_REPLY, ChatTemplate
+from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, as_episode_turns, lists_tools, with_tool_section
 from vlrl.types import IMAGE_MARK, BoxFrame, Message, Prompt, Size
 
-# Stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
+# This stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
 _ESCAPE = "\ud800{}\udfff"
 _ESCAPED = re.compile(_ESCAPE.format(r"(\d*)"))
-_BREAK = _ESCAPE.format("")  # the text on its two sides is tokenised apart
-_REPLY_TAG = re.compile(r"<(?=/?(?:tool_call|tool_response|think)>)")  # ordinary added tokens in Qwen's vocabularies
-_VISION_MARK = re.compile(r"<\|(?:image|video|vision)_\w+\|>")  # Qwen's text models have them too, and may sample them
-_TOKENIZER_LOCK = threading.Lock()  # `split_special_tokens` changes the tokenizer, which several threads use
-_REPLY = "vlrl's reply"
-_SAMPLE_TURNS = (("user", "Hello"), ("assistant", _REPLY))
-_OPENING_TOKENS = 16  # enough for `<think>` and its newlines, byte by byte
+_BREAK = _ESCAPE.format("")  # The text on its two sides is tokenised apart.
+_REPLY_TAG = re.compile(r"<(?=/?(?:tool_call|tool_response|think)>)")  # Qwen has ordinary added tokens for these.
+_VISION_MARK = re.compile(r"<\|(?:image|video|vision)_\w+\|>")  # Qwen's text models have them too, and may sample them.
+_OPEN_THOUGHT = re.compile(r"<think>\s*$")
+_EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
+_TOKENIZER_LOCK = threading.Lock()  # `split_special_tokens` changes the tokenizer, which several threads use.
+_OPENING_TOKENS = 32  # This is enough for an empty thought and its newlines, byte by byte.
 
 
 def _ids(given: int | list[int] | None) -> set[int]:
-    return {int(token) for token in np.atleast_1d(given)} if given is not None else set()
+    if given is None:
+        return set()
+    return {int(token) for token in np.atleast_1d(given)}
 
 
 def _load_tokenizer(folder: Path) -> Any:
@@ -44,9 +45,15 @@ def _load_tokenizer(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
         raise UserError(f"model {folder}: has no tokenizer.json; save the tokenizer beside the model")
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise UserError(f"model {folder}: its tokenizer cannot be read; copy or download it again ({error})") from None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        raise UserError(f"model {folder}: its tokenizer cannot be read; copy or download it again ({error})") from error
+    # A processor's template knows about images, and the tokenizer's own may not.
+    processor_template = read_json(folder / "chat_template.json").get("chat_template")
+    tokenizer.chat_template = processor_template or tokenizer.chat_template
+    if not tokenizer.chat_template:
+        raise UserError(f"model {folder}: has no chat template; add a chat_template.jinja to the folder")
+    return tokenizer
 
 
 class PromptFormat:
@@ -56,15 +63,9 @@ class PromptFormat:
         self.family = family
         self.pixels = family.pixel_rule(min_pixels, max_pixels) if isinstance(family, VisionFamily) else None
         self.tokenizer = _load_tokenizer(family.folder)
-        # A processor's template knows about images; the tokenizer's own may not.
-        processor_template = read_json(family.folder / "chat_template.json").get("chat_template")
-        self.tokenizer.chat_template = processor_template or self.tokenizer.chat_template
-        if not self.tokenizer.chat_template:
-            raise UserError(f"model {family.folder}: has no chat template; add a chat_template.jinja to the folder")
-        self._special = sorted(
-            (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special),
-            key=lambda text: (-len(text), text),
-        )
+        self.template = ChatTemplate(self.tokenizer, takes_parts=bool(self.pixels))
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = sorted(special, key=lambda text: (-len(text), text))
         self._special_text = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
 
     @classmethod
@@ -74,16 +75,17 @@ class PromptFormat:
         return cls(load_family(model_folder(str(model_path), weights=False)), min_pixels, max_pixels)
 
     def domain_pixels(self, config: Config) -> dict[str, PixelRule]:
-        """Each domain's rule. Where it sets one limit, the run's other limit gives way. Empty for a text model."""
-        if not (run := self.pixels) or not isinstance(self.family, VisionFamily):
+        """Each domain's rule, or none for a text model. Where a domain sets one limit, the run's other gives way."""
+        if not self.pixels or not isinstance(self.family, VisionFamily):
             return {}
         rules = {}
         for name, domain in config.domains.items():
-            most = domain.max_pixels or max(run.max_pixels, domain.min_pixels or 0)
+            max_pixels = domain.max_pixels or max(self.pixels.max_pixels, domain.min_pixels or 0)
+            min_pixels = domain.min_pixels or min(self.pixels.min_pixels, max_pixels)
             try:
-                rules[name] = self.family.pixel_rule(domain.min_pixels or min(run.min_pixels, most), most)
+                rules[name] = self.family.pixel_rule(min_pixels, max_pixels)
             except UserError as error:
-                raise UserError(str(error).replace("data.", f"domains.{name}.")) from None
+                raise UserError(str(error).replace("data.", f"domains.{name}.")) from error
         return rules
 
     @property
@@ -110,51 +112,31 @@ class PromptFormat:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """Every end token that one of the model's files names, and the template's end of turn."""
-        generation, config = (
-            read_json(self.family.folder / f"{name}.json") for name in ("generation_config", "config")
-        )
+        generation = read_json(self.family.folder / "generation_config.json")
+        config = read_json(self.family.folder / "config.json")
+        added = self.tokenizer.added_tokens_decoder
         stops = _ids(generation.get("eos_token_id")) | _ids(self.tokenizer.eos_token_id)
         # config.json may hold its class's default, which in this vocabulary is an ordinary token.
         in_config = _ids(config.get("eos_token_id")) | _ids((config.get("text_config") or {}).get("eos_token_id"))
-        marks = self.tokenizer.added_tokens_decoder
-        stops |= {token for token in in_config if token in marks and marks[token].special}
-        end_of_turn = self.tokenizer.encode(self._sample_chat.partition(_REPLY)[2].strip(), add_special_tokens=False)
-        return tuple(sorted(stops | {token for token in end_of_turn[:1] if token in marks}))
-
-    @cached_property
-    def _sample_chat(self) -> str:
-        """What the template makes of one question and its reply; empty if it refuses them."""
-        try:
-            return self.tokenizer.apply_chat_template(self._sample_turns, tokenize=False)
-        except (jinja2.TemplateError, TypeError):
-            return ""
-
-    @cached_property
-    def _sample_turns(self) -> list[dict[str, Any]]:
-        return [{"role": role, "content": self._content(text, False)} for role, text in _SAMPLE_TURNS]
-
-    @cached_property
-    def _template_lists_tools(self) -> bool:
-        """Whether it has a section for tools, which asks for calls in the tags that vlrl reads."""
-        tool = {"name": _REPLY, "description": "", "parameters": {"type": "object", "properties": {}}}
-        try:
-            text = self._rendered(self._sample_turns[:1], {"tools": [{"type": "function", "function": tool}]})
-        except ValueError:
-            return False
-        return _REPLY in text and "<tool_call>" in text
+        stops |= {token for token in in_config if token in added and added[token].special}
+        after_reply = self.template.sample_chat.partition(SAMPLE_REPLY)[2].strip()
+        end_of_turn = self.tokenizer.encode(after_reply, add_special_tokens=False)
+        stops |= {token for token in end_of_turn[:1] if token in added}
+        return tuple(sorted(stops))
 
     @cached_property
     def _unwritten_ids(self) -> frozenset[int]:
         """Special tokens that frame a chat. The others, such as `<answer>` or `<|box_start|>`, are the model's text."""
         tokenizer = self.tokenizer
-        framing = set(self._special_text.findall(self._sample_chat)) - {"<think>", "</think>", "<answer>", "</answer>"}
+        framing = set(self._special_text.findall(self.template.sample_chat))
+        framing -= {"<think>", "</think>", "<answer>", "</answer>"}
         framing |= {tokenizer.bos_token, tokenizer.pad_token, tokenizer.unk_token}
         framing |= set(filter(_VISION_MARK.fullmatch, self._special))
         return frozenset({*self.stop_ids, *(tokenizer.convert_tokens_to_ids(token) for token in framing if token)})
 
     @cached_property
     def barred_ids(self) -> tuple[int, ...]:
-        """Never sampled: vision placeholders, and rows of the head past the tokenizer's vocabulary."""
+        """The ids that are never sampled: vision placeholders, and rows of the head past the tokenizer's vocabulary."""
         names = self.family.placeholder_tokens if isinstance(self.family, VisionFamily) else ()
         vocabulary = self.tokenizer.get_vocab()
         placeholders = [vocabulary[name] for name in names if name in vocabulary]
@@ -166,33 +148,57 @@ class PromptFormat:
         resized_sizes: Sequence[Size],
         template_args: Mapping[str, Any],
         tools: Sequence[Mapping[str, Any]] = (),
+        runs_tools: bool = True,
     ) -> NDArray[Any]:
-        """The prompt's ids, with each image mark expanded to that image's tokens. `tools` are JSON schemas."""
+        """The prompt's ids, with each image mark expanded to that image's tokens.
+
+        `tools` are JSON schemas. The template writes them, and the calls and replies among the messages, if it can.
+        If their calls will be run, it must also ask for the tags that an episode reads. Otherwise vlrl writes them.
+        """
+        template = self.template
+        has_usable_form = not (tools and runs_tools) or "<tool_call>" in template.tool_section
+        if not (has_usable_form and template.writes_calls):
+            messages = as_episode_turns(messages)
         if tools and not lists_tools(messages):
-            if self._template_lists_tools:
-                escaped = json.loads(self._escaped(json.dumps(list(tools), ensure_ascii=False)))
-                template_args = {**template_args, "tools": escaped}
+            if has_usable_form and template.tool_section:
+                template_args = {**template_args, "tools": self._escaped_value(list(tools))}
             else:
                 messages = with_tool_section(messages, tools)
-        conversation = [{**turn, "content": self._content(turn["content"], bool(resized_sizes))} for turn in messages]
-        return self._token_ids(self._rendered(conversation, template_args), resized_sizes)
+        conversation = [self._for_template(message, bool(resized_sizes)) for message in messages]
+        return self._token_ids(template.render(conversation, template_args), resized_sizes)
 
     def encode_response(self, prompt_ids: NDArray[Any], response: str) -> NDArray[Any]:
         """The ids that the model would sample to give this response, with the end of its turn."""
-        response.encode()  # raises a ValueError for lone surrogates
-        before, _, after = self._sample_chat.partition(_REPLY)
-        if self._opened_thought(prompt_ids):
-            closing = "" if "think>" in response else "</think>\n\n"  # a thought that stays open would never score
-            response = closing + response.strip().removeprefix("<think>").lstrip()
-        elif before.endswith(" ") and not self.decode(prompt_ids[-1:]).endswith(" "):  # as after SmolVLM's "Assistant:"
-            response = " " + response
-        framing = self._unwritten_ids | set(self.barred_ids)
+        response.encode()  # This raises a ValueError for lone surrogates.
+        text = self._special_text.sub(self._escaped_if_framing, self._continuation(prompt_ids, response))
+        after_reply = self.template.sample_chat.partition(SAMPLE_REPLY)[2]
+        ends = [token for token in self._token_ids(after_reply, []).tolist() if token in self.stop_ids]
+        return np.append(self._token_ids(text, []), np.int32((ends or self.stop_ids)[0]))
 
-        def escaped(found: re.Match[str]) -> str:
-            return self._escaped(found[0]) if self.tokenizer.convert_tokens_to_ids(found[0]) in framing else found[0]
+    def _continuation(self, prompt_ids: NDArray[Any], response: str) -> str:
+        """What is left of the response for the model to write, after the start that the template gives it."""
+        prompt_end = self.decode(prompt_ids[-_OPENING_TOKENS:])
+        if _OPEN_THOUGHT.search(prompt_end):
+            closing = "" if "think>" in response else "</think>\n\n"  # A thought that stays open would never score.
+            return closing + response.strip().removeprefix("<think>").lstrip()
+        if prompt_end.rstrip().endswith("</think>"):
+            empty_thought = _EMPTY_THOUGHT.match(response)
+            if empty_thought:
+                return response[empty_thought.end() :]
+            if response.lstrip().startswith("<think>"):
+                raise ValueError(
+                    "the response has a thought, but the chat template has closed an empty one before it; set "
+                    "chat_template_args: {enable_thinking: true}, or remove the thought"
+                )
+        before_reply = self.template.sample_chat.partition(SAMPLE_REPLY)[0]
+        if before_reply.endswith(" ") and not prompt_end.endswith(" "):  # SmolVLM's prompt ends in "Assistant:".
+            return " " + response
+        return response
 
-        ends = [token for token in self._token_ids(after, []).tolist() if token in self.stop_ids] or self.stop_ids
-        return np.append(self._token_ids(self._special_text.sub(escaped, response), []), np.int32(ends[0]))
+    def _escaped_if_framing(self, special: re.Match[str]) -> str:
+        token = self.tokenizer.convert_tokens_to_ids(special[0])
+        is_framing = token in self._unwritten_ids or token in self.barred_ids
+        return self._escaped(special[0]) if is_framing else special[0]
 
     def tool_turn(
         self, replies: Sequence[Sequence[str | NDArray[Any]]], stop_id: int, template_args: Mapping[str, Any]
@@ -201,28 +207,26 @@ class PromptFormat:
 
         It is rendered after a stand-in chat, since some templates change earlier turns when they render them again.
         """
-        texts, sizes = [""], []  # an image stands between each two texts
+        texts = [""]  # An image stands between each two texts.
+        sizes = []
         for index, reply in enumerate(replies):
-            texts[-1] += "\n" * (index > 0) + REPLY_OPENING
+            if index:
+                texts[-1] += "\n"
+            texts[-1] += REPLY_OPENING
             for part in reply:
                 if isinstance(part, str):
                     # Breaks keep a tag, or a special token in two parts, from becoming that token.
-                    texts[-1] += _REPLY_TAG.sub(f"<{_BREAK}", self._escaped(part)) + _BREAK * (len(reply) > 1)
+                    texts[-1] += _REPLY_TAG.sub(f"<{_BREAK}", self._escaped(part))
+                    if len(reply) > 1:
+                        texts[-1] += _BREAK
                 else:
                     sizes.append((part.shape[1], part.shape[0]))
                     texts.append("")
             texts[-1] += REPLY_CLOSING
-        chat = [*self._sample_turns, {"role": "user", "content": self._parts(texts)}]
-        ids = self._token_ids(self._rendered(chat, template_args).partition(_REPLY)[2], sizes)
-        return ids[int(ids[0] == stop_id) :]
-
-    def _rendered(self, conversation: Sequence[Mapping[str, Any]], template_args: Mapping[str, Any]) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                conversation, tokenize=False, add_generation_prompt=True, **template_args
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses these messages: {error}") from None
+        chat = [*self.template.sample_turns, {"role": "user", "content": self.template.content(texts)}]
+        text = self.template.render(chat, template_args).partition(SAMPLE_REPLY)[2]
+        ids = self._token_ids(text, sizes)
+        return ids[1:] if ids[0] == stop_id else ids
 
     def _token_ids(self, text: str, resized_sizes: Sequence[Size]) -> NDArray[Any]:
         ids: list[int] = []
@@ -245,14 +249,19 @@ class PromptFormat:
 
     def as_response(self, text: str, prompt: Prompt) -> str:
         """Text that was decoded elsewhere, as `response` would have given it."""
-        stops = (self.tokenizer.decode([token]) for token in self.stop_ids)
-        text = next((text.removesuffix(stop) for stop in stops if stop and text.endswith(stop)), text)
-        return self._opened_thought(prompt.token_ids) + text if "</think>" in text and "<think>" not in text else text
+        for token in self.stop_ids:
+            stop = self.tokenizer.decode([token])
+            if stop and text.endswith(stop):
+                text = text.removesuffix(stop)
+                break
+        if "</think>" in text and "<think>" not in text:
+            return self._opened_thought(prompt.token_ids) + text
+        return text
 
     def _opened_thought(self, before: NDArray[Any]) -> str:
         """The `<think>` that some templates write for the model, which is the start of its response."""
-        found = re.search(r"<think>\s*$", self.decode(before[-_OPENING_TOKENS:]))
-        return found[0] if found else ""
+        opening = _OPEN_THOUGHT.search(self.decode(before[-_OPENING_TOKENS:]))
+        return opening[0] if opening else ""
 
     def collapsed(self, token_ids: NDArray[Any]) -> list[int]:
         """The ids with one bare placeholder per image, for engines that expand them themselves."""
@@ -263,25 +272,35 @@ class PromptFormat:
         edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))
         keep = np.ones(len(token_ids), bool)
         for start, end in edges.reshape(-1, 2):
-            keep[start - len(before) : start] = keep[start + 1 : end + len(after)] = False
+            keep[start - len(before) : start] = False
+            keep[start + 1 : end + len(after)] = False
         return token_ids[keep].tolist()
 
-    def _content(self, text: str, has_images: bool) -> str | list[dict[str, str]]:
-        text.encode()  # raises a ValueError for lone surrogates, which the tokenizer cannot take
-        return self._parts([self._escaped(piece) for piece in (text.split(IMAGE_MARK) if has_images else [text])])
+    def _for_template(self, message: Message, has_images: bool) -> dict[str, Any]:
+        """The whole message, with its special-token text escaped and its images as parts."""
+        escaped = self._escaped_value(message)
+        text = escaped["content"]
+        if text or "tool_calls" not in message:  # Templates start a new line for a call after any content, even empty.
+            pieces = message["content"].split(IMAGE_MARK) if has_images else [message["content"]]
+            escaped["content"] = self.template.content([self._escaped(piece) for piece in pieces])
+        return escaped
+
+    def _escaped_value(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._escaped_value(key): self._escaped_value(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escaped_value(item) for item in value]
+        if isinstance(value, str):
+            value.encode()  # This raises a ValueError for lone surrogates, which the tokenizer cannot take.
+            return self._escaped(value)
+        return value
 
     def _escaped(self, text: str) -> str:
-        return self._special_text.sub(lambda found: _ESCAPE.format(self._special.index(found[0])), text)
-
-    def _parts(self, pieces: Sequence[str]) -> str | list[dict[str, str]]:
-        """A message's content, with an image between each two pieces."""
-        if not self.pixels:
-            return pieces[0]
-        parts = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})][1:]
-        return [part for part in parts if part.get("text") != ""] or parts
+        return self._special_text.sub(lambda special: _ESCAPE.format(self._special.index(special[0])), text)
 
     @cached_property
     def _wrapping(self) -> list[list[int]]:
+        """The ids before an image's tokens, and those after them."""
         assert isinstance(self.family, VisionFamily)
         return [self.tokenizer.convert_tokens_to_ids(list(tokens)) for tokens in self.family.image_wrapping]
 
@@ -291,5 +310,11 @@ class PromptFormat:
         if ids.count(placeholder) != len(resized_sizes):
             raise ValueError(f"the chat template placed {ids.count(placeholder)} of {len(resized_sizes)} images")
         before, after = self._wrapping
-        runs = iter([*before, *[placeholder] * self.pixels.token_count(size), *after] for size in resized_sizes)
-        return [token for found in ids for token in (next(runs) if found == placeholder else (found,))]
+        token_counts = map(self.pixels.token_count, resized_sizes)
+        expanded = []
+        for token in ids:
+            if token == placeholder:
+                expanded += [*before, *[placeholder] * next(token_counts), *after]
+            else:
+                expanded.append(token)
+        return expanded

@@ -30,12 +30,17 @@ class BoxReward(BuiltIn):
 
     def check_truth(self, row: Sample) -> None:
         self._truth(row)
-        self._truth_size(row)
+        size = self._truth_size(row)
+        values = [value for box in self._written_corners(row) for value in box]
+        has_fractions = any(0 < value < 1 for value in values)
+        if has_fractions and max(values) <= 1 and min(size) > 1:
+            raise ValueError("its boxes run from 0 to 1; scale them to pixels, or by 1000 for truth_frame: grid_1000")
+        if any(x1 > size[0] or y1 > size[1] for x1, y1, _, _ in self._written_corners(row)):
+            raise ValueError("a box lies wholly outside the image; check truth_frame, and that it was not resized")
 
     def doubts(self, row: Sample) -> Iterator[str]:
-        written, (width, height) = self._written_corners(row), self._truth_size(row)
-        if written and all(0 <= value <= 1 for box in written for value in box) and min(width, height) > 1:
-            yield "its boxes run from 0 to 1; scale them to pixels, or by 1000 for truth_frame: grid_1000"
+        written = self._written_corners(row)
+        width, height = self._truth_size(row)
         if any(x2 < x1 or y2 < y1 for x1, y1, x2, y2 in written):
             yield "a box ends before it starts, so the boxes look like x, y, width, height; write x1, y1, x2, y2"
         elif any(

@@ -14,16 +14,19 @@ from vlrl.grading.geometry import (
     on_grid,
     read_prediction,
     read_truth,
+    require_whole_truth,
+    shared_area,
     written_corners,
 )
 from vlrl.grading.marks import first_answer
 from vlrl.rewards.base import is_fraction, require_bool, require_fraction
 from vlrl.rewards.box_reward import BoxReward, nested
-from vlrl.rewards.coco import CocoBoxes
+from vlrl.rewards.coco import CocoBoxes, crowd_regions
 from vlrl.types import Sample, Score
 
 COUNT_PENALTY = 0.6  # a factor for each box too many or too few
 AVERAGED_THRESHOLDS = (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.99)
+EARLY_THRESHOLDS = ((0.1, 0.85), (0.25, 0.95))  # Under `dynamic`, each holds up to that share of the run.
 # The defaults are those of Orsta's detection rows.
 SHARES = {"accuracy_ratio": 1.0, "format_ratio": 0.1}
 WEIGHTS = {"iou_max_label_first": 1.0, "iou_max_iou_first": 0.0, "iou_completeness": 0.3}
@@ -57,26 +60,34 @@ class Detection(BoxReward):
 
     def __call__(self, sample: Sample) -> Score:
         weights = self._weights(sample.row)
-        true, listed = self._truth(sample), read_prediction(sample.response, self.lenient)
+        true = self._truth(sample)
+        listed = read_prediction(sample.response, self.lenient)
         written = listed or []
         onto_grid = sample.box_frame == "pixels" and self._truth_frame(sample.row) == "grid_1000"
         predicted = self._in_truth_frame(written, sample, truncate=onto_grid)
+        truth_size = self._truth_size(sample)
+        crowds = crowd_regions(sample.row, sample.original_sizes, truth_size)
+        if crowds:
+            predicted = [box for box in predicted if not _is_in_crowd(box, true, crowds)]
 
-        rightly_empty = listed == [] == true
+        rightly_empty = listed is not None and not predicted and not true
         accuracy = 1.0 if rightly_empty else _accuracy(true, predicted, weights, self._thresholds(sample.progress))
         tags_once = sample.response.count("\n<answer>\n") == sample.response.count("\n</answer>") == 1
         parts = {"accuracy": accuracy, "format": float(tags_once and (bool(written) or rightly_empty))}
         value = _weighted_mean([(weights[f"{name}_ratio"], part) for name, part in parts.items()])
         correct = rightly_empty or _pair_off(true, predicted)
-        truth_size = self._truth_size(sample)
         return Score(value, parts, correct, on_grid(true, truth_size), on_grid(written, model_frame(sample)))
 
     def answer(self, sample: Sample) -> str | None:
         block = first_answer(sample.response)
-        return block.strip() if block is not None else super().answer(sample) if self.lenient else None
+        if block is not None:
+            return block.strip()
+        return super().answer(sample) if self.lenient else None
 
     def check_truth(self, row: Sample) -> None:
         super().check_truth(row)
+        require_whole_truth(row.ground_truth)
+        crowd_regions(row.row, row.original_sizes)
         self._weights(row.row)
 
     def true_response(self, row: Sample) -> str:
@@ -94,22 +105,39 @@ class Detection(BoxReward):
 
     def _weights(self, row: Mapping[str, Any]) -> dict[str, float]:
         """An option beats the row, and the row beats the default."""
-        weights = SHARES | WEIGHTS
+        weights = row_shares(row) | WEIGHTS
         if isinstance(given := nested(row, "reward_model", "verifier_parm", "det_reward_ratio"), Mapping):
             weights |= {name: given[name] if is_fraction(given.get(name)) else 0.0 for name in WEIGHTS}
-        for name in SHARES:
-            if (share := nested(row, "reward_model", name)) is not None:
-                if not (type(share) in (int, float) and 0 <= share < 1e9):
-                    raise ValueError(f"its reward_model.{name} should be a number from 0 up, not {share!r}")
-                weights[name] = share
         return weights | {name: getattr(self, name) for name in weights if getattr(self, name) is not None}
 
     def _thresholds(self, progress: float) -> Sequence[float]:
         if self.iou_threshold == "average":
             return AVERAGED_THRESHOLDS
         if self.iou_threshold == "dynamic":
-            return [0.85 if progress <= 0.1 else 0.95 if progress <= 0.25 else 0.99]
+            return [next((threshold for until, threshold in EARLY_THRESHOLDS if progress <= until), 0.99)]
         return [self.iou_threshold]
+
+
+def row_shares(row: Mapping[str, Any]) -> dict[str, float]:
+    """The weights of accuracy and format that one of Orsta's rows asks for."""
+    shares = dict(SHARES)
+    for name in SHARES:
+        share = nested(row, "reward_model", name)
+        if share is None:
+            continue
+        if type(share) not in (int, float) or not 0 <= share < 1e9:
+            raise ValueError(f"its reward_model.{name} should be a number from 0 up, not {share!r}")
+        shares[name] = share
+    return shares
+
+
+def _is_in_crowd(box: Labelled, true: list[Labelled], crowds: list[Labelled]) -> bool:
+    """As in COCO, a box that finds no true box is not counted if most of it lies in a crowd of its class."""
+    label, corners = box
+    if any(other == label and iou(corners, place) >= CORRECT_IOU for other, place in true):
+        return False
+    area = shared_area(corners, corners)
+    return any(other == label and shared_area(corners, region) >= CORRECT_IOU * area > 0 for other, region in crowds)
 
 
 def _pair_off(true: list[Labelled], predicted: list[Labelled]) -> bool:
@@ -121,12 +149,13 @@ def _pair_off(true: list[Labelled], predicted: list[Labelled]) -> bool:
 
 
 def _pairs(true: list[Labelled], predicted: list[Labelled], threshold: float) -> list[Pair]:
-    return [
-        (t, p, overlap, true_label == label)
-        for p, (label, corners) in enumerate(predicted)
-        for t, (true_label, true_corners) in enumerate(true)
-        if (overlap := iou(true_corners, corners)) >= threshold
-    ]
+    pairs = []
+    for prediction, (label, corners) in enumerate(predicted):
+        for truth, (true_label, true_corners) in enumerate(true):
+            overlap = iou(true_corners, corners)
+            if overlap >= threshold:
+                pairs.append((truth, prediction, overlap, true_label == label))
+    return pairs
 
 
 def _weighted_mean(terms: list[tuple[float, float]]) -> float:

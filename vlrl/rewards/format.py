@@ -22,7 +22,8 @@ class Format(BuiltIn):
         text = sample.response
         if self.strict:
             pieces = _TAG.split(text)
-            tags, filled = pieces[1::2], [bool(piece.strip()) for piece in pieces[::2]]
+            tags = pieces[1::2]
+            filled = [bool(piece.strip()) for piece in pieces[::2]]
             in_order = tags == ["<think>", "</think>", "<answer>", "</answer>"]
             return float(in_order and filled == [False, True, False, True, False])
         return float(text.startswith("<think>") and text.endswith("</answer>") and _JOINT.search(text) is not None)

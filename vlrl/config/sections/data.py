@@ -10,18 +10,27 @@ from vlrl.config.sections.base import Auto, Count, Fraction, ImageCount, Number,
 class Columns(Section):
     prompt: Text | None = None
     """The column of the question or the messages. Here and below, null tries the [usual names](data.md#columns)."""
-    images: Text | None = None
-    """The column of the row's image or images."""
+    images: Text | list[Text] | None = None
+    """The column of the row's image or images, or a list of such columns."""
     ground_truth: Text | None = None
     """The column that rewards compare with."""
     tag: Text | None = None
     """The column that picks the row's domain."""
-    options: Text | None = None
-    """The column of a multiple-choice row's options."""
+    options: Text | list[Text] | None = None
+    """The column of a multiple-choice row's options, or a list of columns that hold one each."""
     system: Text | None = None
     """The column of the row's system message."""
     response: Text | None = None
     """The column of a reference reply, which `vlrl sft` trains on. It is never part of the prompt."""
+    context: Text | list[Text] | None = None
+    """The columns whose text goes before the question, such as a passage or a hint."""
+    history: Text | None = None
+    """The column of earlier turns, as messages or as pairs of a question and its reply."""
+    tools: Text | None = None
+    """The column of the JSON schemas of the tools that the prompt offers."""
+    unused: Annotated[list[Text], BeforeValidator(as_list)] = []
+    """The columns and message fields that are [left out on purpose](data.md#what-is-not-read). Rewards still get
+    these columns."""
 
 
 class Keep(Section):
@@ -48,6 +57,8 @@ class Source(Section):
     """A Jinja template over the row's columns, in place of a prompt column."""
     holdout: Annotated[Number, Field(ge=0, lt=1)] | None = None
     """Moves this share of its rows to evaluation."""
+    decimal_comma: bool | None = None
+    """Whether a CSV file's truth such as `12,5` is the number 12.5. Null refuses one in a file with semicolons."""
     keep: Keep | None = None
     columns: Columns = Columns()
 

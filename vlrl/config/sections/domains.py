@@ -71,7 +71,8 @@ class DomainConfig(Section):
     """The domain's share of each step, once all are scaled to sum to 1. Null goes by its share of the rows. At 0, the
     domain is only evaluated."""
     tags: Annotated[list[Text], BeforeValidator(as_list)] = []
-    """The tags of the rows that it takes. A lone domain with no tags takes every row."""
+    """The tags of the rows that it takes, or patterns such as `coco*`. An exact tag wins over a pattern. A lone domain
+    with no tags takes every row."""
     system_prompt_file: Text | None = None
     """This domain's system message. Here and in the next four keys, null takes the value from `data`."""
     prompt_suffix: str | None = None

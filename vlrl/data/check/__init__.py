@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from vlrl.data.check.rows import inspect_rows
 from vlrl.data.check.selection import Entry, Selection, by_split, select
 from vlrl.data.prompts import Loader
 from vlrl.data.read.cache import cache_folder, cache_key
-from vlrl.data.read.sources import Split
+from vlrl.data.read.splits import Split
 from vlrl.data.routing import Routing, RowRules
 from vlrl.data.verdicts import PICTURE_FIELDS, ROW_FIELDS, CheckedFile
 from vlrl.errors import RunError
@@ -37,11 +38,12 @@ def check_data(config: Config, prompt_format: PromptFormat, splits: Sequence[Spl
     rules = RowRules(Routing(config), pixels, data.max_images_per_prompt, data.max_prompt_tokens)
     pool = WorkerPool(auto_worker_count() if data.workers == "auto" else data.workers, data.timeout_seconds)
     try:
-        loader, cache = Loader(pool, rules, prompt_format), cache_folder(data.cache_dir)
+        loader = Loader(pool, rules, prompt_format)
+        cache = cache_folder(data.cache_dir)
         entries = [Entry("train", source) for source in data.train if "train" in splits or source.holdout]
         entries += [Entry("eval", source) for source in data.eval if "eval" in splits]
         warnings: list[str] = []
-        selections = select(entries, data.seed, pool, cache, warnings.append)
+        selections = select(entries, data, pool, cache, warnings.append)
         checked: dict[Entry, list[CheckedFile]] = defaultdict(list)
         for selection, file in zip(selections, _check(selections, config, loader, cache), strict=True):
             checked[selection.entry].append(file)
@@ -53,18 +55,19 @@ def check_data(config: Config, prompt_format: PromptFormat, splits: Sequence[Spl
 
 def _check(selections: list[Selection], config: Config, loader: Loader, cache: Path) -> list[CheckedFile]:
     paths = [cache / f"{_result_key(selection, config, loader)}.npz" for selection in selections]
-    cached = [CheckedFile.load(path, s.store, s.given_tag) for s, path in zip(selections, paths, strict=True)]
-    unchecked = {path: len(s.rows) for s, path, found in zip(selections, paths, cached, strict=True) if not found}
-    results = []
-    with progress("Checking data", sum(unchecked.values()), "row") as bar:
-        for selection, path, checked in zip(selections, paths, cached, strict=True):
-            # A file listed twice was checked at its first listing.
-            checked = checked or CheckedFile.load(path, selection.store, selection.given_tag)
-            if not checked:
-                checked = _check_file(selection, config, loader, bar)
-                checked.save(path)
-            results.append(checked)
-    return results
+    checked: dict[Path, CheckedFile] = {}
+    unchecked: dict[Path, Selection] = {}  # A file that is listed twice in the same way is checked once.
+    for selection, path in zip(selections, paths, strict=True):
+        cached = CheckedFile.load(path, selection.store, selection.given_tag)
+        if cached:
+            checked[path] = cached
+        else:
+            unchecked[path] = selection
+    with progress("Checking data", sum(len(selection.rows) for selection in unchecked.values()), "row") as bar:
+        for path, selection in unchecked.items():
+            checked[path] = _check_file(selection, config, loader, bar)
+            checked[path].save(path)
+    return [replace(checked[path], store=selection.store) for selection, path in zip(selections, paths, strict=True)]
 
 
 def _needs_response(selection: Selection, config: Config) -> bool:
@@ -72,12 +75,12 @@ def _needs_response(selection: Selection, config: Config) -> bool:
 
 
 def _result_key(selection: Selection, config: Config, loader: Loader) -> str:
-    store, pool = selection.store, loader.pool
+    store = selection.store
     tasks = ((rows,) for rows in selection.tasks(1) if store.has_image_paths)
     return cache_key(
         Path(store.path).name,
         hashlib.sha256(selection.rows.tobytes()).hexdigest(),
-        list(pool.map(store.image_stamps, tasks)),
+        list(loader.pool.map(store.image_stamps, tasks)),
         loader.rules.pixels,
         _needs_response(selection, config) and [config.completion_tokens(name) for name in config.domains],
         selection.given_tag,
@@ -89,34 +92,53 @@ def _result_key(selection: Selection, config: Config, loader: Loader) -> str:
 
 
 def _check_file(selection: Selection, config: Config, loader: Loader, bar: tqdm[Any]) -> CheckedFile:
-    store, pool = selection.store, loader.pool
+    store = selection.store
     table = np.zeros(len(selection.rows), ROW_FIELDS)
-    names: dict[str, int] = {}
-    problems = {}
     pictures: list[tuple[int, int]] = []
-    doubts: dict[str, list[int]] = defaultdict(list)
+    names: dict[str, int] = {}
+    problems: dict[int, str] = {}
+    doubts: dict[str, list[int]] = {}
+    objections: dict[str, int] = {}
+    unused: dict[str, None] = {}
     rules = replace(loader.rules, needs_response=_needs_response(selection, config))
-    tasks = ((store, rows, selection.given_tag, rules) for rows in selection.tasks(pool.size))
+    tasks = ((store, rows, selection.given_tag, rules) for rows in selection.tasks(loader.pool.size))
     index = 0
     try:
-        for inspections in pool.map(inspect_rows, tasks):
-            for found in inspections:
-                row = int(selection.rows[index])
-                judgement = judge(found, config, loader)
-                tag, domain = (names.setdefault(name, len(names)) for name in (found.tag or "", found.domain))
-                sizes = judgement.tokens, len(found.resized_sizes), judgement.token_cap
-                table[index] = row, judgement.verdict, tag, domain, *sizes, found.digest, found.question
-                pictures += [(row, digest) for digest in found.pictures]
-                if judgement.problem:
-                    problems[row] = judgement.problem
-                for doubt in found.doubts:
-                    doubts[doubt].append(row)
-                index += 1
-            bar.update(len(inspections))
+        for inspection in itertools.chain.from_iterable(loader.pool.map(inspect_rows, tasks)):
+            row = int(selection.rows[index])
+            judgement = judge(inspection, config, loader)
+            table[index] = (
+                row,
+                judgement.verdict,
+                names.setdefault(inspection.tag or "", len(names)),
+                names.setdefault(inspection.domain, len(names)),
+                judgement.tokens,
+                len(inspection.resized_sizes),
+                judgement.token_cap,
+                inspection.digest,
+                inspection.question,
+            )
+            pictures += [(row, digest) for digest in inspection.pictures]
+            if judgement.problem:
+                problems[row] = judgement.problem
+            for doubt in inspection.doubts:
+                doubts.setdefault(doubt, []).append(row)
+            for objection in inspection.objections:
+                objections.setdefault(objection, row)
+            unused |= dict.fromkeys(inspection.unused)
+            index += 1
+            bar.update()
     except RunError as error:
-        raise RunError(
-            f"While checking {store.file.name}, at or just after row {selection.rows[index]}: {error}"
-        ) from None
+        place = f"{store.file.name}, at or just after row {selection.rows[index]}"
+        raise RunError(f"While checking {place}: {error}") from error
     return CheckedFile(
-        store, selection.given_tag, table, list(names), problems, dict(doubts), np.array(pictures, PICTURE_FIELDS)
+        store=store,
+        given_tag=selection.given_tag,
+        rows=table,
+        pictures=np.array(pictures, PICTURE_FIELDS),
+        names=list(names),
+        problems=problems,
+        doubts=doubts,
+        objections=objections,
+        unused_columns=list(unused),
     )

@@ -14,8 +14,7 @@ from vlrl.config.idle import idle_keys
 from vlrl.config.schema import Config
 from vlrl.data.dataset import Dataset
 from vlrl.data.prompts import Loader
-from vlrl.data.read.sources import DEFAULT_SPLITS, Split
-from vlrl.data.rows import looks_like_image
+from vlrl.data.read.splits import Split
 from vlrl.data.verdicts import CheckedFile, Verdict
 from vlrl.errors import counted
 from vlrl.system.tables import table_lines
@@ -23,7 +22,7 @@ from vlrl.system.tables import table_lines
 PROBLEMS_IN_TABLE = 20
 PROBLEMS_IN_REFUSAL = 5
 TAGS_IN_TABLE = 6
-ROWS_SAMPLED = 200
+COLUMNS_IN_TABLE = 20
 ROWS_IN_WARNING = 20
 SKIP_KEYS = {Verdict.OVERLONG: "on_overlong", Verdict.BAD: "on_bad_row"}
 
@@ -37,7 +36,8 @@ class Problem:
     message: str
     file: str | None = None
     row: int | None = None
-    verdict: Verdict | None = None  # None: it cannot be skipped
+    verdict: Verdict | None = None  
+    """The row's verdict. A problem that has none cannot be skipped."""
 
 
 class DataCheck:
@@ -46,7 +46,9 @@ class DataCheck:
     def __init__(
         self, config: Config, files: dict[Split, list[CheckedFile]], loader: Loader, warnings: Sequence[str] = ()
     ) -> None:
-        self._config, self._files, self._loader = config, files, loader
+        self._config = config
+        self._files = files
+        self._loader = loader
         self._datasets = {split: Dataset(checked, loader) for split, checked in files.items()}
         self._skipped = {verdict for verdict, key in SKIP_KEYS.items() if getattr(config.data, key) == "skip"}
         self._problems = list(dict.fromkeys([*self._row_problems(), *self._run_problems()]))
@@ -70,13 +72,18 @@ class DataCheck:
     def dataset(self, split: Split) -> Dataset:
         return self._datasets[split]
 
+    def add_problem(self, message: str) -> None:
+        """Add something else that would stop the run, so that the table and the refusal show it with the rest."""
+        self._problems.append(Problem(message))
+
     @property
     def refusal(self) -> str | None:
         fatal = [problem for problem in self._problems if problem.verdict not in self._skipped]
         if not fatal:
             return None
         lines = [f"The data check found {counted(len(fatal), 'problem')}:", *_lines(fatal, PROBLEMS_IN_REFUSAL)]
-        keys = [f"data.{key}=skip" for verdict, key in SKIP_KEYS.items() if any(p.verdict == verdict for p in fatal)]
+        verdicts = {problem.verdict for problem in fatal}
+        keys = [f"data.{key}=skip" for verdict, key in SKIP_KEYS.items() if verdict in verdicts]
         if keys:
             lines.append(f"Fix these rows, or leave them out with {' '.join(keys)}.")
         return "\n".join(lines)
@@ -96,32 +103,50 @@ class DataCheck:
         problems = [
             {"file": problem.file, "row": problem.row, "message": problem.message} for problem in self._problems
         ]
-        return {"files": files, "problems": problems, "warnings": list(self._warnings)}
+        unused = self._unused_columns()
+        return {"files": files, "unused_columns": unused, "problems": problems, "warnings": list(self._warnings)}
+
+    def _unused_columns(self) -> dict[str, list[str]]:
+        by_file: dict[str, list[str]] = {}
+        for _, file in self._listings():
+            by_file[file.name] = list(dict.fromkeys([*by_file.get(file.name, []), *file.unused_columns]))
+        return by_file
 
     def table(self) -> str:
-        cells = [("split", "file", "rows", "usable", "overlong", "bad", "with images", "tokens min/median/max", "tags")]
-        for split, file in self._listings():
-            tokens = file.having(Verdict.USABLE)["tokens"]
-            lengths = f"{tokens.min()}/{int(np.median(tokens))}/{tokens.max()}" if len(tokens) else "-"
-            tags = [f"{tag or '(none)'} {count:,}" for tag, count in file.rows_by_tag().items()]
-            shown = ", ".join(tags[:TAGS_IN_TABLE] + ["..."] * (len(tags) > TAGS_IN_TABLE))
-            usable, overlong, bad = (f"{len(file.having(verdict)):,}" for verdict in Verdict)
-            pictured = f"{np.count_nonzero(file.rows['images']):,}"
-            cells.append((split, file.name, f"{len(file.rows):,}", usable, overlong, bad, pictured, lengths, shown))
+        cells: list[tuple[str, ...]] = [("split", "file", "rows", "usable", "overlong", "bad", "with images", "tokens min/median/max", "tags")]
+        cells += [_table_row(split, file) for split, file in self._listings()]
         lines = table_lines(cells, "<<>>>>>><")
-        for title, skipped in (("Skipped", True), ("Refused", False)):
-            if problems := [problem for problem in self._problems if (problem.verdict in self._skipped) == skipped]:
-                heading = f"{title}: {counted(len(problems), 'row' if skipped else 'problem')}"
-                lines += ["", heading, *_lines(problems, PROBLEMS_IN_TABLE)]
-        warned = f", and {counted(len(self._warnings), 'warning')}" * bool(self._warnings)
-        return "\n".join(lines if self._problems else [*lines, "", f"No problems{warned}."])
+        notes = list(self._notes())
+        if notes:
+            lines += ["", *notes]
+        skipped = [problem for problem in self._problems if problem.verdict in self._skipped]
+        refused = [problem for problem in self._problems if problem.verdict not in self._skipped]
+        if skipped:
+            lines += ["", f"Skipped: {counted(len(skipped), 'row')}", *_lines(skipped, PROBLEMS_IN_TABLE)]
+        if refused:
+            lines += ["", f"Refused: {counted(len(refused), 'problem')}", *_lines(refused, PROBLEMS_IN_TABLE)]
+        if not self._problems:
+            warned = f", and {counted(len(self._warnings), 'warning')}" if self._warnings else ""
+            lines += ["", f"No problems{warned}."]
+        return "\n".join(lines)
+
+    def _notes(self) -> Iterator[str]:
+        for name, columns in self._unused_columns().items():
+            if columns:
+                yield f"{name}: only your own rewards can read {_abridged(columns, COLUMNS_IN_TABLE)}"
+        for split, file in self._listings():
+            shrunk = int(np.count_nonzero(file.rows["token_cap"]))
+            if shrunk:
+                rows = counted(shrunk, f"{split} row")
+                yield f"{file.name}: the images of {rows} are shrunk to fit data.max_prompt_tokens"
 
     def _listings(self) -> Iterator[tuple[Split, CheckedFile]]:
         return ((split, file) for split, files in self._files.items() for file in files)
 
     def _skips(self, file: CheckedFile) -> Iterator[str]:
         for verdict in sorted(self._skipped):
-            if len(rows := file.having(verdict)):
+            rows = file.having(verdict)
+            if len(rows):
                 # The longest prompt's message gives the limit that would keep them all.
                 row = int(rows["row"][rows["tokens"].argmax() if verdict == Verdict.OVERLONG else 0])
                 yield (
@@ -132,28 +157,21 @@ class DataCheck:
     def _doubts(self, split: Split, file: CheckedFile) -> Iterator[str]:
         """Warnings about things that are allowed but are usually mistakes."""
         for doubt, rows in file.doubts.items():
-            more = f" and {len(rows) - ROWS_IN_WARNING:,} more" * (len(rows) > ROWS_IN_WARNING)
             named = ", ".join(map(str, rows[:ROWS_IN_WARNING]))
-            yield f"{file.name}, row{'s' * (len(rows) > 1)} {named}{more}: {doubt}"
+            if len(rows) > ROWS_IN_WARNING:
+                named += f" and {len(rows) - ROWS_IN_WARNING:,} more"
+            yield f"{file.name}, {'rows' if len(rows) > 1 else 'row'} {named}: {doubt}"
         if not file.store.row_count:
             yield f"{file.name} holds no rows; if it should, copy or download it again"
         usable = file.having(Verdict.USABLE)
-        if split == "eval" and (repeated := np.isin(usable["question"], self._trained_questions)).any():
-            first = usable["question"][repeated][0]
-            trained = next(other.name for other in self._files["train"] if first in other.rows["question"])
-            count = counted(int(repeated.sum()), "prompt")
+        repeated = usable["question"][np.isin(usable["question"], self._trained_questions)] if split == "eval" else []
+        if len(repeated):
+            trained = next(other.name for other in self._files["train"] if repeated[0] in other.rows["question"])
+            count = counted(len(repeated), "prompt")
             yield f"{file.name} has {count} that data.train has too, in {trained}; these rows are not held out"
-        names = set(file.store.split_names(usable["row"][:: len(usable) // ROWS_SAMPLED + 1].tolist()).values())
-        if len(names) > 1 and not names.isdisjoint(DEFAULT_SPLITS["eval"]):
-            yield f"{file.name} has rows of the splits {', '.join(sorted(names)[:5])}, and all are used; set `split`"
-        if not self._loader.rules.pixels or not len(plain := usable["row"][usable["images"] == 0]):
-            return
-        if len(plain) < len(usable):
-            yield f"{file.name} has images, but not in {counted(len(plain), 'row')}, such as row {plain[0]}"
-        for name, value in file.store.read(int(plain[0])).columns.items():
-            if looks_like_image(value):
-                fix = f"to show it, set columns: {{images: {name}}}"
-                yield f"{file.name}: the column {name} is not shown to the model; {fix}"
+        text_rows = usable["row"][usable["images"] == 0]
+        if 0 < len(text_rows) < len(usable):
+            yield f"{file.name} has images, but not in {counted(len(text_rows), 'row')}, such as row {text_rows[0]}"
 
     @cached_property
     def _trained_questions(self) -> NDArray[np.uint64]:
@@ -173,6 +191,8 @@ class DataCheck:
 
     def _row_problems(self) -> Iterator[Problem]:
         for _, file in self._listings():
+            for objection, first_row in file.objections.items():
+                yield Problem(objection, file.name, first_row)
             for entry in file.rows[file.rows["verdict"] != Verdict.USABLE]:
                 row = int(entry["row"])
                 yield Problem(file.problems[row], file.name, row, Verdict(entry["verdict"]))
@@ -215,11 +235,14 @@ class DataCheck:
         config, context = self._config, self._loader.prompt_format.context_tokens
         for (split, file), (name, domain) in itertools.product(self._listings(), config.domains.items()):
             section = "eval" if split == "eval" and config.eval.max_completion_tokens else "rollout"
-            key = f"{f'domains.{name}' if domain.max_completion_tokens else section}.max_completion_tokens"
+            if domain.max_completion_tokens:
+                section = f"domains.{name}"
+            key = f"{section}.max_completion_tokens"
             completion = config.completion_tokens(name, evaluating=split == "eval")
             rows = file.having(Verdict.USABLE)
             rows = rows[rows["domain"] == (file.names.index(name) if name in file.names else -1)]
-            if len(rows) and (tokens := int(rows["tokens"].max())) + completion > context:
+            tokens = int(rows["tokens"].max(initial=0))
+            if len(rows) and tokens + completion > context:
                 message = (
                     f"the prompt's {tokens} tokens plus {key} ({completion}) exceed the model's context of {context} "
                     f"tokens; lower {key}, or data.max_prompt_tokens"
@@ -227,16 +250,29 @@ class DataCheck:
                 yield Problem(message, file.name, int(rows["row"][rows["tokens"].argmax()]))
 
 
+def _table_row(split: Split, file: CheckedFile) -> tuple[str, ...]:
+    tokens = file.having(Verdict.USABLE)["tokens"]
+    lengths = f"{tokens.min()}/{int(np.median(tokens))}/{tokens.max()}" if len(tokens) else "-"
+    tags = [f"{tag or '(none)'} {count:,}" for tag, count in file.rows_by_tag().items()]
+    counts = [len(file.rows), *(len(file.having(verdict)) for verdict in Verdict), np.count_nonzero(file.rows["images"])]
+    return (split, file.name, *(f"{count:,}" for count in counts), lengths, _abridged(tags, TAGS_IN_TABLE))
+
+
+def _abridged(names: list[str], limit: int) -> str:
+    return ", ".join(names if len(names) <= limit else [*names[:limit], "..."])
+
+
 def _lines(problems: list[Problem], limit: int) -> list[str]:
-    """One line for all of a file's rows that share a message; problems of the whole run are never cut."""
-    groups: dict[tuple[str | None, str], list[int | None]] = {}
+    """One line for all of a file's rows that share a message. Problems of the whole run are never cut."""
+    groups: dict[tuple[str, str], list[int | None]] = {}
     for problem in problems:
-        groups.setdefault((problem.file, problem.message), []).append(problem.row)
-    by_row = [(file, message, rows) for (file, message), rows in groups.items() if file]
-    lines = [
-        f"  {file}, row {rows[0]}{f' and {len(rows) - 1:,} more' if rows[1:] else ''}: {message}"
-        for file, message, rows in by_row[:limit]
-    ]
-    if hidden := sum(len(rows) for _, _, rows in by_row[limit:]):
+        if problem.file:
+            groups.setdefault((problem.file, problem.message), []).append(problem.row)
+    lines = []
+    for (file, message), rows in itertools.islice(groups.items(), limit):
+        more = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
+        lines.append(f"  {file}, row {rows[0]}{more}: {message}")
+    hidden = sum(map(len, list(groups.values())[limit:]))
+    if hidden:
         lines.append(f"  ... and {hidden:,} more; `vlrl check --json` lists them all")
-    return lines + [f"  {message}" for file, message in groups if not file]
+    return lines + [f"  {problem.message}" for problem in problems if not problem.file]

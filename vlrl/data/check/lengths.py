@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from vlrl.config.schema import Config
 from vlrl.data.check.rows import Inspection
 from vlrl.data.prompts import Loader
+from vlrl.data.routing import Chat
 from vlrl.data.verdicts import Verdict
 from vlrl.errors import counted
 
@@ -34,9 +35,10 @@ def judge(row: Inspection, config: Config, loader: Loader) -> Judgement:
         if least_tokens:
             problem = f"the prompt has over {least_tokens:,} tokens, beyond the model's context"
             return Judgement(Verdict.OVERLONG, problem, least_tokens)
-        token_ids = loader.encode(row.messages, row.resized_sizes, row.domain, row.has_tools)
-        if row.response:
-            response_problem = _overlong_response(row.response, token_ids, config.completion_tokens(row.domain), loader)
+        token_ids = loader.encode(row.chat, row.resized_sizes, row.domain)
+        response = loader.written_response(row.response, row.calling_reply)
+        if response:
+            response_problem = _overlong_response(response, token_ids, config.completion_tokens(row.domain), loader)
             if response_problem:
                 return Judgement(Verdict.OVERLONG, response_problem, len(token_ids))
     except ValueError as error:
@@ -93,12 +95,12 @@ def _overlong_response(response: str, prompt_ids: NDArray[Any], limit: int, load
 
 def _tokens_past_context(row: Inspection, loader: Loader) -> int:
     """Count a huge text's tokens only until they pass the context, and return that count. Otherwise return 0."""
-    text = "".join(message["content"] for message in row.messages)
+    text = "".join(message["content"] for message in row.chat.messages)
     limit = max(loader.prompt_format.context_tokens, loader.rules.max_prompt_tokens)
     tokens = 0
     for start in range(0, len(text) - CHARS_PER_COUNT, CHARS_PER_COUNT):
         piece = {"role": "user", "content": text[start : start + CHARS_PER_COUNT]}
-        tokens += len(loader.encode([piece], [], row.domain, row.has_tools))
+        tokens += len(loader.encode(Chat([piece], [], runs_tools=False), [], row.domain))
         if tokens > 1.05 * limit:  # Each piece's count includes the chat template.
             return tokens
     return 0

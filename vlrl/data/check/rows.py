@@ -9,22 +9,30 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlrl.data.images import decode, stored_size
+from vlrl.data.images import decode, upright_size
+from vlrl.data.leftovers import Leftovers
+from vlrl.data.messages import thought_of
 from vlrl.data.problems import BadRow
-from vlrl.data.read.coco import SIZE_COLUMN
+from vlrl.data.read.boxes import SIZE_COLUMN
 from vlrl.data.read.store import RowStore
-from vlrl.data.routing import RowRules
-from vlrl.data.rows import Row
+from vlrl.data.routing import Chat, Domain, RowRules
+from vlrl.data.rows import Row, tool_name
 from vlrl.errors import counted
+from vlrl.processing.tool_prompt import text_with_calls
 from vlrl.rewards import truth_doubts, truth_problem
-from vlrl.rollout.tools.tool import offers_tools
+from vlrl.rewards.coco import CROWD_COLUMN
 from vlrl.types import IMAGE_MARK, Message, Sample, Size
 from vlrl.workers.jobs import reporting
 
 # JSON reads the \b of \boxed as a backspace, the \f of \frac as a form feed, and so on.
-_EATEN_BACKSLASH = re.compile(r"[\x08\x0c][a-z]{2}|\t(imes|heta|ext\w*\{|riangle|an\b)|\r(ight|ho\b)|\n(eq|abla)\b")
+_LOST_BACKSLASH = re.compile(r"\x08(oxed|egin|eta|inom|ar\{)|\x0c(rac[{\d ]|orall)|\t(imes\b|heta\b|ext\w*\{)|\right\b")
+_MAYBE_LOST_BACKSLASH = re.compile(r"[\x08\x0c][a-z]{2}|\t(riangle|an\b)|\r(ight|ho\b)|\n(eq|abla)\b")
 _TEMPLATE_MARK = re.compile(r"<\|(im_start|start_header_id|user|image_pad)\|>|\[/INST\]|<start_of_turn>|<｜User｜>")
-_MAX_DOUBTED_CHARS = 1_000_000  # a longer prompt is refused as overlong anyway
+_TEMPLATED_START = re.compile(r"(<image>|\s)*(<s>|<bos>|<[|｜]\w|\[INST\]|<start_of_turn>)")
+_TEMPLATED_END = re.compile(r"(\[/INST\]|assistant\s*(\|>|｜>|<\|end_header_id\|>)?|>model)\s*(<think>\s*)?$", re.I)
+_TEMPLATED = "its text is already in a chat template, and would be templated again; give the plain messages"
+_BACKSLASH = r"a control character stands where LaTeX has a backslash; in JSON, write \\frac with two"
+_MAX_DOUBTED_CHARS = 1_000_000  # A longer prompt is refused as overlong anyway.
 
 
 @dataclass
@@ -34,100 +42,152 @@ class Inspection:
     tag: str | None = None
     domain: str = ""
     problem: str | None = None
-    doubts: list[str] = field(default_factory=list)  # what is probably a mistake, but does not stop a run
-    messages: list[Message] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    """What may be a mistake, but does not stop a run."""
+    objections: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    chat: Chat = field(default_factory=lambda: Chat([], [], runs_tools=False))
     original_sizes: list[Size] = field(default_factory=list)
     resized_sizes: list[Size] = field(default_factory=list)
-    has_tools: bool = False
-    response: str | None = None  # only for supervised training
-    digest: int = 0  # of the row's content, in 64 bits
-    question: int = 0  # of its prompt and images
-    pictures: list[int] = field(default_factory=list)  # of each image
+    response: str | None = None
+    """This and `calling_reply` are set only for supervised training."""
+    calling_reply: Message | None = None
+    digest: int = 0
+    """A 64-bit hash of the row's content."""
+    question: int = 0
+    """A hash of its prompt and images."""
+    pictures: list[int] = field(default_factory=list)
+    """A hash of each image."""
 
 
 def inspect_rows(store: RowStore, rows: Sequence[int], given_tag: str | None, rules: RowRules) -> list[Inspection]:
     results = [Inspection() for _ in rows]
     for row, result in zip(reporting(rows), results, strict=True):
         try:
-            _inspect(store, row, given_tag, rules, result)
+            _inspect(store.read(row), given_tag, rules, result)
         except BadRow as problem:
             result.problem = str(problem)
     return results
 
 
-def _inspect(store: RowStore, number: int, given_tag: str | None, rules: RowRules, result: Inspection) -> None:
-    row = store.read(number)
-    result.tag = given_tag or row.tag  # counted even if no domain takes it
+def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Inspection) -> None:
+    scopes = ("always", "responses" if rules.needs_response else "rewards")
+    result.objections = [objection for objection, scope in row.objections.items() if scope in scopes]
+    result.tag = given_tag or row.tag  # The tag is counted even if no domain takes it.
     result.tag, domain = rules.routing.route(row, given_tag)
-    result.domain, result.messages = domain.name, domain.messages_for(row)
-    result.has_tools = offers_tools(domain.config, row.columns)
-    marks = sum(message["content"].count(IMAGE_MARK) for message in result.messages)
+    result.unused = [name for name in row.unused if name != "tag" or row.columns.get("tag") != result.tag]
+    result.domain = domain.name
+    result.chat = domain.chat_for(row)
+    result.objections += _objections_to_tools(row, result.chat)
+    marks = sum(message["content"].count(IMAGE_MARK) for message in result.chat.messages)
     if marks != len(row.images):
         raise BadRow(
             f"has {counted(marks, f'{IMAGE_MARK} placeholder')} but {counted(len(row.images), 'image')}; "
             "give one placeholder per image, or none"
         )
-    content = [row.messages, row.ground_truth, row.columns, result.tag, domain.name]
     if rules.needs_response:
         if not (row.response or "").strip():
             raise BadRow(
-                "has no response to learn from; give it a `response` column or a final assistant message, or name the "
-                "column: {path: ..., columns: {response: NAME}}"
+                "has no response to learn from; give it a `response` column or one final assistant message, or name "
+                "the column: {path: ..., columns: {response: NAME}}"
             )
         result.response = row.response
+        result.calling_reply = row.calling_reply
+    _inspect_images_and_hash(row, rules, result)
+    _require_annotated_size(row, result.original_sizes)
+    if sum(len(message["content"]) for message in row.messages) > _MAX_DOUBTED_CHARS > rules.max_prompt_tokens * 10:
+        return
+    result.doubts = list(_doubts_about_text(row, rules.needs_response))
+    if not rules.needs_response:
+        _inspect_truth(row, domain, result)
+
+
+def _objections_to_tools(row: Row[Any], chat: Chat) -> list[str]:
+    """A domain's tools take the place of a row's own, so the row must not count on any other."""
+    if not row.tools or set(map(tool_name, row.tools)) <= set(map(tool_name, chat.tools)):
+        return []
+    leftovers = Leftovers(settled=())
+    leftovers.object_to("tools", "the column tools lists a tool that the row's domain lacks", "add it to the domain")
+    return list(leftovers.objections)
+
+
+def _inspect_images_and_hash(row: Row[Any], rules: RowRules, result: Inspection) -> None:
+    """A resumed run compares the row's hash with the one that it began with, so its inputs must not change."""
+    messages = [_hashed_fields(message) for message in row.messages]
+    columns = {name: value for name, value in row.columns.items() if name != CROWD_COLUMN}
+    content = [messages, row.ground_truth, columns, result.tag, result.domain]
+    if rules.needs_response:
         content.append(row.response)
     digest = hashlib.sha256(json.dumps(content, sort_keys=True, default=repr).encode())
-    original_sizes = result.original_sizes
     for index, ref in enumerate(row.images):
         if not rules.pixels:
             raise BadRow("has an image, but the model reads only text; use a vision model or text-only data")
         try:
             data = ref.read()
             # A row with too many images is refused anyway, so its headers are enough to count its tokens.
-            size = stored_size(data) if len(row.images) > rules.max_images else decode(data).size
-            result.resized_sizes.append(rules.pixels[domain.name].resized_size(size))
+            size = upright_size(data) if len(row.images) > rules.max_images else decode(data).size
+            result.resized_sizes.append(rules.pixels[result.domain].resized_size(size))
+        except BadRow as error:
+            raise BadRow(f"image {index} {error}") from error
         except ValueError as error:
-            raise BadRow(f"image {index}{' ' if isinstance(error, BadRow) else ': '}{error}") from None
-        original_sizes.append(size)
+            raise BadRow(f"image {index}: {error}") from error
+        result.original_sizes.append(size)
         digest.update(data)
         result.pictures.append(_digest(data))
     result.digest = int.from_bytes(digest.digest()[:8])
-    asked = [message["content"].replace(IMAGE_MARK, "").strip() for message in row.messages]
+    asked = [message["content"].replace(IMAGE_MARK, "").strip() for message in messages]
     result.question = _digest(json.dumps([asked, result.pictures]).encode())
-    annotated = row.columns.get(SIZE_COLUMN)
-    if isinstance(annotated, list) and all(annotated) and original_sizes[:1] != [tuple(map(int, annotated))]:
-        raise BadRow(
-            f"its boxes are for an image of {'x'.join(map(str, annotated))}, but upright it is "
-            f"{'x'.join(map(str, original_sizes[0]))}; it was resized, or its EXIF orientation turns it"
-        )
-    if sum(map(len, asked)) > _MAX_DOUBTED_CHARS > rules.max_prompt_tokens * 10:
-        return
-    if rules.needs_response:
-        result.doubts = list(_doubts(row))
-        return
-    unanswered = Sample(
-        response="",
-        ground_truth=row.ground_truth,
-        messages=tuple(result.messages),
-        row=row.columns,
-        original_sizes=tuple(original_sizes),
-        resized_sizes=tuple(result.resized_sizes),
-    )
-    result.doubts = list(dict.fromkeys([*_doubts(row), *truth_doubts(domain.config, unanswered)]))
-    if problem := truth_problem(domain.config, unanswered):
-        hint = "; to name its column: {path: ..., columns: {ground_truth: NAME}}" if row.ground_truth is None else ""
-        raise BadRow(problem + hint)
+
+
+def _hashed_fields(message: Message) -> Message:
+    fields = {"role": message["role"], "content": text_with_calls(message)}
+    if len(message) > 2 and thought_of(message):
+        fields["thought"] = thought_of(message)
+    return fields
 
 
 def _digest(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
-def _doubts(row: Row[Any]) -> Iterator[str]:
-    yield from row.doubts
+def _require_annotated_size(row: Row[Any], sizes: list[Size]) -> None:
+    annotated = row.columns.get(SIZE_COLUMN)
+    if sizes and isinstance(annotated, list) and all(annotated) and list(sizes[0]) != annotated:
+        raise BadRow(
+            f"its boxes are for an image of {'x'.join(map(str, annotated))}, but upright it is "
+            f"{sizes[0][0]}x{sizes[0][1]}; it was resized, or its EXIF orientation turns it"
+        )
+
+
+def _doubts_about_text(row: Row[Any], needs_response: bool) -> Iterator[str]:
+    """Raise BadRow for text that was plainly mangled, and yield a warning for text that may have been."""
     texts = [message["content"] for message in row.messages]
-    truths = row.ground_truth if isinstance(row.ground_truth, list) else [row.ground_truth]
-    if any(_EATEN_BACKSLASH.search(text) for text in (*texts, *truths) if isinstance(text, str)):
-        yield r"a control character stands where LaTeX has a backslash; in JSON, write \\frac with two"
-    if any(map(_TEMPLATE_MARK.search, texts)):
-        yield "its text is already in a chat template, and would be templated again; give the plain messages"
+    answer = row.response if needs_response else row.ground_truth
+    answers = answer if isinstance(answer, list) else [answer]
+    all_text = " ".join([*texts, *(text for text in answers if isinstance(text, str))])
+    if _LOST_BACKSLASH.search(all_text):
+        raise BadRow(_BACKSLASH)
+    if _MAYBE_LOST_BACKSLASH.search(all_text):
+        yield _BACKSLASH
+    marked = [text for text in texts if _TEMPLATE_MARK.search(text)]
+    if any(_TEMPLATED_START.match(text) and _TEMPLATED_END.search(text[-80:]) for text in marked):
+        raise BadRow(_TEMPLATED)
+    if marked:
+        yield "its text has a chat template's marks, which the model gets as plain text"
+
+
+def _inspect_truth(row: Row[Any], domain: Domain, result: Inspection) -> None:
+    unanswered = Sample(
+        response="",
+        ground_truth=row.ground_truth,
+        messages=tuple(result.chat.messages),
+        row=row.columns,
+        original_sizes=tuple(result.original_sizes),
+        resized_sizes=tuple(result.resized_sizes),
+    )
+    result.doubts += dict.fromkeys(truth_doubts(domain.config, unanswered))
+    problem = truth_problem(domain.config, unanswered)
+    if problem and row.ground_truth is None:
+        problem += "; to name its column: {path: ..., columns: {ground_truth: NAME}}"
+    if problem:
+        raise BadRow(problem)

@@ -74,12 +74,11 @@ def within_pass_rates(files: Sequence[CheckedFile], keep: Keep, say: Callable[[s
         easy = {row for row in rows if rates.get(row, 0) > keep.max_pass_rate}
         hard = {row for row in rows if rates.get(row, 1) < keep.min_pass_rate}
         unscored = sum(row not in rates for row in rows)
-        say(
+        report = (
             f"`keep` leaves {len(rows) - len(easy) - len(hard):,} of {counted(len(rows), 'row')} in {file.name}: "
             f"{len(easy):,} are too easy and {len(hard):,} too hard"
-            + f"; {unscored:,} stay with no score"
-            * bool(unscored)
         )
+        say(f"{report}; {unscored:,} stay with no score" if unscored else report)
         kept.append(file.only(set(rows) - easy - hard))
     return kept
 
@@ -103,9 +102,9 @@ def _read_scores(written: str) -> dict[str, dict[int, tuple[Any, list[bool]]]]:
                     if not sample.get("error"):
                         row[1].append(bool(sample["correct"]) if "correct" in sample else sample["reward"] >= 1)
     except OSError as error:
-        raise UserError(f"keep.scores: cannot read {path}: {error.strerror}; `vlrl eval` writes it") from None
+        raise UserError(f"keep.scores: cannot read {path}: {error.strerror}; `vlrl eval` writes it") from error
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"keep.scores: {path}, line {number} is not a line of samples.jsonl ({error!r})") from None
+        raise UserError(f"keep.scores: {path}, line {number} is not a line of samples.jsonl ({error!r})") from error
     return scores
 
 
@@ -114,7 +113,8 @@ def _require_same_rows(file: CheckedFile, samples: dict[int, tuple[Any, list[boo
     scored = [row for row in file.having(Verdict.USABLE)["row"].tolist() if row in samples]
     changed = [row for row in samples if row >= file.store.row_count]
     for row in scored[:: len(scored) // 200 + 1]:
-        then, now = samples[row][0], file.store.read(row).ground_truth
+        then = samples[row][0]
+        now = file.store.read(row).ground_truth
         if isinstance(then, str | int) and isinstance(now, str | int) and str(then) != str(now):
             changed.append(row)
     if changed:

@@ -17,7 +17,7 @@ from vlrl.errors import UserError
 from vlrl.system.atomic import new_file, remove_leftovers
 from vlrl.workers.jobs import reporting
 
-CACHE_FORMAT = 5  # raise it when an entry's layout, or what the check accepts, changes
+CACHE_FORMAT = 6  # Raise it when an entry's layout, or what the check accepts, changes.
 
 
 def cache_folder(configured: str | None) -> Path:
@@ -48,13 +48,13 @@ def writing(path: Path) -> Iterator[BinaryIO]:
             remove_leftovers(path.parent, path.name)
             with new_file(path) as partial, partial.open("wb") as file:
                 yield file
-                if not file.tell():  # a writer that found the entry already made writes nothing
+                if not file.tell():  # A writer that found the entry already made writes nothing.
                     partial.unlink()
     except OSError as error:
         raise UserError(
             f"Cannot write the data cache in {path.parent}: {error.strerror or error}. "
             "Set data.cache_dir to a writable folder with room for a copy of the data."
-        ) from None
+        ) from error
 
 
 def _acquired(lock: FileLock) -> AbstractContextManager[Any]:

@@ -1,6 +1,6 @@
 """A file's rows, copied once into the cache so that any one of them can be read alone.
 
-Layout: per row, its embedded images as they came and then a JSON record; each record's span; a footer.
+Layout: per row, its embedded images as they came and then a JSON record; each record's span; a JSON summary; a footer.
 """
 
 import base64
@@ -9,6 +9,7 @@ import json
 import os
 import re
 import struct
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,15 +23,16 @@ from vlrl.data.problems import BadRow
 from vlrl.data.read.cache import cache_key, file_stamp, writing
 from vlrl.data.read.formats import read_rows
 from vlrl.data.read.sources import IMAGE_FOLDER_FILES, DataFile
-from vlrl.data.rows import ABSENT, DEFAULT_COLUMNS, Row, column_names, lookup, parse_row
-from vlrl.data.template import template_columns
+from vlrl.data.record import ABSENT, DEFAULT_COLUMNS, CopiedColumns, column_names, lookup, named_columns
+from vlrl.data.rows import Row, parse_row
 from vlrl.errors import RunError, UserError
 from vlrl.workers.jobs import reporting
 
-SPAN = struct.Struct("=qq")  # a record's offset and length
-FOOTER = struct.Struct("=qq?8s")  # where the spans start, rows, whether any image is a path, MAGIC
+SPAN = struct.Struct("=qq")  # This is a record's offset and length.
+FOOTER = struct.Struct("=q8s")  # This is the summary's length, and MAGIC.
 MAGIC = b"vlrlrows"
-MAX_NESTING = 100  # pickling a much deeper row, to send it to a reward, overflows the stack
+MAX_NESTING = 100  # Pickling a much deeper row, to send it to a reward, overflows the stack.
+MAX_SPLITS = 50
 BYTES_KEY = "$vlrl.bytes"
 
 
@@ -43,6 +45,8 @@ class RowStore:
     spans_offset: int
     row_count: int
     has_image_paths: bool
+    splits: list[str]
+    """The values of its `split` column, in lower case."""
 
     def read(self, row: int) -> Row[ImageRef]:
         """Raises BadRow for a row that could not be parsed."""
@@ -51,7 +55,8 @@ class RowStore:
                 offset, length = SPAN.unpack(os.pread(file.fileno(), SPAN.size, self.spans_offset + row * SPAN.size))
                 record = json.loads(os.pread(file.fileno(), length, offset), object_hook=_decode_bytes)
         except OSError as error:
-            raise RunError(f"The cached copy of {self.file.name} is gone ({error}); start again to remake it") from None
+            problem = f"The cached copy of {self.file.name} is gone ({error}); start again to remake it"
+            raise RunError(problem) from error
         if isinstance(record, str):
             raise BadRow(record)
         return Row(**record | {"images": [self._image_ref(image) for image in record["images"]]})
@@ -69,9 +74,8 @@ class RowStore:
         return max(map(os.path.getmtime, itertools.chain(self.file.parts, images)))
 
     def split_names(self, rows: Iterable[int]) -> dict[int, str]:
-        """What each row has in its `split` column, in lower case."""
-        names = ((number, row.columns.get("split")) for number, row in self._readable(rows))
-        return {number: name.strip().lower() for number, name in names if isinstance(name, str)}
+        """What each readable row has in its `split` column. It is empty text if the row has nothing there."""
+        return {number: _split_name(row) for number, row in self._readable(rows)}
 
     def _readable(self, rows: Iterable[int]) -> Iterator[tuple[int, Row[ImageRef]]]:
         for number in reporting(rows):
@@ -81,14 +85,30 @@ class RowStore:
     def _image_ref(self, image: str | list[int]) -> ImageRef:
         if not isinstance(image, str):
             return ImageRef(self.path, *image)
-        spellings = dict.fromkeys([os.path.expanduser(image), image.replace("\\", "/")])
-        paths = [os.path.join(folder, spelling) for folder in self.file.image_folders for spelling in spellings]
-        return ImageRef(next(filter(os.path.exists, paths), paths[0]))
+        paths = (os.path.join(folder, name) for folder in self.file.image_folders for name in _spellings(image))
+        as_given = os.path.join(self.file.image_folders[0], os.path.expanduser(image))
+        return ImageRef(next(filter(os.path.exists, paths), as_given))
+
+
+def _spellings(path: str) -> Iterator[str]:
+    """Windows writes backslashes, and a Mac stores an accent apart from its letter."""
+    yield os.path.expanduser(path)
+    slashed = path.replace("\\", "/")
+    yield slashed
+    yield unicodedata.normalize("NFC", slashed)
+    yield unicodedata.normalize("NFD", slashed)
+
+
+def _split_name(row: Row[Any]) -> str:
+    name = row.columns.get("split")
+    return name.strip().lower() if isinstance(name, str) else ""
 
 
 def store_path(file: DataFile, source: Source, cache: Path) -> Path:
-    parts = [(os.path.realpath(part), file_stamp(part)) for part in file.parts]
-    return cache / f"{cache_key(parts, source.columns.model_dump(), source.template, file.sheet)}.rows"
+    paths = map(str, file.labels.files(file.section)) if file.labels else file.parts
+    stamps = [(os.path.realpath(path), file_stamp(path)) for path in paths]
+    settings = source.model_dump(include={"columns", "template", "decimal_comma"})
+    return cache / f"{cache_key(stamps, settings, file.section, file.labels)}.rows"
 
 
 def open_store(file: DataFile, path: Path) -> RowStore | None:
@@ -96,15 +116,18 @@ def open_store(file: DataFile, path: Path) -> RowStore | None:
     try:
         with path.open("rb") as stored:
             stored.seek(-FOOTER.size, os.SEEK_END)
-            spans_offset, row_count, has_image_paths, magic = FOOTER.unpack(stored.read())
+            summary_bytes, magic = FOOTER.unpack(stored.read())
+            if magic != MAGIC:
+                return None
+            stored.seek(-FOOTER.size - summary_bytes, os.SEEK_END)
+            return RowStore(file, str(path), **json.loads(stored.read(summary_bytes)))
     except OSError:
         return None
-    return RowStore(file, str(path), spans_offset, row_count, has_image_paths) if magic == MAGIC else None
 
 
 def build_store(file: DataFile, source: Source, path: Path) -> RowStore:
     with writing(path) as out:
-        if not open_store(file, path):  # another run may have made it while this one waited
+        if not open_store(file, path):  # Another run may have made it while this one waited.
             _write(_records(file, source), source, out)
     store = open_store(file, path)
     assert store
@@ -112,72 +135,99 @@ def build_store(file: DataFile, source: Source, path: Path) -> RowStore:
 
 
 def _records(file: DataFile, source: Source) -> Iterator[Any]:
-    """Refuses a file that nowhere has a prompt, or a column that the config names."""
-    columns = source.columns
-    missing = {role for role in DEFAULT_COLUMNS if getattr(columns, role) or (role == "prompt" and not source.template)}
-    wanted = {*filter(None, columns.model_dump().values()), *template_columns(source.template or "")}
+    """Yield the file's records. A file is refused if it nowhere has a prompt, or a column that the config names."""
+    missing = {(name,): role for role in DEFAULT_COLUMNS for name in named_columns(source.columns, role)}
+    if not source.template:
+        missing = {column_names(source.columns, "prompt"): "prompt", **missing}
     seen: dict[str, None] = {}
-    for part in file.parts:
-        for record in reporting(read_rows(part, file.name, wanted, file.sheet)):
-            if os.path.basename(part) in IMAGE_FOLDER_FILES and isinstance(record, dict):
-                record = _with_images_named(record)
-            if missing and isinstance(record, dict):
-                seen |= dict.fromkeys(record)
-                missing -= {
-                    r for r in missing if any(lookup(record, n) is not ABSENT for n in column_names(columns, r))
-                }
-            yield record
+    for record in reporting(_read(file, source)):
+        if missing and isinstance(record, dict):
+            seen |= dict.fromkeys(record)
+            missing = {names: role for names, role in missing.items() if not _has_any(record, names)}
+        yield record
     if missing and seen:
-        role = "prompt" if "prompt" in missing else min(missing)
-        raise UserError(
-            f"{file.name} has no {role} column ({' or '.join(column_names(columns, role))}); its columns are "
-            f"{', '.join(list(seen)[:30])}. Name it in the config: {{path: ..., columns: {{{role}: NAME}}}}"
-            + ", or make the prompt with a `template`"
-            * (role == "prompt")
-        )
+        names, role = next(iter(missing.items()))
+        fix = f"Name it in the config: {{path: ..., columns: {{{role}: NAME}}}}"
+        if role == "prompt":
+            fix += ", or make the prompt with a `template`"
+        columns = ", ".join(list(seen)[:30])
+        raise UserError(f"{file.name} has no {role} column ({' or '.join(names)}); its columns are {columns}. {fix}")
 
 
-def _with_images_named(record: dict[str, Any]) -> dict[str, Any]:
+def _has_any(record: dict[str, Any], names: Iterable[str]) -> bool:
+    return any(lookup(record, name) is not ABSENT for name in names)
+
+
+def _read(file: DataFile, source: Source) -> Iterator[Any]:
+    if file.labels:
+        yield from file.labels.rows(file.section)
+        return
+    for part in file.parts:
+        is_metadata = os.path.basename(part) in IMAGE_FOLDER_FILES
+        for record in read_rows(part, file.name, source, file.section):
+            yield _with_images_named(record) if is_metadata and isinstance(record, dict) else record
+
+
+def _with_images_named(record: dict[str, Any]) -> CopiedColumns:
     """In an image folder's metadata, `file_name` is the column `image`, and `scan_file_name` the column `scan`."""
     usual = {"file_name": "image", "file_names": "images"}
-    return record | {usual.get(key) or re.sub(r"_file_names?$", "", key): value for key, value in record.items()}
+    new_names = {key: usual.get(key) or re.sub(r"_file_names?$", "", key) for key in record}
+    renamed = {new_names[key]: value for key, value in record.items()}
+    old_names = [key for key, name in new_names.items() if key != name]
+    return CopiedColumns(record | renamed, (*getattr(record, "read_names", ()), *old_names))
 
 
 def _write(records: Iterable[Any], source: Source, out: BinaryIO) -> None:
     spans = array("q")
     has_image_paths = False
+    splits: set[str] = set()
     for record in records:
         try:
-            row = parse_row(_shallow(record), source.columns, source.template)
+            _require_shallow(record)
+            row = parse_row(record, source.columns, source.template)
             has_image_paths |= any(isinstance(image, str) for image in row.images)
+            if len(splits) < MAX_SPLITS:
+                splits.add(_split_name(row))
             images = [image if isinstance(image, str) else (out.tell(), out.write(image)) for image in row.images]
             data = _encode(vars(row) | {"images": images})
         except BadRow as problem:
             data = json.dumps(str(problem)).encode()
+        except RecursionError:  # Text in a cell can hold JSON of any depth.
+            data = json.dumps(f"is nested beyond the limit of {MAX_NESTING} levels").encode()
         spans.extend((out.tell(), out.write(data)))
-    spans_offset = out.tell()
+    summary = {
+        "spans_offset": out.tell(),
+        "row_count": len(spans) // 2,
+        "has_image_paths": has_image_paths,
+        "splits": sorted(splits - {""}),
+    }
     out.write(spans)
-    out.write(FOOTER.pack(spans_offset, len(spans) // 2, has_image_paths, MAGIC))
+    summary_bytes = out.write(json.dumps(summary).encode())
+    out.write(FOOTER.pack(summary_bytes, MAGIC))
 
 
-def _shallow(record: Any) -> Any:
+def _require_shallow(record: Any) -> None:
     level = [record]
     for _ in range(MAX_NESTING):
-        inner = (
-            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
-        )
-        if not (level := list(itertools.chain.from_iterable(inner))):
-            return record
+        deeper: list[Any] = []
+        for value in level:
+            if isinstance(value, dict):
+                deeper += value.values()
+            elif isinstance(value, list):
+                deeper += value
+        if not deeper:
+            return
+        level = deeper
     raise BadRow(f"is nested beyond the limit of {MAX_NESTING} levels")
 
 
 def _encode(record: dict[str, Any]) -> bytes:
     try:
         return json.dumps(record, ensure_ascii=False, default=_encode_other).encode()
-    except UnicodeEncodeError:
-        raise BadRow("holds text that is not valid Unicode; save the file as UTF-8") from None
+    except UnicodeEncodeError as error:
+        raise BadRow("holds text that is not valid Unicode; save the file as UTF-8") from error
     except (RecursionError, TypeError) as error:
-        raise BadRow(f"holds a value that cannot be kept: {error}") from None
+        raise BadRow(f"holds a value that cannot be kept: {error}") from error
 
 
 def _encode_other(value: Any) -> Any:

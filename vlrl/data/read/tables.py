@@ -1,156 +1,182 @@
-"""CSV, TSV and Excel files as rows of text. Nothing is converted, so a label such as 007 stays as it was typed."""
+"""Tables as rows of text, and CSV files. Nothing is converted, so a label such as 007 stays as it was typed."""
 
 import csv
-import datetime
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TextIO
 
+from vlrl.config.sections.data import Source
+from vlrl.data.media import media_kind
 from vlrl.data.problems import BadRow
-from vlrl.data.rows import DEFAULT_COLUMNS, looks_like_image
-from vlrl.errors import UserError, suggest
+from vlrl.data.record import DEFAULT_COLUMNS, CopiedColumns, column_names, named_columns
+from vlrl.data.template import template_columns
+from vlrl.errors import UserError
+from vlrl.workers.jobs import reporting
 
 SEPARATORS = ",\t;|"
 MAX_ROWS_ABOVE_HEADER = 50
 _MAX_CELL_CHARS = 2**31 - 1
-# Headers that people give these columns in spreadsheets. Each counts where a table has none of the usual names.
+_MAX_INDEX_CHARS = 64
+# People give these headers to the columns in spreadsheets. Each counts where a table has none of the usual names.
 _IMAGE_HEADERS = ("image_path", "image_file", "image_name", "file_name", "filename", "file", "path", "photo", "img")
 _TRUTH_HEADERS = ("label", "target")
-_KNOWN_HEADERS = (*itertools.chain(*DEFAULT_COLUMNS.values()), *_IMAGE_HEADERS, *_TRUTH_HEADERS)
-_KNOWN_HEADERS += ("options", "choices", "split", "tag")
-
-Line = tuple[int, Sequence[str | BadRow]]  # a row's number in its file, and its cells
+KNOWN_HEADERS = (*itertools.chain(*DEFAULT_COLUMNS.values()), *_IMAGE_HEADERS, *_TRUTH_HEADERS, "split", "tag")
+_COMMA_NUMBER = re.compile(r"(?P<whole>[-+−]?\d+(?:[. \u00a0\u202f]\d{3})*),(?P<rest>\d+[^\d,]*)")
 
 
-def _folded(name: object) -> str:
-    return re.sub(r"[\s_-]+", "", str(name)).casefold()
+class Line(NamedTuple):
+    number: int
+    """The row's number in its file, counted from 1."""
+    cells: Sequence[str | BadRow]
 
 
-class _Header:
+class Likeness(NamedTuple):
+    """How much a line looks like the header, which has the most known names, then the most cells, and comes first."""
+
+    known_names: int
+    filled_cells: int
+    earliness: int
+
+
+def folded(name: object) -> str:
+    return re.sub(r"[\s_\ufeff-]+", "", str(name)).casefold()
+
+
+def wanted_columns(source: Source) -> set[str]:
+    """The columns that a source names, in its `columns` or in its template."""
+    names = {name for role in DEFAULT_COLUMNS for name in named_columns(source.columns, role)}
+    return names | (template_columns(source.template or "") - {"row"})
+
+
+class Header:
     """Finds a table's header, and spells its names as the config or vlrl does."""
 
-    def __init__(self, wanted: Collection[str]) -> None:
-        self._wanted = wanted
-        self._spellings = {_folded(name): name for name in (*_KNOWN_HEADERS, *wanted)}
+    def __init__(self, source: Source) -> None:
+        self._unused = source.columns.unused
+        self._wanted = wanted_columns(source)
+        self._spellings = {folded(name): name for name in (*KNOWN_HEADERS, *self._unused, *sorted(self._wanted))}
 
-    def likeness(self, line: Line) -> tuple[int, int, int]:
-        """The header has the most known names, then the most cells, and comes first."""
-        number, cells = line
-        return len({_folded(cell) for cell in cells} & self._spellings.keys()), sum(map(bool, cells)), -number
+    def likeness(self, line: Line) -> Likeness:
+        known = {folded(cell) for cell in line.cells} & self._spellings.keys()
+        return Likeness(len(known), sum(map(bool, line.cells)), -line.number)
 
     def find(self, lines: Iterable[Line]) -> Line:
-        return max(itertools.islice(lines, MAX_ROWS_ABOVE_HEADER), key=self.likeness, default=(0, []))
+        return max(itertools.islice(lines, MAX_ROWS_ABOVE_HEADER), key=self.likeness, default=Line(0, []))
 
-    def records(self, header: Line, lines: Iterable[Line], name: str) -> Iterator[Any]:
-        typed = [str(cell) for cell in header[1]]
-        names = [cell if cell in self._wanted else self._spellings.get(_folded(cell), cell) for cell in typed]
-        if twice := [column for column in names if column and names.count(column) > 1]:
-            raise UserError(f"{name}, line {header[0]}: two columns are called {twice[0]}; rename one")
-        width = max((index + 1 for index, column in enumerate(names) if column), default=0)
+    def records(self, header: Line, lines: Iterable[Line], file_name: str) -> Iterator[tuple[int, Any]]:
+        """Yield each row below the header, with its line's number."""
+        names = [self._spelling(str(cell)) for cell in header.cells]
+        while names and not names[-1]:
+            names.pop()
+        for name in names:
+            if name and names.count(name) > 1:
+                raise UserError(f"{file_name}, line {header.number}: two columns are called {name}; rename one")
+        folded_header = [folded(cell) for cell in header.cells]
         for number, cells in lines:
-            if number <= header[0] or not any(cells) or list(map(_folded, cells)) == list(map(_folded, typed)):
-                continue
-            if any(cells[width:]):
-                yield BadRow(
-                    f"line {number} has more cells than the header's {width}; name the column, or put quotes around "
-                    "a cell that holds the separator"
-                )
-            elif faulty := [cell for cell in cells if isinstance(cell, BadRow)]:
-                yield faulty[0]
-            else:
-                yield _with_usual_names({k: cell or None for k, cell in itertools.zip_longest(names, cells) if k})
+            # Files that were joined repeat the header. The lengths spare the folding of a large first cell.
+            repeats_header = len(str(cells[0])) < 200 and all(
+                folded(cell) == name for cell, name in itertools.zip_longest(cells, folded_header, fillvalue="")
+            )
+            if number > header.number and not repeats_header:
+                yield number, self._record(names, cells, number)
+
+    def _spelling(self, typed: str) -> str:
+        return typed if typed in self._wanted else self._spellings.get(folded(typed), typed)
+
+    def _record(self, names: list[str], cells: Sequence[str | BadRow], number: int) -> Any:
+        if any(cells[len(names) :]):
+            return BadRow(
+                f"line {number} has more cells than the header's {len(names)}; name the column, or put quotes around "
+                "a cell that holds the separator"
+            )
+        record: dict[str, Any] = {}
+        for name, cell in itertools.zip_longest(names, cells):
+            if isinstance(cell, BadRow) and name not in self._unused:
+                return cell
+            if name:
+                record[name] = cell if cell and isinstance(cell, str) else None
+        return self._with_usual_names(record)
+
+    def _with_usual_names(self, record: dict[str, Any]) -> CopiedColumns:
+        usable = [name for name in (*_IMAGE_HEADERS, *_TRUTH_HEADERS) if name in record and name not in self._unused]
+        copies = {}
+        if record.keys().isdisjoint(DEFAULT_COLUMNS["images"]):
+            for name in usable:
+                if name in _IMAGE_HEADERS and media_kind(record[name]) == "image":
+                    copies.setdefault("image", name)
+        if record.keys().isdisjoint(DEFAULT_COLUMNS["ground_truth"]):
+            for name in usable:
+                if name in _TRUTH_HEADERS:
+                    copies.setdefault("ground_truth", name)
+        copied = {usual: record[name] for usual, name in copies.items()}
+        return CopiedColumns(record | copied, (*copies, *copies.values()))
 
 
-def _with_usual_names(record: dict[str, Any]) -> dict[str, Any]:
-    if record.keys().isdisjoint(DEFAULT_COLUMNS["images"]):
-        record |= [("image", record[name]) for name in _IMAGE_HEADERS if looks_like_image(record.get(name))][:1]
-    if record.keys().isdisjoint(DEFAULT_COLUMNS["ground_truth"]):
-        record |= [("ground_truth", record[name]) for name in _TRUTH_HEADERS if name in record][:1]
-    return record
-
-
-def csv_rows(file: TextIO, name: str, wanted: Collection[str], is_named_csv: bool) -> Iterator[Any]:
-    """The separator is the one under which a header appears. `wanted` are the columns that the config names."""
-    header = _Header(wanted)
+def csv_rows(file: TextIO, name: str, source: Source, is_named_csv: bool) -> Iterator[Any]:
+    """The separator is the one under which a header appears."""
+    header = Header(source)
     csv.field_size_limit(_MAX_CELL_CHARS)
-
-    def lines(separator: str, strict: bool) -> Iterator[Line]:
-        file.seek(0)
-        reader, number = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict), 1
-        try:
-            for cells in reader:
-                if any(cells := [cell.strip().strip("\ufeff\x1a") for cell in cells]):
-                    yield number, cells
-                number = reader.line_num + 1
-        except csv.Error as error:
-            raise UserError(
-                f"{name}, line {number}: a quote is not closed, or is in the wrong place ({error}). Within a quoted "
-                'cell, write a quote as ""'
-            ) from None
-
-    found = {separator: header.find(lines(separator, strict=False)) for separator in SEPARATORS}
-    separator = max(found, key=lambda separator: header.likeness(found[separator]))
-    if not is_named_csv and not header.likeness(found[separator])[0]:
+    candidates = {separator: header.find(_lines(file, name, separator, strict=False)) for separator in SEPARATORS}
+    separator = max(candidates, key=lambda separator: header.likeness(candidates[separator]))
+    header_line = candidates[separator]
+    if not is_named_csv and not header.likeness(header_line).known_names:
         file.seek(0)
         formats = "parquet, Arrow, JSON, Excel or a table with a header"
         raise UserError(f"{name} is not {formats}; it starts with {file.read(20)!a}")
-    yield from header.records(found[separator], lines(separator, strict=True), name)
+
+    def records() -> Iterator[tuple[int, Any]]:
+        return header.records(header_line, _lines(file, name, separator, strict=True), name)
+
+    shared_images = _shared_images(records) if {"index", "image"} <= set(header_line.cells) else {}
+    for number, record in records():
+        if isinstance(record, dict):
+            if record.get("image") in shared_images:
+                record["image"] = shared_images[record["image"]]
+            if source.decimal_comma or (source.decimal_comma is None and separator == ";"):
+                _settle_decimal_comma(record, source, f"{name}, line {number}")
+        yield record
 
 
-def excel_rows(path: str, name: str, wanted: Collection[str], sheet: str | None) -> Iterator[Any]:
-    """The sheet that is named, or else the only one that looks like data."""
-    import openpyxl
-
+def _lines(file: TextIO, name: str, separator: str, strict: bool) -> Iterator[Line]:
+    file.seek(0)
+    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+    number = 1
     try:
-        with open(path, "rb") as file:  # given a path, openpyxl would go by its extension
-            book = openpyxl.load_workbook(file, data_only=True, keep_links=False)
-    except Exception as error:  # a zip file, XML and each part of a workbook fail in their own ways
-        raise UserError(f"{name} is not an Excel workbook, or is damaged; save it as .xlsx or CSV ({error})") from None
-    header = _Header(wanted)
-    sheets = {page.title: page for page in book.worksheets}
-    likeness = {title: header.likeness(header.find(_sheet_lines(page)))[:2] for title, page in sheets.items()}
-    if sheet:
-        titles = [title for title in sheets if _folded(title) == _folded(sheet)][:1]
-        if not titles:
+        for written in reporting(reader):
+            cells = [cell.strip() for cell in written]
+            if any(cells):
+                yield Line(number, cells)
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{name}, line {number}: a quote is not closed, or is in the wrong place ({error}). Within a quoted "
+            'cell, write a quote as ""'
+        ) from error
+
+
+def _shared_images(records: Callable[[], Iterator[tuple[int, Any]]]) -> dict[str, str]:
+    """VLMEvalKit stores an image once, and the other rows that show it give that row's `index` in its place."""
+    references = set()
+    for _, record in records():
+        image = record.get("image") if isinstance(record, dict) else None
+        if image and len(image) <= _MAX_INDEX_CHARS and not media_kind(image):
+            references.add(image)
+    if not references:
+        return {}
+    rows = (record for _, record in records() if isinstance(record, dict))
+    return {row["index"]: row["image"] for row in rows if row.get("index") in references}
+
+
+def _settle_decimal_comma(record: dict[str, Any], source: Source, where: str) -> None:
+    """Spreadsheets separate cells by semicolons where the comma is the decimal mark, so 12,5 may be one number."""
+    for name in column_names(source.columns, "ground_truth"):
+        number = _COMMA_NUMBER.fullmatch(record.get(name) or "")
+        if not number:
+            continue
+        if not source.decimal_comma:
             raise UserError(
-                f"{name}: `split` names a sheet, and there is none called {sheet}; {suggest(sheet, sheets)}"
+                f"{where}: the truth {number[0]} may be a number with a decimal comma, or text such as a list; set "
+                "`decimal_comma` to true or false on this source"
             )
-    else:
-        best = max(likeness.values())
-        titles = [title for title, (known, _) in likeness.items() if known >= max(1, min(2, best[0]))]
-        titles = titles or [max(likeness, key=likeness.__getitem__)]
-    if len(titles) > 1:
-        raise UserError(f"{name} has data in the sheets {', '.join(titles)}; name one as `split`, or list each")
-    page = sheets[titles[0]]
-    yield from header.records(header.find(_sheet_lines(page)), _sheet_lines(page), name)
-
-
-def _sheet_lines(page: Any) -> Iterator[Line]:
-    # Cells that are merged down a column show the top one's value in every row.
-    tops = {(row, span.min_col): span.start_cell for span in page.merged_cells.ranges for row, _ in span.left}
-    for number, row in enumerate(page.iter_rows(), 1):
-        if any(cells := [_cell_text(tops.get((number, cell.column), cell)) for cell in row]):
-            yield number, cells
-
-
-def _cell_text(cell: Any) -> str | BadRow:
-    """A cell's text as the spreadsheet shows it, but never rounded."""
-    value, style = cell.value, cell.number_format
-    if cell.data_type == "e":
-        return BadRow(f"cell {cell.coordinate} holds the error {value}")
-    if isinstance(value, datetime.datetime):
-        return value.isoformat(" ").removesuffix(" 00:00:00")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if not isinstance(value, int | float):
-        return "" if value is None else str(value).strip()
-    percent = style.endswith("%")
-    number = float(f"{value * 100 if percent else value:.15g}")  # a spreadsheet keeps 15 digits
-    text = str(int(number) if number.is_integer() else number)
-    with suppress(ValueError):
-        if digits := re.fullmatch(r"(0+)(?:\.(0+))?%?", style):
-            padded = f"{number:0{len(style.rstrip('%'))}.{len(digits[2] or '')}f}"
-            text = padded if float(padded) == number else text
-    return text + "%" * percent
+        record[name] = re.sub(r"[.\s]", "", number["whole"]) + "." + number["rest"]

@@ -63,7 +63,7 @@ class Signature:
             try:
                 typed[key] = self._types[key].validate_python(value)
             except pydantic.ValidationError as error:
-                raise UserError(f"bad argument {key}: {error.errors()[0]['msg']}") from None
+                raise UserError(f"bad argument {key}: {error.errors()[0]['msg']}") from error
         return {**typed, **self._options, **dict.fromkeys(self._contexts, context)}
 
 

@@ -1,5 +1,6 @@
 """Reading the tool calls in a turn: JSON as Qwen2.5-VL and Qwen3-VL write it, or the tags of Qwen3.5."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,7 @@ from pydantic_core import from_json
 
 from vlrl.errors import UserError
 from vlrl.rollout.tools.signature import Schema
+from vlrl.system.literals import read_literal
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
@@ -31,7 +33,7 @@ def parse_call(written: str, schemas: Mapping[str, Schema]) -> tuple[str, dict[s
         arguments = call.get("arguments", {}) if isinstance(call, dict) else None
         arguments = _json(arguments) if isinstance(arguments, str) else arguments  # as OpenAI's API nests it
     except ValueError as error:
-        raise UserError(f"the call is not valid JSON: {error}") from None
+        raise UserError(f"the call is not valid JSON: {error}") from error
     if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
         raise UserError('a call should be {"name": "...", "arguments": {...}}')
     return call["name"], arguments
@@ -51,8 +53,17 @@ def _from_tags(body: str, schemas: Mapping[str, Schema]) -> tuple[str, dict[str,
         value, closed, _ = rest.partition("</parameter>")
         if not closed:
             raise UserError("a parameter has no closing tag")
-        arguments[key] = value.removeprefix("\n").removesuffix("\n")
-        if properties.get(key, {}).get("type") != "string":
-            with suppress(ValueError):
-                arguments[key] = _json(value)
+        arguments[key] = _typed(value.removeprefix("\n").removesuffix("\n"), properties.get(key, {}))
     return name, arguments
+
+
+def _typed(text: str, parameter: Mapping[str, Any]) -> Any:
+    """Chat templates print a value as JSON or as Python does, so the model has learned to write either."""
+    is_text = parameter.get("type") == "string"
+    if text.strip() in ("null", "None") and text not in parameter.get("enum", ()):
+        return text if is_text and not parameter.get("nullable") else None
+    value = None if is_text else read_literal(text)
+    if value is not None:
+        with suppress(ValueError, TypeError, RecursionError):
+            return _json(json.dumps(value))  # This refuses what JSON cannot hold, such as a set.
+    return text
