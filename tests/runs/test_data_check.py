@@ -163,7 +163,7 @@ def test_the_cache_is_used_until_something_changes(tmp_path, tiny_vl, capsys):
     picture.unlink()
     assert "No such file" in run()[1]["problems"][0]["message"]
     before = path.stat()
-    write_jsonl(path, questions(3, other="a.png"))
+    write_jsonl(path, questions(3, other="a.txt"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert path.stat().st_size == before.st_size and (report := run()[1])["problems"] == []
     for entry in cache.glob("data/*"):

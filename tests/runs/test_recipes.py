@@ -109,6 +109,21 @@ def test_orsta_on_one_machine(run, tmp_path, demo_config):
     assert moved(folder, model) == read_weights(model).keys()
 
 
+@pytest.mark.vllm
+@shipped("orsta_all_tasks")
+def test_all_of_orstas_tasks(run, name, tmp_path, demo_config):
+    (source,) = load_config(ROOT / "yamls" / f"{name}.yaml").data.train
+    tags = {"math": "some_puzzles", "detection": "some_boxes"}
+    files = {
+        f"data.{split}": [source.model_dump() | {"path": orsta_scenes(tmp_path / f"{split}.parquet", tags, rows)}]
+        for split, rows in (("train", 8), ("eval", 2))
+    }
+    devices = {"train.ranks": 1, "rollout.replicas": 1, "domains.reasoning.workers": 1, "domains.boxes.workers": 1}
+    folder = run({**TWO_STEPS, **files, **devices, "model.path": demo_config.parent / "tiny-model"})
+    metrics = check_training(folder, steps=2, updates=1)
+    assert {"reward/reasoning/orsta_math/format", "reward/boxes/detection/format"} <= metrics[0].keys()
+
+
 @shipped("qwen3_5_4b")
 def test_qwen3_5(run, tmp_path, tiny_model):
     data = layouts.geometry3k(tmp_path / "geometry")[0]

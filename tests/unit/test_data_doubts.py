@@ -7,7 +7,8 @@ from tests.support.data import all_prompts, check, encoded, write_jsonl, write_p
 
 def warnings_for(model, path, reward):
     with check(model, path, {"main": {"rewards": [reward]}}, on_bad_row="skip") as result:
-        return "\n".join(result.as_json()["warnings"])
+        report = result.as_json()
+    return "\n".join([*report["warnings"], *(f"row {bad['row']}: {bad['message']}" for bad in report["problems"])])
 
 
 def test_options_are_shown_once_as_lettered_lines(tmp_path, tiny_text):

@@ -90,6 +90,7 @@ def test_json_reads_the_same_however_it_was_saved(form, tmp_path, monkeypatch):
         (b"<html>Not found</html>\n", "not parquet, Arrow, JSON, Excel or a table"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1", "old or password-protected Excel file"),
         (b"PK\x03\x04 cut short", "not an Excel workbook"),
+        ("问题,答案\n".encode("gbk"), "another encoding than UTF-8"),
         (b"PAR1 cut short", "damaged or incomplete"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b'[\n{"prompt": "a"},\n{"prompt": oops}]', "line 3: not valid JSON"),
@@ -108,7 +109,7 @@ def test_a_broken_line_costs_only_its_row(tmp_path, tiny_text):
         b'{"prompt": "a"}',
         b"",
         b'{"prompt": ',
-        b'{"prompt": "caf\xe9"}',
+        b'{"prompt": "caf\\ud800"}',
         b"3",
         b'{"prompt": " "}',
         b'{"prompt": "z"}',
@@ -192,7 +193,7 @@ def test_images_that_the_model_would_not_see_are_pointed_out(tmp_path, tiny_vl, 
     holed = write_parquet(tmp_path / "b.parquet", [*questions(2, image=encoded()), *questions(1, image=None)])
     with check(tiny_vl, [unmapped, holed]) as result:
         assert [line.split()[6] for line in result.table().splitlines()[1:3]] == ["0", "2"]
-    assert "set columns: {images: img}" in caplog.text
+        assert "set columns: {images: img}" in result.refusal
     assert "b.parquet has images, but not in 1 row, such as row 2" in caplog.text
 
 

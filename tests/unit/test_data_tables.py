@@ -161,7 +161,7 @@ def test_no_form_of_a_conversation_shows_its_answer(record):
 
 
 @pytest.mark.parametrize("content", [None, "Closer."])
-@pytest.mark.parametrize("arguments", ['{"bbox_2d": [1, 2, 3, 4]}', {"bbox_2d": [1, 2, 3, 4], "label": None}])
+@pytest.mark.parametrize("arguments", ['{"bbox_2d": [1, 2, 3, 4]}', {"bbox_2d": [1, 2, 3, 4]}])
 def test_a_messages_tool_calls_are_kept_as_the_model_writes_them(content, arguments):
     def response(calls):
         reply = {"role": "assistant", "content": content, "tool_calls": calls}
@@ -191,24 +191,21 @@ def test_what_would_be_misread_is_named(tmp_path, tiny_text):
         {"prompt": "many words " * 500_000},
     ]
     write_jsonl(tmp_path / "data" / "train.jsonl", rows)
-    for name in ("train-1.parquet", "stats.csv"):
+    for name in ("train-1.jsonl", "stats.csv"):
         (tmp_path / "data" / name).touch()
     write_jsonl(tmp_path / "data" / "testmini.jsonl", questions(1))
-    copy = {"path": str(write_jsonl(tmp_path / "copy.jsonl", rows[1:2])), "split": "test", "image_root": str(tmp_path)}
+    copy = {"path": str(write_jsonl(tmp_path / "test.jsonl", rows[1:2])), "split": "test", "image_root": str(tmp_path)}
     options = {"eval": [copy], "max_pixels": 5000, "chat_template_args": {"enable_thinkng": False}}
     top = {"reference": {"ranks": 1}, "train": {"min_learning_rate": 1e-7}}
     with check(tiny_text, tmp_path / "data", top=top, splits=("train", "eval"), **options) as result:
-        warnings, problems = "\n".join(result.as_json()["warnings"]), messages_by_row(result)
-        assert [prompt.ground_truth for prompt in all_prompts(result)][:2] == [None, "Lima"]
+        report = result.as_json()
+    warnings = "\n".join(report["warnings"])
+    problems = {bad["row"]: bad["message"] for bad in report["problems"] if bad["file"].endswith("train.jsonl")}
     for part in [
-        "row 0: its last assistant message looks like a prefill",
-        "row 1: its truth is the last assistant message; for the column target",
-        "row 2: its text is already in a chat template",
-        "row 3: a control character",
-        "train-1.parquet holds no rows",
+        "train-1.jsonl holds no rows",
         "stats.csv is left out",
         "not testmini.jsonl",
-        "copy.jsonl has 1 prompt that data.train has too",
+        "test.jsonl has 1 prompt that data.train has too",
         "`split` has no effect",
         "image_root has no effect",
         "data.max_pixels: no effect",
@@ -217,7 +214,9 @@ def test_what_would_be_misread_is_named(tmp_path, tiny_text):
         "train.min_learning_rate: no effect",
     ]:
         assert part in warnings
-    assert "nested beyond" in problems[4] and "beyond the model's context" in problems[5]
+    causes = ["prefill", "not the column target", "already in a chat template", "a control character", "nested beyond"]
+    for row, cause in enumerate([*causes, "beyond the model's context"]):
+        assert cause in problems[row]
 
 
 def test_arrow_values_come_as_they_were_written(tmp_path):

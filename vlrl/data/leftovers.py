@@ -27,7 +27,9 @@ _FOR_REWARDS = re.compile(
     r"(^|_)(reward|judge|grader|rubric|gt|gold|truth|target|expected|answer|solution|label|test|mask|seg|segmentation"
     r"|depth|has|is|num|extra_info)s?(_|$)"
 )
-_FILE_LABEL = re.compile(r"(^|_)(id|uid|key|name|filename|file|path|url|link|source|src|orig\w*|raw|meta\w*|info)s?(_|$)")
+_FILE_LABEL = re.compile(
+    r"(^|_)(id|uid|key|name|filename|file|path|url|link|source|src|orig\w*|raw|meta\w*|info)s?(_|$)"
+)
 _FURTHER_IMAGE = re.compile(r"\d|(^|_)(b|second|other|extra|left|right|before|after|ref|reference)(_|$)")
 _IMAGE = re.compile(r"(image|img|photo|picture|screenshot|figure)s?(_?\d+|_(path|file|name|url|id|bytes|base64)s?)?")
 _VIDEO_OR_AUDIO = re.compile(r"(?P<kind>video|audio)s?(_?\d+|_(path|file|url|frame|bytes)s?)?")

@@ -45,7 +45,9 @@ def options_in(cells: Mapping[str, Any]) -> list[str]:
         options.pop()
     if "" in options:
         name = list(cells)[options.index("")]
-        raise BadRow(f"its option {name} is empty, but a later one is not; pandas writes the text None as an empty cell")
+        raise BadRow(
+            f"its option {name} is empty, but a later one is not; pandas writes the text None as an empty cell"
+        )
     return options
 
 

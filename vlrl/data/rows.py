@@ -115,10 +115,10 @@ def _examine_leftovers(
     if not has_chosen_prompt:
         for name in DEFAULT_COLUMNS["prompt"]:
             if name in unread:
-                rules.examine_rival_prompt(name, as_text_or_chat(unread[name]), seen, leftovers)
+                rules.examine_rival_prompt(name, _text_or_chat(unread[name]), seen, leftovers)
 
 
-def as_text_or_chat(value: Any) -> Any:
+def _text_or_chat(value: Any) -> Any:
     """Parse messages that are stored as text, and leave alone any text that cannot be parsed."""
     try:
         return as_written(value)
@@ -254,7 +254,7 @@ def _take_response(
     record: Record, closing_reply: Message | None, leftovers: Leftovers
 ) -> tuple[str | None, Message | None]:
     """Return the reference reply as text, and the message that it came from, if any."""
-    value = as_text_or_chat(record.take("response").value)
+    value = _text_or_chat(record.take("response").value)
     if isinstance(value, str | int | float):
         return str(value), None
     reply = closing_reply if value is None else None

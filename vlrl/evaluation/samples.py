@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from vlrl.processing.tool_prompt import text_with_calls
+from vlrl.rewards.coco import crowd_regions
 from vlrl.types import Box, Prompt, ScoredGroup, Turn
 
 Record = dict[str, Any]
@@ -19,6 +21,8 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
     of_prompt, *of_episodes = image_names or [[]] * (1 + len(group.completions))
     text, truth = _prompt_text(prompt), plain_json(prompt.ground_truth)
     columns = _small_columns(prompt.columns)
+    crowds = tuple(Box(*region) for region in crowd_regions(prompt.columns, prompt.original_sizes))
+    crowd_fields = {"crowd_boxes": _box_records(crowds)} if crowds else {}
     return [
         {
             "file": prompt.file,
@@ -41,6 +45,7 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
             "columns": columns,
             "true_boxes": _box_records(outcome.true_boxes),
             "predicted_boxes": _box_records(outcome.predicted_boxes),
+            **crowd_fields,
         }
         for index, (completion, outcome) in enumerate(zip(group.completions, group.outcomes, strict=True))
     ]
@@ -67,7 +72,7 @@ def _small_columns(columns: Mapping[str, Any]) -> Record:
 
 
 def _prompt_text(prompt: Prompt) -> str:
-    text = "\n\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)
+    text = "\n\n".join(f"{message['role']}: {text_with_calls(message)}" for message in prompt.messages)
     half = MAX_PROMPT_CHARS // 2 - 2
     return text if len(text) <= MAX_PROMPT_CHARS else f"{text[:half]} … {text[-half:]}"
 

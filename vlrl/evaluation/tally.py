@@ -183,4 +183,6 @@ class Tally:
             predicted = [(box["label"], box["corners"]) for box in record["predicted_boxes"] or ()]
             self._box_has_area |= {corners[:2] != corners[2:] for _, corners in predicted}
             if record["true_boxes"] is not None:
-                self._boxes.add([(box["label"], box["corners"]) for box in record["true_boxes"]], predicted)
+                true = [(box["label"], box["corners"]) for box in record["true_boxes"]]
+                crowds = [(box["label"], box["corners"]) for box in record.get("crowd_boxes", ())]
+                self._boxes.add(true, predicted, crowds)

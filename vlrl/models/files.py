@@ -25,6 +25,8 @@ def model_folder(path: str, *, weights: bool = True) -> Path:
     for folder in (Path(path).expanduser(), Path(path).expanduser() / "model"):
         if (folder / "config.json").is_file():
             return folder.absolute()
+    if (Path(path).expanduser() / "adapter_config.json").is_file():
+        raise UserError(f"model {path}: is a PEFT adapter; merge it into its base model, and give that folder")
     if Path(path).exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
         raise UserError(f"model {path}: not a folder with a config.json, a checkpoint, or a hub name (owner/model)")
     patterns = ["*.json", "*.jinja", "*.txt", "*.model", *(["*.safetensors"] if weights else [])]

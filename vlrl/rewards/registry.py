@@ -25,6 +25,7 @@ from vlrl.rewards.grounding import Grounding
 from vlrl.rewards.gsm8k import Gsm8k
 from vlrl.rewards.judge import Judge
 from vlrl.rewards.math import Math
+from vlrl.rewards.orsta import OrstaMath
 from vlrl.rewards.point import Point
 from vlrl.rewards.results import Result, checked
 from vlrl.rewards.text import TextMatch
@@ -47,6 +48,7 @@ BUILT_INS: dict[str, Any] = {
     "gsm8k": Gsm8k,
     "judge": Judge,
     "math": Math,
+    "orsta_math": OrstaMath,
     "point": Point,
     "text": TextMatch,
     "tool_use": ToolUse,

@@ -36,7 +36,7 @@ class Problem:
     message: str
     file: str | None = None
     row: int | None = None
-    verdict: Verdict | None = None  
+    verdict: Verdict | None = None
     """The row's verdict. A problem that has none cannot be skipped."""
 
 
@@ -71,6 +71,10 @@ class DataCheck:
 
     def dataset(self, split: Split) -> Dataset:
         return self._datasets[split]
+
+    def add_warning(self, message: str) -> None:
+        logger.warning("%s", message)
+        self._warnings.append(message)
 
     def add_problem(self, message: str) -> None:
         """Add something else that would stop the run, so that the table and the refusal show it with the rest."""
@@ -113,7 +117,9 @@ class DataCheck:
         return by_file
 
     def table(self) -> str:
-        cells: list[tuple[str, ...]] = [("split", "file", "rows", "usable", "overlong", "bad", "with images", "tokens min/median/max", "tags")]
+        cells: list[tuple[str, ...]] = [
+            ("split", "file", "rows", "usable", "overlong", "bad", "with images", "tokens min/median/max", "tags")
+        ]
         cells += [_table_row(split, file) for split, file in self._listings()]
         lines = table_lines(cells, "<<>>>>>><")
         notes = list(self._notes())
@@ -254,7 +260,11 @@ def _table_row(split: Split, file: CheckedFile) -> tuple[str, ...]:
     tokens = file.having(Verdict.USABLE)["tokens"]
     lengths = f"{tokens.min()}/{int(np.median(tokens))}/{tokens.max()}" if len(tokens) else "-"
     tags = [f"{tag or '(none)'} {count:,}" for tag, count in file.rows_by_tag().items()]
-    counts = [len(file.rows), *(len(file.having(verdict)) for verdict in Verdict), np.count_nonzero(file.rows["images"])]
+    counts = [
+        len(file.rows),
+        *(len(file.having(verdict)) for verdict in Verdict),
+        np.count_nonzero(file.rows["images"]),
+    ]
     return (split, file.name, *(f"{count:,}" for count in counts), lengths, _abridged(tags, TAGS_IN_TABLE))
 
 

@@ -74,7 +74,9 @@ def by_split(
     for entry, listings in checked.items():
         if entry.split in splits:
             keep = entry.source.keep
-            files[entry.split] += within_pass_rates(listings, keep, logging.getLogger("vlrl").info) if keep else listings
+            files[entry.split] += (
+                within_pass_rates(listings, keep, logging.getLogger("vlrl").info) if keep else listings
+            )
     return {split: files[split] for split in splits}
 
 

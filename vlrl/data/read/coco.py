@@ -54,7 +54,9 @@ def _labels(categories: list[Any], name: str) -> dict[str, str]:
 def _classes(coco: dict[str, Any], labels: dict[str, str]) -> list[str]:
     """Some tools list a parent of the classes as one more category, which no box has. It is left out."""
     used_ids = {str(annotation.get("category_id")) for annotation in coco["annotations"]}
-    parents = {entry.get("supercategory") for entry in coco["categories"] if entry.get("supercategory") != entry["name"]}
+    parents = {
+        entry.get("supercategory") for entry in coco["categories"] if entry.get("supercategory") != entry["name"]
+    }
     return list(dict.fromkeys(label for key, label in labels.items() if key in used_ids or label not in parents))
 
 

@@ -12,9 +12,9 @@ from vlrl.errors import UserError, suggest
 Split = Literal["train", "eval"]
 Warn = Callable[[str], None]
 
-HELD_OUT_NAMES = tuple(
-    "validation valid val dev eval test testmini testdev minival minitest testing testset valset heldout "
-    "holdout".split()
+HELD_OUT_NAMES = (
+    *("validation", "valid", "val", "dev", "eval", "test", "testmini", "testdev", "minival", "minitest"),
+    *("testing", "testset", "valset", "heldout", "holdout"),
 )
 DEFAULT_SPLITS = {"train": ("train",), "eval": HELD_OUT_NAMES}
 SPLIT_NAMES = ("train", "training", "trainval", *HELD_OUT_NAMES)
