@@ -106,12 +106,14 @@ def cell_rows(source: Path, split: str) -> list[dict[str, Any]]:
         for cell in ElementTree.parse(source / "Annotations" / f"{photo}.xml").iter("object"):
             x1, y1, x2, y2 = (int(cell.findtext(f"bndbox/{edge}", "")) for edge in ("xmin", "ymin", "xmax", "ymax"))
             centres[cell.findtext("name", "")].append((photo, (x1 + x2) // 2, (y1 + y2) // 2))
-    count, half = min(CELLS_PER_CLASS[split], *map(len, centres.values())), CROP_SIDE_PIXELS // 2
+    count = min(CELLS_PER_CLASS[split], *map(len, centres.values()))
+    half = CROP_SIDE_PIXELS // 2
     if not count:
         raise ValueError(f"its {split} photos lack one of the classes {', '.join(CELL_OPTIONS)}")
-    chance, rows = random.Random(0), []
-    for letter, (name, found) in zip("ABC", centres.items(), strict=True):
-        for photo, x, y in chance.sample(found, count):
+    chance = random.Random(0)
+    rows = []
+    for letter, (name, places) in zip("ABC", centres.items(), strict=True):
+        for photo, x, y in chance.sample(places, count):
             with Image.open(source / "JPEGImages" / f"{photo}.jpg") as image:
                 image.crop((x - half, y - half, x + half, y + half)).save(crop := io.BytesIO(), "JPEG")
             question = {"problem": "<image>What is in the middle of the picture?\nChoices:", "image": crop.getvalue()}

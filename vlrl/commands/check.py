@@ -53,7 +53,8 @@ def check(config: Config, as_json: bool, shown_per_domain: int = 0) -> None:
         records = [_record(prompt, plan.prompt_format) for prompt in prompts]
 
     if as_json:
-        report = data.as_json() | {"missing_extras": list(extras), "prompts": records}
+        report = data.as_json()
+        report.update(missing_extras=list(extras), prompts=records)
         report["warnings"] += lacks
         print(json.dumps(report, indent=1, default=str))
     else:

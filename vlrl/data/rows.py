@@ -21,7 +21,7 @@ from vlrl.data.messages import (
 )
 from vlrl.data.option_columns import is_answered_by, option_columns, options_in
 from vlrl.data.problems import BadRow, shown
-from vlrl.data.record import DEFAULT_COLUMNS, NO_CELL, Cell, Record, column_names
+from vlrl.data.record import DEFAULT_COLUMNS, Cell, Record, column_names
 from vlrl.data.template import render, template_columns
 from vlrl.grading.options import column_options, unshown_options
 from vlrl.processing.tool_prompt import text_with_calls, with_thought
@@ -88,13 +88,14 @@ def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row
     _examine_leftovers(record, conversation, seen, leftovers, has_chosen_prompt=bool(template or columns.prompt))
     rules.examine_messages([*messages, reply] if reply else messages, seen, leftovers)
     rules.examine_earlier_replies(messages, leftovers)
+    text_prompt = (prompt.name or "prompt", prompt.value) if isinstance(prompt.value, str) else None
     return Row(
         messages=messages,
         images=[read_image(image, index) for index, image in enumerate(given_images)],
         ground_truth=ground_truth,
         tag=tag,
         columns=reward_columns,
-        text_prompt=(prompt.name or "prompt", prompt.value) if isinstance(prompt.value, str) else None,
+        text_prompt=text_prompt,
         response=response,
         calling_reply=reply if reply and reply.get("tool_calls") else None,
         option_lines=option_lines,
@@ -324,28 +325,30 @@ def _take_options(
             record.mark_read(name)
             return unshown_options(listed, messages)
 
-    cell = _options_by_column(record, truth, leftovers)
-    if not cell.value:
+    options = _options_by_column(record, truth, leftovers)
+    if not options:
         return ""
-    reward_columns["options"] = cell.value
-    return unshown_options({"options": cell.value}, messages)
+    reward_columns["options"] = options
+    return unshown_options({"options": options}, messages)
 
 
-def _options_by_column(record: Record, truth: Any, leftovers: Leftovers) -> Cell:
+def _options_by_column(record: Record, truth: Any, leftovers: Leftovers) -> list[str]:
+    """Read a run of columns such as A to D. Listing the first of them as unused leaves out the whole run."""
     unread = record.unread()
     names = option_columns(tuple(unread))
-    if not names or names[0] in leftovers.settled:
-        return NO_CELL
+    if not names:
+        return []
+    record.mark_read(*names)
     cells = {name: unread[name] for name in names}
-    is_named_for_options = len(names[0]) > 1 or names[0].isupper()
     if all(value is None for value in cells.values()):
-        record.mark_read(*names)
-    elif is_answered_by(cells, truth) or (truth is None and is_named_for_options):
-        record.mark_read(*names)
-        return Cell(names[0], options_in(cells))
-    elif is_named_for_options:
-        record.mark_read(*names)
+        return []
+    is_named_for_options = len(names[0]) > 1 or names[0].isupper()
+    are_options = is_named_for_options if truth is None else is_answered_by(cells, truth)
+    if are_options and names[0] not in leftovers.settled:
+        return options_in(cells)
+    leftovers.names += names
+    if is_named_for_options:
         listed = ", ".join(names)
         problem = f"the columns {listed} look like options, but the truth is not the letter or the text of one"
         leftovers.object_to(names[0], problem, f"to show them, set columns: {{options: [{listed}]}}")
-    return NO_CELL
+    return []

@@ -25,17 +25,23 @@ class Quotas:
         shares = {name: weights[name] * prompts_per_step / total for name in sorted(weights)}
         self._unit = math.lcm(*(share.denominator for share in shares.values()))  # integers, to avoid rounding drift
         self._per_step = {name: int(share * self._unit) for name, share in shares.items()}
-        self._fractions = {name: rest for name, share in self._per_step.items() if (rest := share % self._unit)}
+        self._fractions = {name: share % self._unit for name, share in self._per_step.items() if share % self._unit}
         self._spare_slots = sum(self._fractions.values()) // self._unit
-        self._steps, self._owed = 0, dict.fromkeys(self._fractions, 0)
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._steps = 0
+        self._owed = dict.fromkeys(self._fractions, 0)
 
     def spans(self, step: int) -> dict[str, range]:
         """For each domain, the step's positions in that domain's endless stream of rows."""
         if step - 1 < self._steps:
-            self._steps, self._owed = 0, dict.fromkeys(self._fractions, 0)
+            self._rewind()
         while self._steps < step - 1:
-            self._steps, self._owed = self._steps + 1, self._after_step(self._owed)
-        before, after = self._drawn(step - 1, self._owed), self._drawn(step, self._after_step(self._owed))
+            self._steps += 1
+            self._owed = self._after_step(self._owed)
+        before = self._drawn(step - 1, self._owed)
+        after = self._drawn(step, self._after_step(self._owed))
         return {name: range(before[name], after[name]) for name in before}
 
     def _after_step(self, owed: dict[str, int]) -> dict[str, int]:
@@ -52,7 +58,8 @@ class Sampler:
     """Draws each step's prompts as a function of the seed and the step. Not thread-safe."""
 
     def __init__(self, dataset: Dataset, config: Config) -> None:
-        self._dataset, self._seed = dataset, config.seed
+        self._dataset = dataset
+        self._seed = config.seed
         weights = {}
         for name, rows in dataset.rows_by_domain.items():
             probability = config.domains[name].probability

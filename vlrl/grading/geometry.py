@@ -179,7 +179,8 @@ def given_boxes(boxes: Any, sample: Sample) -> tuple[Box, ...]:
 def _given_box(item: Any) -> Labelled:
     label, values = "", item
     if isinstance(item, Mapping):
-        label, values = item.get("label", ""), item.get("bbox_2d")
+        label = item.get("label", "")
+        values = item.get("bbox_2d")
     elif isinstance(item, list | tuple) and len(item) == 2:
         label, values = item
     corners = _corners(values)

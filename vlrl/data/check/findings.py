@@ -170,8 +170,8 @@ class DataCheck:
         if not file.store.row_count:
             yield f"{file.name} holds no rows; if it should, copy or download it again"
         usable = file.having(Verdict.USABLE)
-        repeated = usable["question"][np.isin(usable["question"], self._trained_questions)] if split == "eval" else []
-        if len(repeated):
+        repeated = usable["question"][np.isin(usable["question"], self._trained_questions)]
+        if split == "eval" and len(repeated):
             trained = next(other.name for other in self._files["train"] if repeated[0] in other.rows["question"])
             count = counted(len(repeated), "prompt")
             yield f"{file.name} has {count} that data.train has too, in {trained}; these rows are not held out"

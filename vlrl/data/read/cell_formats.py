@@ -79,11 +79,12 @@ def moment_text(value: datetime.datetime | datetime.time | datetime.timedelta, s
         return str(value).removesuffix(" 00:00:00")
     has_half_days = "AM/PM" in map(str.upper, tokens)
     is_clock = not kinds & {"y", "d"} and bool(kinds & {"h", "s"} or "[" in style)
+    hour = (moment.hour + 11) % 12 + 1 if has_half_days else moment.hour
     numbers = {
         "y": moment.year % 100,
         "m": moment.minute if is_clock else moment.month,
         "d": moment.day,
-        "h": (moment.hour + 11) % 12 + 1 if has_half_days else moment.hour,
+        "h": hour,
         "s": moment.second,
         "[h": int(abs(seconds) // 3600),
         "[m": int(abs(seconds) // 60),

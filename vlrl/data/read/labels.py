@@ -46,7 +46,7 @@ class ClassFolders:
     folder: Path
 
     def classes(self) -> list[str]:
-        names = set()
+        names: set[str] = set()
         for split in self.splits() or [""]:
             for path in files_under(self.folder / split, IMAGE_SUFFIXES):
                 names.update(path.relative_to(self.folder / split).parts[:-1][:1])
@@ -72,6 +72,6 @@ class ClassFolders:
                 yield BadRow(f"{relative} lies in no class's folder")
                 continue
             label = relative.parts[0]
-            row = {"prompt": prompt, "image": str(path), "ground_truth": label, "label": label}
+            row: dict[str, Any] = {"prompt": prompt, "image": str(path), "ground_truth": label, "label": label}
             row |= {"categories": classes, "file_name": relative.as_posix()}
             yield CopiedColumns(row, tuple(row))

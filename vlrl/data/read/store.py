@@ -136,9 +136,10 @@ def build_store(file: DataFile, source: Source, path: Path) -> RowStore:
 
 def _records(file: DataFile, source: Source) -> Iterator[Any]:
     """Yield the file's records. A file is refused if it nowhere has a prompt, or a column that the config names."""
-    missing = {(name,): role for role in DEFAULT_COLUMNS for name in named_columns(source.columns, role)}
+    missing: dict[tuple[str, ...], str] = {}  # Each role needs one of these columns, and none has been seen yet.
     if not source.template:
-        missing = {column_names(source.columns, "prompt"): "prompt", **missing}
+        missing[column_names(source.columns, "prompt")] = "prompt"
+    missing |= {(name,): role for role in DEFAULT_COLUMNS for name in named_columns(source.columns, role)}
     seen: dict[str, None] = {}
     for record in reporting(_read(file, source)):
         if missing and isinstance(record, dict):

@@ -100,7 +100,7 @@ class Header:
 
     def _with_usual_names(self, record: dict[str, Any]) -> CopiedColumns:
         usable = [name for name in (*_IMAGE_HEADERS, *_TRUTH_HEADERS) if name in record and name not in self._unused]
-        copies = {}
+        copies: dict[str, str] = {}
         if record.keys().isdisjoint(DEFAULT_COLUMNS["images"]):
             for name in usable:
                 if name in _IMAGE_HEADERS and media_kind(record[name]) == "image":
