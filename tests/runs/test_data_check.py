@@ -147,14 +147,18 @@ def test_a_domain_overrides_the_run_s_prompt_settings(tmp_path, tiny_text):
         assert prompt.token_ids.tolist() == tokenizer.encode(text, add_special_tokens=False)
 
 
-def test_the_cache_is_used_until_something_changes(tmp_path, tiny_vl, capsys):
+def test_the_cache_is_used_until_something_changes(tmp_path, tiny_vl):
     (picture := tmp_path / "a.png").write_bytes(encoded())
     (system := tmp_path / "system.txt").write_text("Short.")
     path, cache = write_jsonl(tmp_path / "a.jsonl", questions(3, image="a.png")), tmp_path / "cache"
 
+    def results():
+        return {entry: entry.stat().st_mtime_ns for entry in cache.glob("data/*.npz")}
+
     def run():
+        earlier = results()
         with check(tiny_vl, path, system_prompt_file=str(system), cache_dir=str(cache)) as result:
-            return "Checking data" in capsys.readouterr().err, result.as_json()
+            return results() != earlier, result.as_json()
 
     (checked, report), again = run(), run()
     assert checked and again == (False, report)

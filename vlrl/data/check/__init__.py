@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tqdm import tqdm
 
 from vlrl.config.schema import Config
 from vlrl.data.check.findings import DataCheck
@@ -91,7 +90,7 @@ def _result_key(selection: Selection, config: Config, loader: Loader) -> str:
     )
 
 
-def _check_file(selection: Selection, config: Config, loader: Loader, bar: tqdm[Any]) -> CheckedFile:
+def _check_file(selection: Selection, config: Config, loader: Loader, bar: Any) -> CheckedFile:
     store = selection.store
     table = np.zeros(len(selection.rows), ROW_FIELDS)
     pictures: list[tuple[int, int]] = []
