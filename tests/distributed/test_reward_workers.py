@@ -131,7 +131,7 @@ def test_math_from_another_thread_and_a_reward_that_always_raises():
         futures = [threads.submit(submit, pool, r"\boxed{\frac{1}{2}}", ground_truth="0.5") for _ in range(8)]
         assert [rewards_of(future.result().result()) for future in futures] == [[1]] * 8
         failed = pool.submit("e", [Sample(response="1 / 0")] * 3).result()
-    assert [(outcome.reward, outcome.masked) for outcome in failed] == [(0, False)] * 3
+    assert [(outcome.reward, outcome.masked) for outcome in failed] == [(0, True)] * 3
     assert all("Traceback" in outcome.error and "ZeroDivisionError" in outcome.error for outcome in failed)
 
 
@@ -153,7 +153,7 @@ def test_each_fault_costs_only_its_own_sample(capfd):
         "Score(1, {'p': 1e999})": "part p",
         "'1'": "not a number",
         "None": "not a number",
-        "1e308": "weighted sum",
+        "1e308": "beyond",
     }
     with router({"type": "mine.py:run", "weight": 2}, timeout_seconds=1, on_error="mask") as pool:
         first = submit(pool, *(response for fault in faults for response in (fault, "print('chatter') or True")))

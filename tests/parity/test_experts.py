@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.backends import (
+    TEMPERATURE,
     make_backend,
     make_work,
     on_policy_loss,
@@ -107,7 +108,8 @@ def test_lora_trains_the_experts_as_peft_and_the_merged_model_compute_them(tiny_
     adapted.model = peft.PeftModel.from_pretrained(adapted.model, tmp_path / "adapter")
     key, tokens = group.responses[0].key, group.responses[0].completion.token_ids
     for plain in (adapted, Plain(tmp_path / "model")):
-        assert found[key][1] == pytest.approx(plain.logprobs(group.prompt, tokens).detach().numpy(), abs=1e-4)
+        expected = plain.logprobs(group.prompt, tokens, TEMPERATURE, prompt_format_of(source).barred_ids)
+        assert found[key][1] == pytest.approx(expected.detach().numpy(), abs=1e-4)
     assert np.abs(found[key] - base[key]).max() > 0.01
     assert backend.base_logprobs(work)[key] == pytest.approx(base[key], abs=1e-6)
     resumed = make_backend(source, "model.lora.rank=4", f"model.lora.targets={targets}", adapter=tmp_path / "adapter")

@@ -134,13 +134,13 @@ def test_a_model_without_a_whole_tokenizer_is_refused(demo_config, tmp_path, cap
 def test_a_terminated_evaluation_leaves_a_report_and_no_partial_results(demo_config, tmp_path):
     options = [f"output_dir={tmp_path}", "eval.temperature=1", "eval.completions_per_prompt=512"]
     with subprocess.Popen([*VLRL, "eval", str(demo_config), *options]) as process:
-        while not any(tmp_path.glob("eval/*/samples.jsonl")):
+        while not any(tmp_path.glob("eval/.*.unfinished/rows.jsonl")):
             assert process.poll() is None
             time.sleep(0.05)
         process.terminate()
     assert process.returncode == 1
     assert (tmp_path / "report.html").exists()
-    assert not any((tmp_path / "eval").iterdir())
+    assert not any(tmp_path.glob("eval/step-*"))
 
 
 def test_the_demo_runs_twice_and_leaves_other_files_alone(tmp_path, demo_config, capsys):

@@ -127,7 +127,7 @@ def test_a_demonstration_commits_to_its_answer_where_the_template_opens_a_though
     asked = described.encode([{"role": "user", "content": "Hi"}], [], {})
     ids = torch.tensor([*asked, *described.tokenizer.encode(opening)]).numpy()
     prompt = Prompt(file="f", row=0, tag="t", domain="d", token_ids=ids, response=response)
-    (group,) = Demonstrations(described, threading.Event()).take(1, 1, lambda *_: [prompt]).groups
+    (group,) = Demonstrations(lambda *_: [prompt], described, threading.Event()).take(1).groups
     taught = described.response(ids, group.completions[0].token_ids)
     assert taught == ("<think>\n</think>\n\n7" if opening and response == "7" else response)
     assert vlrl.grading.final_answer(taught) == "7"

@@ -24,7 +24,7 @@ import math, random
 def letters(sample): return sum(map(ord, sample.response)) % 5
 def broken(sample): return 1 / 0
 def not_a_number(sample): return math.nan
-def enormous(sample): return 1e300 * letters(sample)
+def enormous(sample): return 1e29 * letters(sample)
 def odd_rows_only(sample): return letters(sample) * (sample.row["n"] % 2)
 def constant(sample): return 1.0
 """
@@ -61,7 +61,7 @@ def test_the_quick_start_learns_and_leaves_a_whole_run_folder(tmp_path, demo_con
     assert after["counting"]["reward"] > before["counting"]["reward"] + 0.2
     assert f"{after['counting']['reward']:.3f}" in result.stdout
     assert result.stdout.endswith(f"{run}/report.html\n")
-    assert "detection=" in result.stderr
+    assert "step 40 of 40: counting " in result.stderr
     metrics = read_metrics(run)
     assert [line["step"] for line in metrics] == list(range(1, 41))
     assert max(line["logprob_gap"] for line in metrics) < 1e-4

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import peft
@@ -45,6 +46,10 @@ class Lora:
             for name, module in model.named_modules()
             if isinstance(module, LoraLayer)
         }
+        for name in (name for name in targets if not is_fused(name)):
+            layer: Any = model.get_submodule(name)
+            if layer.weight.dtype != torch.float32:
+                layer.forward = MethodType(_forward_rounding_once, layer)
         for name in {name.rpartition(".")[0] for name in targets if is_fused(name)}:
             adapt_experts(model.get_submodule(name), _ADAPTER)
         self._stored = load_file(resume_from / _FILE) if resume_from else None
@@ -88,6 +93,21 @@ class Lora:
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         self._settings.save_pretrained(str(folder))
         write_tensors({_stored_name(name): weight for name, weight in weights.items()}, folder / _FILE)
+
+
+def _forward_rounding_once(layer: Any, inputs: Tensor) -> Tensor:
+    """A linear layer with its adapter, whose change joins the base's product before that is rounded.
+
+    PEFT rounds the product to bfloat16 first. A change of less than half a step is then rounded away, so the model
+    that trains would not be the one that the merged weights compute.
+    """
+    rows = inputs.flatten(0, -2)
+    narrow = layer.lora_A[_ADAPTER](rows) * layer.scaling[_ADAPTER]
+    change = layer.lora_B[_ADAPTER](narrow)
+    outputs = torch.addmm(change, rows, layer.base_layer.weight.T)
+    if layer.base_layer.bias is not None:
+        outputs = outputs + layer.base_layer.bias
+    return outputs.unflatten(0, inputs.shape[:-1])
 
 
 def _rounded_without_bias(exact: Tensor, name: str) -> Tensor:

@@ -35,8 +35,13 @@ def _forward(wrapper: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> T
         down, up = by_expert(adapter.lora_A[name].weight, adapter.lora_B[name].weight, experts.num_experts)
         padding = -down.shape[1] % _RANK_STEP
         narrow = _grouped_linear(rows, F.pad(down, (0, 0, 0, padding)), ends) * adapter.scaling[name]
-        return projected + _grouped_linear(narrow, F.pad(up, (0, padding)).contiguous(), ends)
+        change = _grouped_linear(narrow, F.pad(up, (0, padding)).contiguous(), ends)
+        # The sum stays in float32 until the next operation. In bfloat16, a small change would be rounded away.
+        return projected.float() + change
 
-    gate, up = project(hidden.index_select(0, order // chosen.shape[1]), "gate_up_proj").chunk(2, 1)
-    outputs = project(experts.act_fn(gate) * up, "down_proj").index_select(0, order.argsort())
-    return (outputs.unflatten(0, chosen.shape) * weights[..., None]).sum(1)
+    routed = hidden.index_select(0, order // chosen.shape[1])
+    gate, up = project(routed, "gate_up_proj").chunk(2, 1)
+    activated = (experts.act_fn(gate) * up).to(hidden.dtype)
+    outputs = project(activated, "down_proj").index_select(0, order.argsort())
+    weighted = outputs.unflatten(0, chosen.shape) * weights[..., None]
+    return weighted.sum(1).to(hidden.dtype)
