@@ -35,6 +35,7 @@ def question(record, **columns):
         ({"clip": "a.MP4"}, "clip"),
         ({"recording": {"bytes": b"RIFF1234WAVEfmt ", "path": None}}, "recording"),
         ({"scan": "a.dcm"}, "scan"),
+        ({"test_image": "a.png"}, "test_image"),
         ({"image": "a.png", "image2": "b.png"}, "image2"),
         ({"image": "a.png", "after": encoded()}, "after"),
         ({"images": [], "image": "b.png"}, "image"),
@@ -81,6 +82,12 @@ def test_columns_for_rewards_and_columns_that_add_nothing_change_nothing(extra):
 )
 def test_options_are_shown_in_each_of_their_layouts(options):
     assert question(ROW | options) == "Which bird?\nA. wren\nB. heron"
+
+
+def test_a_reply_that_looks_like_content_parts_stays_text():
+    layout = '[{"type": "text", "text": "Title"}]'
+    records = [ROW | {"response": layout}, {"messages": [USER, HERON | {"content": layout}]}]
+    assert [parse_row(record, Columns()).response for record in records] == [layout, layout]
 
 
 def test_a_gap_among_option_columns_is_refused():

@@ -25,7 +25,7 @@ _MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "name", *THO
 # These match a column's name, once it is in lower case with underscores between its words.
 _FOR_REWARDS = re.compile(
     r"(^|_)(reward|judge|grader|rubric|gt|gold|truth|target|expected|answer|solution|label|test|mask|seg|segmentation"
-    r"|depth|has|is|num|extra_info)s?(_|$)"
+    r"|depth|has|is|num)s?(_|$)"
 )
 _FILE_LABEL = re.compile(
     r"(^|_)(id|uid|key|name|filename|file|path|url|link|source|src|orig\w*|raw|meta\w*|info)s?(_|$)"
@@ -119,7 +119,7 @@ def _examine_column(name: str, value: Any, shown: Shown, leftovers: Leftovers) -
         leftovers.object_to(name, f"{unshown}, and looks like options", fix)
     elif _SETTING.fullmatch(words):
         leftovers.object_to(name, f"{name} is a setting, and vlrl does not apply a row's own")
-    elif _FOR_REWARDS.search(words):
+    elif _is_for_rewards(words, value, shown):
         return
     elif kind := _unshown_media(words, value, shown):
         if kind == "image":
@@ -136,6 +136,13 @@ def _examine_column(name: str, value: Any, shown: Shown, leftovers: Leftovers) -
     elif _THOUGHT.fullmatch(words) and isinstance(value, str) and value.strip() not in (shown.response or ""):
         fix = "to teach it, give it as the `reasoning_content` of the last assistant message"
         leftovers.object_to(name, f"the column {name} is not part of the response", fix, scope="responses")
+
+
+def _is_for_rewards(words: str, value: Any, shown: Shown) -> bool:
+    """A mask or a target beside an image is a reward's input. A row's only image is not, whatever it is called."""
+    if words in ("extra_info", "reward_model"):  # These are where verl keeps what its rewards read.
+        return True
+    return bool(_FOR_REWARDS.search(words)) and bool(shown.images or not media_kind(value))
 
 
 def _unshown_media(words: str, value: Any, shown: Shown) -> str | None:

@@ -150,6 +150,8 @@ def _add_message(written: Any, conversation: Conversation) -> None:
         content = ""
     if role == "tool" and not _is_content(content):
         content = json.dumps(content, ensure_ascii=False, default=str)  # An episode shows a tool's data in this way.
+    if role == "user" and isinstance(content, str):  # A reply that looks like parts may be a page's layout.
+        content = _parts_in(content) or content
     messages.append({"role": role, "content": _text(content, conversation), **others})
 
 
@@ -192,8 +194,6 @@ def _part_kind(part: Any) -> str | None:
 
 
 def _text(content: Any, conversation: Conversation) -> str:
-    if isinstance(content, str):
-        content = _parts_in(content) or content
     parts = content if isinstance(content, list) else [content]
     return "".join(_part_text(part, conversation) for part in parts)
 

@@ -1,6 +1,7 @@
 """From a row in any supported layout to one shape."""
 
 import json
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -236,6 +237,8 @@ def _place_images(messages: list[Message], image_count: int) -> None:
 def _take_truth(record: Record, closing_reply: Message | None, leftovers: Leftovers) -> Any:
     cell = record.take("ground_truth")
     _refuse_spreadsheet_error(cell)
+    if isinstance(cell.value, float) and math.isnan(cell.value):
+        raise BadRow(f"its {cell.name} is NaN, which is how pandas writes a missing value")
     if cell.value is not None or not closing_reply:
         return cell.value
     truth = text_with_calls(closing_reply)
@@ -255,14 +258,10 @@ def _take_response(
     record: Record, closing_reply: Message | None, leftovers: Leftovers
 ) -> tuple[str | None, Message | None]:
     """Return the reference reply as text, and the message that it came from, if any."""
-    value = _text_or_chat(record.take("response").value)
-    if isinstance(value, str | int | float):
-        return str(value), None
-    reply = closing_reply if value is None else None
-    if is_chat(value):
-        reply = _only_reply(value)
+    value = record.take("response").value
+    reply = closing_reply if value is None else _only_reply(_text_or_chat(value))
     if not reply:
-        return None, None
+        return (str(value) if isinstance(value, str | int | float) else None), None
     weight_field, weight = rules.weight_of(reply)
     if weight not in (None, 1):
         problem = f"the last assistant message has a {weight_field} other than 1, but vlrl sft would teach it in full"
@@ -271,6 +270,8 @@ def _take_response(
 
 
 def _only_reply(chat: Any) -> Message | None:
+    if not is_chat(chat):
+        return None
     try:
         messages = read_conversation(chat).messages
     except BadRow:  # Only `vlrl sft` needs a response, and it refuses a row that has none.

@@ -169,6 +169,8 @@ def _doubts_about_text(row: Row[Any], needs_response: bool) -> Iterator[str]:
         raise BadRow(_BACKSLASH)
     if _MAYBE_LOST_BACKSLASH.search(all_text):
         yield _BACKSLASH
+    if isinstance(answer, str) and answer.strip().lower() in ("nan", "n/a"):
+        yield "its answer is NaN or n/a, which may stand for a missing value"
     marked = [text for text in texts if _TEMPLATE_MARK.search(text)]
     if any(_TEMPLATED_START.match(text) and _TEMPLATED_END.search(text[-80:]) for text in marked):
         raise BadRow(_TEMPLATED)

@@ -21,7 +21,9 @@ _MAX_INDEX_CHARS = 64
 # People give these headers to the columns in spreadsheets. Each counts where a table has none of the usual names.
 _IMAGE_HEADERS = ("image_path", "image_file", "image_name", "file_name", "filename", "file", "path", "photo", "img")
 _TRUTH_HEADERS = ("label", "target")
-KNOWN_HEADERS = (*itertools.chain(*DEFAULT_COLUMNS.values()), *_IMAGE_HEADERS, *_TRUTH_HEADERS, "split", "tag")
+_TABLE_ROLES = ("prompt", "images", "ground_truth", "tag", "options", "system")
+_USUAL_HEADERS = [name for role in _TABLE_ROLES for name in DEFAULT_COLUMNS[role]]
+KNOWN_HEADERS = (*_USUAL_HEADERS, *_IMAGE_HEADERS, *_TRUTH_HEADERS, "response", "split", "tag")
 _COMMA_NUMBER = re.compile(r"(?P<whole>[-+−]?\d+(?:[. \u00a0\u202f]\d{3})*),(?P<rest>\d+[^\d,]*)")
 
 
