@@ -58,7 +58,7 @@ def lookup(record: Any, name: str) -> Any:
     if name in record:
         return record[name]
     outer, dot, inner = name.partition(".")
-    return lookup(record.get(outer), inner) if dot else ABSENT
+    return lookup(record[outer], inner) if dot and outer in record else ABSENT
 
 
 class Record:

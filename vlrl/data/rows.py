@@ -289,6 +289,8 @@ def _take_tag(record: Record) -> str | None:
 def _take_tools(record: Record) -> list[dict[str, Any]]:
     """The row's tools, if they are JSON schemas. A column that holds anything else stays unread."""
     cell = record.peek("tools")
+    if cell.value is None:
+        return []
     listed = read_literal(cell.value) if isinstance(cell.value, str) else cell.value
     if isinstance(listed, dict):
         listed = [listed]
@@ -321,10 +323,14 @@ def _take_options(
         return unshown_options({"options": value}, messages)
 
     for name in column_names(record.columns, "options"):
-        listed = {name: record.values.get(name)}
+        if name not in record.values:
+            continue
+        listed = {name: record.values[name]}
         if column_options(listed):
             record.mark_read(name)
             return unshown_options(listed, messages)
+        if isinstance(listed[name], list) and len(listed[name]) == 1:  # With one option, there is nothing to choose.
+            record.mark_read(name)
 
     options = _options_by_column(record, truth, leftovers)
     if not options:

@@ -77,7 +77,8 @@ def _has_letter_labels(value: Mapping[str, Any]) -> bool:
 
 
 def _tidied(items: Sequence[Any]) -> Options:
-    items = list(items)
+    is_nested = len(items) == 1 and isinstance(items[0], list)
+    items = list(items[0] if is_nested else items)
     while items and items[-1] in (None, ""):  # a table pads every row to the most options
         items.pop()
     if not 2 <= len(items) <= len(LETTERS) or not all(isinstance(item, str | int | float) for item in items):

@@ -278,21 +278,21 @@ class PromptFormat:
 
     def _for_template(self, message: Message, has_images: bool) -> dict[str, Any]:
         """The whole message, with its special-token text escaped and its images as parts."""
-        escaped = self._escaped_value(message)
-        text = escaped["content"]
-        if text or "tool_calls" not in message:  # Templates start a new line for a call after any content, even empty.
-            pieces = message["content"].split(IMAGE_MARK) if has_images else [message["content"]]
-            escaped["content"] = self.template.content([self._escaped(piece) for piece in pieces])
-        return escaped
+        text = message["content"]
+        fields = {name: self._escaped_value(value) for name, value in message.items() if name != "content"}
+        if not text and "tool_calls" in message:  # Templates start a new line for a call after any list of parts.
+            return fields | {"content": ""}
+        pieces = text.split(IMAGE_MARK) if has_images else [text]
+        return fields | {"content": self.template.content([self._escaped_value(piece) for piece in pieces])}
 
     def _escaped_value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            value.encode()  # This raises a ValueError for lone surrogates, which the tokenizer cannot take.
+            return self._escaped(value)
         if isinstance(value, Mapping):
             return {self._escaped_value(key): self._escaped_value(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return [self._escaped_value(item) for item in value]
-        if isinstance(value, str):
-            value.encode()  # This raises a ValueError for lone surrogates, which the tokenizer cannot take.
-            return self._escaped(value)
         return value
 
     def _escaped(self, text: str) -> str:
@@ -310,11 +310,10 @@ class PromptFormat:
         if ids.count(placeholder) != len(resized_sizes):
             raise ValueError(f"the chat template placed {ids.count(placeholder)} of {len(resized_sizes)} images")
         before, after = self._wrapping
-        token_counts = map(self.pixels.token_count, resized_sizes)
-        expanded = []
-        for token in ids:
-            if token == placeholder:
-                expanded += [*before, *[placeholder] * next(token_counts), *after]
-            else:
-                expanded.append(token)
-        return expanded
+        expanded: list[int] = []
+        start = 0
+        for size in resized_sizes:
+            place = ids.index(placeholder, start)
+            expanded += ids[start:place] + before + [placeholder] * self.pixels.token_count(size) + after
+            start = place + 1
+        return expanded + ids[start:]

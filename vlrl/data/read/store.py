@@ -53,7 +53,7 @@ class RowStore:
         try:
             with open(self.path, "rb", buffering=0) as file:
                 offset, length = SPAN.unpack(os.pread(file.fileno(), SPAN.size, self.spans_offset + row * SPAN.size))
-                record = json.loads(os.pread(file.fileno(), length, offset), object_hook=_decode_bytes)
+                record = _DECODER.decode(os.pread(file.fileno(), length, offset).decode())
         except OSError as error:
             problem = f"The cached copy of {self.file.name} is gone ({error}); start again to remake it"
             raise RunError(problem) from error
@@ -224,7 +224,7 @@ def _require_shallow(record: Any) -> None:
 
 def _encode(record: dict[str, Any]) -> bytes:
     try:
-        return json.dumps(record, ensure_ascii=False, default=_encode_other).encode()
+        return _ENCODER.encode(record).encode()
     except UnicodeEncodeError as error:
         raise BadRow("holds text that is not valid Unicode; save the file as UTF-8") from error
     except (RecursionError, TypeError) as error:
@@ -238,3 +238,8 @@ def _encode_other(value: Any) -> Any:
 
 def _decode_bytes(value: dict[str, Any]) -> Any:
     return base64.b64decode(value[BYTES_KEY]) if BYTES_KEY in value else value
+
+
+# json.dumps and json.loads would build these anew for every row.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_encode_other)
+_DECODER = json.JSONDecoder(object_hook=_decode_bytes)
