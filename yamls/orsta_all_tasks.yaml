@@ -6,8 +6,8 @@
 name: orsta-all-tasks
 model: {path: Qwen/Qwen2.5-VL-7B-Instruct, dtype: bfloat16, freeze_vision: true}
 data:   # Each row names its own verifier, which serves as its tag.
-  train: {path: data/orsta/train/*.parquet, columns: {tag: reward_model.verifier}}
-  eval: {path: data/orsta/test/*.parquet, columns: {tag: reward_model.verifier}}
+  train: [{path: data/orsta/train/*.parquet, columns: {tag: reward_model.verifier}}]
+  eval: [{path: data/orsta/test/*.parquet, columns: {tag: reward_model.verifier}}]
   min_pixels: 3136
   max_pixels: 1048576
   max_prompt_tokens: 8192
