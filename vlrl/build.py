@@ -16,7 +16,7 @@ from vlrl.data.read.cache import cache_folder
 from vlrl.engines.replicas import Replica, Replicas
 from vlrl.errors import UserError, missing_extra
 from vlrl.models.export import model_files
-from vlrl.models.files import model_folder
+from vlrl.models.folders import configured_folder, model_folder
 from vlrl.models.lora_targets import target_layers
 from vlrl.models.network import empty_model
 from vlrl.models.tensor_check import check_tensors
@@ -68,7 +68,8 @@ class Plan:
             plan = cls(config, NoModelFormat(config), layout)
             require_box_frame(config, plan.box_frame)
             return plan
-        prompt_format = PromptFormat.load(config.model.path, config.data.min_pixels, config.data.max_pixels)
+        folder = configured_folder(config.model, weights=False)
+        prompt_format = PromptFormat.load(folder, config.data.min_pixels, config.data.max_pixels)
         check_model_fits(config, prompt_format.family, trains)
         if trains:
             choose_route(config, layout.device_type)
@@ -121,7 +122,7 @@ class Plan:
         model, device_type = self.config.model, self.layout.device_type
         if not self.config.engine_role.kind.needs_model:
             return ModelSpec(Path(), self.prompt_format, device_type, "unknown")
-        spec = ModelSpec(model_folder(model.path), self.prompt_format, device_type, model.dtype_on(device_type))
+        spec = ModelSpec(configured_folder(model), self.prompt_format, device_type, model.dtype_on(device_type))
         return _with_its_tensors(spec)
 
     def exported_files(self, model: ModelSpec) -> dict[str, bytes]:
@@ -208,7 +209,7 @@ def start_trainer(
             policy.call(Backend.offload_weights)
         engines: Team[Replica] = EmptyTeam()
         if config.generates:
-            engines = placement.team("engine", "engine", _engine, config, model, route)
+            engines = _start_engines(config, placement, model, route, folder, stack)
         replicas = Replicas(engines, WeightSync(config, route, policy, senders))
         collector = _collector(plan, replicas, router, toolbox, stack, total_steps)
         yield Trainer(policy, scorers.get("reference"), scorers.get("teacher"), collector)
@@ -243,7 +244,7 @@ def start_generator(plan: Plan, model: ModelSpec, folder: Path, total_steps: int
     """Engines and rewards, with no trainer."""
     with ExitStack() as stack:
         placement, router, toolbox = _start_processes(plan, [folder, model.folder], stack)
-        engines = placement.team("engine", "engine", _engine, plan.config, model, None)
+        engines = _start_engines(plan.config, placement, model, None, folder, stack)
         yield _collector(plan, Replicas(engines, None), router, toolbox, stack, total_steps)
 
 
@@ -291,6 +292,14 @@ def make_backend(parts: Parts, spec: BackendSpec, has_policys_tower: bool = Fals
     policy = parts.get("policy")
     same_tower = isinstance(policy, TorchBackend) and has_policys_tower
     return TorchBackend(spec, policy.network.frozen_features if same_tower else None)  # type: ignore[union-attr]
+
+
+def _start_engines(
+    config: Config, placement: Placement, model: ModelSpec, route: Route | None, folder: Path, stack: ExitStack
+) -> Team[Replica]:
+    if config.engine_role.kind.reads_model_folder:
+        model = stack.enter_context(model.without_adapter(folder / ".merged-model"))
+    return placement.team("engine", "engine", _engine, config, model, route)
 
 
 def _engine(parts: Parts, config: Config, model: ModelSpec, route: Route | None) -> Replica:

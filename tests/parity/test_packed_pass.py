@@ -22,7 +22,8 @@ from tests.support.tiny import Plain, cut_by_transformers, make_prompt, noise_im
 from vlrl.errors import UserError
 from vlrl.models import head as head_module
 from vlrl.models.attention import AttentionPlan, Segment, attend
-from vlrl.models.files import model_folder, write_weights
+from vlrl.models.files import write_weights
+from vlrl.models.folders import model_folder
 from vlrl.models.head import Head
 from vlrl.processing.prompts import PromptFormat
 from vlrl.training.work import plan_packs

@@ -97,8 +97,3 @@ def test_a_config_that_does_not_fit_its_tensors(folder, changes, refusal, warnin
         config.update(changes)
     for found, expected in zip(findings(folder), (refusal, warning), strict=True):
         assert expected in found if expected else found is None
-
-
-def test_an_adapter_beside_the_weights_is_refused(folder):
-    (folder / "adapter_config.json").write_text("{}")
-    assert "PEFT adapter" in findings(folder).refusal

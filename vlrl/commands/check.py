@@ -12,8 +12,7 @@ from vlrl.data import DataCheck, Sampler, check_data
 from vlrl.data.read.splits import Split
 from vlrl.errors import UserError
 from vlrl.evaluation.samples import plain_json
-from vlrl.models.families import load_family
-from vlrl.models.files import model_folder
+from vlrl.models.family import Family
 from vlrl.models.tensor_check import check_tensors
 from vlrl.placement.devices import has_gpu
 from vlrl.placement.layout import check_devices
@@ -27,11 +26,10 @@ def check(config: Config, as_json: bool, shown_per_domain: int = 0) -> None:
     if not splits:
         raise UserError("data.train and data.eval are both empty; list at least one file")
     plan = Plan.make(config, trains="train" in splits)
-    model_paths = [config.model.path]
+    families = [plan.prompt_format.family] if config.engine_role.kind.needs_model else []
     for name, path in config.frozen_models.items():
         if "train" in splits and path != config.model.path:
-            plan.frozen_format(name)
-            model_paths.append(path)
+            families.append(plan.frozen_format(name).family)
     # The run may be meant for another machine, so what this one lacks is no mistake in the config.
     extras = plan.missing_extras()
     lacks = list(extras.values())
@@ -40,8 +38,8 @@ def check(config: Config, as_json: bool, shown_per_domain: int = 0) -> None:
         lacks.append(f"the run needs {plan.layout.device_count} GPU(s), and this machine has none; see vlrl plan")
 
     with check_data(config, plan.prompt_format, splits) as data:
-        for path in dict.fromkeys(model_paths):
-            _check_model(str(path), data)
+        for family in families:
+            _check_model(family, data)
         try:
             if not is_for_elsewhere:
                 check_devices(config, plan.layout)
@@ -65,8 +63,7 @@ def check(config: Config, as_json: bool, shown_per_domain: int = 0) -> None:
         raise UserError(_printable(data.refusal))
 
 
-def _check_model(path: str, data: DataCheck) -> None:
-    family = load_family(model_folder(path, weights=False))
+def _check_model(family: Family, data: DataCheck) -> None:
     findings = check_tensors(family, family.folder)
     if findings.warning:
         data.add_warning(findings.warning)

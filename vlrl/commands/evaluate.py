@@ -15,6 +15,7 @@ from vlrl.evaluation.blind import blinded_batches, choose_donors
 from vlrl.evaluation.identity import evaluation_identity
 from vlrl.evaluation.journal import Journal
 from vlrl.evaluation.summaries import format_score
+from vlrl.models.adapters import has_adapter
 from vlrl.models.files import read_json
 from vlrl.monitoring.records import Records
 from vlrl.processing.spec import ModelSpec
@@ -58,7 +59,7 @@ def evaluate_model(plan: Plan, rows: Dataset, keeps_finished: bool = False) -> d
         log.info("%s is already evaluated, in %s", config.model.path, folder)
         return summary
 
-    trained = read_json(model.folder / PROGRESS_FILE) if config.engine_role.kind.needs_model else {}
+    trained = _training_progress(config, model)
     progress = trained.get("progress", 0.0)
     total_steps = round(trained["step"] / progress) if progress else 1
     with (
@@ -68,6 +69,17 @@ def evaluate_model(plan: Plan, rows: Dataset, keeps_finished: bool = False) -> d
     ):
         evaluator = Evaluator(plan, model, collector, rows, records)
         return evaluator.evaluate(0, progress, identity, model_step=trained.get("step", 0))
+
+
+def _training_progress(config: Config, model: ModelSpec) -> dict[str, Any]:
+    """How far a vlrl run had come when it saved this model. It is empty for any other model."""
+    if not config.engine_role.kind.needs_model:
+        return {}
+    if not has_adapter(model.folder):
+        return read_json(model.folder / PROGRESS_FILE)
+    # The step of an adapter's base is not its own. A run saves each adapter/ beside the model/ of the same step.
+    path = Path(config.model.path).expanduser()
+    return read_json(path.parent / "model" / PROGRESS_FILE) if path.name == "adapter" else {}
 
 
 @dataclass(frozen=True)
@@ -126,6 +138,7 @@ class Evaluator:
         pixels = self.plan.prompt_format.pixels
         settings = {
             "model": config.model.path,
+            **({"revision": config.model.revision} if config.model.revision else {}),
             "step": model_step,
             "dtype": self.model.dtype_name,
             "engine": config.rollout.engine,

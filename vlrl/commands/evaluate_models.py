@@ -76,7 +76,8 @@ def _folder_names(paths: Sequence[str]) -> list[str]:
 
 
 def _config_for(config: Config, path: str, name: str) -> Config:
-    model = config.model.model_copy(update={"path": path})
+    revision = config.model.revision if path == config.model.path else None  # It pins only the config's own model.
+    model = config.model.model_copy(update={"path": path, "revision": revision})
     own = config.model_copy(update={"model": model, "name": name, "output_dir": str(output_folder(config) / name)})
     # These three no longer come from the environment, even if the config's own did.
     replaced = (("model", "path"), ("name",), ("output_dir",))

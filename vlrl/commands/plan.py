@@ -10,7 +10,7 @@ from vlrl.config import Config
 from vlrl.errors import UserError
 from vlrl.memory.footprint import usable_bytes
 from vlrl.models.families import load_family
-from vlrl.models.files import model_folder
+from vlrl.models.folders import configured_folder, model_folder
 from vlrl.placement.layout import check_model_fits
 from vlrl.planning.advice import advise
 from vlrl.planning.estimate import GPUS_PER_MACHINE, Estimate, trains
@@ -28,9 +28,11 @@ def plan(config: Config, gpu_gib: float | None) -> dict[str, Any]:
         gpu_gib = total_bytes(torch.device("cuda", 0)) / 2**30 if torch.cuda.is_available() else _DEFAULT_GPU_GIB
     if not 0 < gpu_gib <= _MAX_GPU_GIB:
         raise UserError(f"--gpu-gib ({gpu_gib:g}) must be one GPU's memory in GiB, as in 24 or 80")
-    family, *frozen_families = (
-        load_family(model_folder(path, weights=False)) for path in (config.model.path, *config.frozen_models.values())
-    )
+    family = load_family(configured_folder(config.model, weights=False))
+    frozen_families = [
+        family if path == config.model.path else load_family(model_folder(path, weights=False))
+        for path in config.frozen_models.values()
+    ]
 
     def estimate(candidate: Config) -> Estimate:
         check_model_fits(candidate, family, trains(candidate))

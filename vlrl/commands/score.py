@@ -15,6 +15,7 @@ from vlrl.config import Config
 from vlrl.config.sections.model import NO_MODEL
 from vlrl.data import Dataset
 from vlrl.errors import UserError
+from vlrl.models.folders import configured_folder
 from vlrl.monitoring.records import Records
 from vlrl.processing.no_model import NoModelFormat
 from vlrl.processing.prompts import PromptFormat
@@ -66,7 +67,8 @@ def _prompt_format(config: Config) -> PromptFormat:
     """The model's, if it can be had. It gives the frame of boxes, and counts tokens."""
     if config.model.path != NO_MODEL and config.engine_role.kind.needs_model:
         try:
-            return PromptFormat.load(config.model.path, config.data.min_pixels, config.data.max_pixels)
+            folder = configured_folder(config.model, weights=False)
+            return PromptFormat.load(folder, config.data.min_pixels, config.data.max_pixels)
         except UserError as error:
             log.warning("scoring without the model, so every response counts as 0 tokens: %s", error)
     require_box_frame(config, config.model.box_frame)

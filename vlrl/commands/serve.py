@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from vlrl.engines.vllm.http import server_token, server_url
 from vlrl.engines.vllm.settings import SERVER_PID_VARIABLE, check_installed_vllm, engine_arguments, environment
 from vlrl.engines.vllm.token_guard import TOKEN_VARIABLE, TokenGuard
 from vlrl.errors import RunError, UserError, require_extra
-from vlrl.models.files import model_folder
+from vlrl.models.folders import configured_folder
 from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
 from vlrl.system.loopback import is_loopback, loopback_variables
@@ -27,8 +28,14 @@ def serve(config: Config) -> None:
     served = config.model_copy(update={"rollout": config.rollout.model_copy(update={"engine": "vllm_server"})})
     if problems := list(served.engine_role.kind.rules(served.rollout, served.max_sequence_tokens)):
         raise UserError("\n".join(problems))
-    model = _model(served)
-    arguments = engine_arguments(served, model) | {"data_parallel_size": served.engine_role.replicas}
+    # A fixed name lets the next start remove what a killed server left.
+    scratch = Path(config.output_dir).expanduser().absolute()
+    with _model(served).without_adapter(scratch.with_name(f".{scratch.name}-served-{port}")) as model:
+        _run_server(served, model, host, port)
+
+
+def _run_server(config: Config, model: ModelSpec, host: str, port: int) -> None:
+    arguments = engine_arguments(config, model) | {"data_parallel_size": config.engine_role.replicas}
     os.environ |= environment(model.device_type)
     if is_loopback(host):  # no other machine can use this server, so its inner ports need no network either
         os.environ |= loopback_variables()
@@ -92,6 +99,7 @@ def _model(config: Config) -> ModelSpec:
             f"rollout.replicas x rollout.parallel.tensor = {replicas} x {tensor} = {replicas * tensor} GPU(s), "
             f"and this machine has {found}"
         )
-    prompt_format = PromptFormat.load(config.model.path, config.data.min_pixels, config.data.max_pixels)
+    folder = configured_folder(config.model)
+    prompt_format = PromptFormat.load(folder, config.data.min_pixels, config.data.max_pixels)
     device_type = "cuda" if on_gpus else "cpu"
-    return ModelSpec(model_folder(config.model.path), prompt_format, device_type, config.model.dtype_on(device_type))
+    return ModelSpec(folder, prompt_format, device_type, config.model.dtype_on(device_type))

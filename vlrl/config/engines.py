@@ -38,6 +38,8 @@ class EngineKind:
     """The optional package that it needs on this machine."""
     needs_model: bool = True
     """Whether it continues token ids, which takes the model's files. If not, it takes messages, and cannot train."""
+    reads_model_folder: bool = False
+    """Whether it loads the weights with its own code, so that an adapter must be merged on disk first."""
     reserves_memory: bool = False
     """Whether it takes a fixed share of each GPU. If so, it sleeps while a trainer on the same GPUs works."""
     has_gpu_routes: bool = False
@@ -83,6 +85,7 @@ ENGINES: dict[EngineName, EngineKind] = {
         rules=_vllm_rules,
         sections=("vllm",),
         extra="vllm",
+        reads_model_folder=True,
         reserves_memory=True,
         has_gpu_routes=True,
         takes_published_weights=True,

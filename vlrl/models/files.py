@@ -1,14 +1,12 @@
-"""Hugging Face model folders: finding them, reading parts of their weights, and writing new ones."""
+"""Hugging Face model folders: reading parts of their weights, and writing new ones."""
 
 import json
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
@@ -18,23 +16,6 @@ from vlrl.models.expert_layouts import are_transposed, is_fused, place_in_fused
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 2 << 30
 INDEX_NAME = "model.safetensors.index.json"
-
-
-def model_folder(path: str, *, weights: bool = True) -> Path:
-    """The local folder of a model folder, checkpoint, finished run or hub name."""
-    for folder in (Path(path).expanduser(), Path(path).expanduser() / "model"):
-        if (folder / "config.json").is_file():
-            return folder.absolute()
-    if (Path(path).expanduser() / "adapter_config.json").is_file():
-        raise UserError(f"model {path}: is a PEFT adapter; merge it into its base model, and give that folder")
-    if Path(path).exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
-        raise UserError(f"model {path}: not a folder with a config.json, a checkpoint, or a hub name (owner/model)")
-    patterns = ["*.json", "*.jinja", "*.txt", "*.model", *(["*.safetensors"] if weights else [])]
-    try:
-        return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub client's errors share no base class
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"model {path}: no such folder, and the hub did not give it: {reason}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

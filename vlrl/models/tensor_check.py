@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from vlrl.errors import counted
+from vlrl.models.adapters import has_adapter, read_settings, read_updates
 from vlrl.models.family import Family
 from vlrl.models.files import INDEX_NAME, StoredWeights, read_json
 from vlrl.models.network import empty_model
@@ -24,9 +25,8 @@ class TensorFindings(NamedTuple):
 
 def check_tensors(family: Family, folder: Path) -> TensorFindings:
     """Where the weights are not downloaded yet, this goes by their index, if there is one."""
-    if (folder / "adapter_config.json").is_file():
-        problem = "has a PEFT adapter beside its weights, which vlrl would not apply; merge it, or move its files away"
-        return TensorFindings(f"model {folder}: {problem}", None)
+    if has_adapter(folder):
+        read_settings(folder)
     index = read_json(folder / INDEX_NAME).get("weight_map", {})
     on_disk = all((folder / shard).is_file() for shard in {*index.values()} or {"model.safetensors"})
     weights = StoredWeights(folder, family.module_name) if on_disk else None
@@ -41,6 +41,10 @@ def check_tensors(family: Family, folder: Path) -> TensorFindings:
     faults = list(_faults(needed, stored, dropped, weights))
     if weights and not faults and _unties_the_head(family, weights, needed):
         faults.append("have an lm_head.weight that differs from the embeddings; set tie_word_embeddings to false")
+    if weights and not faults and has_adapter(folder):
+        adapted = read_updates(folder, weights, family.module_name)
+        if "lm_head.weight" in adapted.keys() - needed.keys():
+            faults.append("have an adapter on a head that is tied to the embeddings, which cannot be merged")
     refusal = f"model {folder}: against its config.json, the weights {' and '.join(faults)}" if faults else None
     warning = f"model {folder}: its config.json has no place for {_listed(dropped)}, which would be dropped"
     return TensorFindings(refusal, warning if dropped else None)

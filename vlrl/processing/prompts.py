@@ -16,7 +16,8 @@ from vlrl.config.schema import Config
 from vlrl.errors import UserError
 from vlrl.models.families import load_family
 from vlrl.models.family import Family, VisionFamily
-from vlrl.models.files import model_folder, read_json
+from vlrl.models.files import read_json
+from vlrl.models.folders import model_folder
 from vlrl.models.pixels import PixelRule
 from vlrl.processing.template import SAMPLE_REPLY, ChatTemplate
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, as_episode_turns, lists_tools, with_tool_section

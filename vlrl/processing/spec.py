@@ -1,12 +1,17 @@
 """Which model a part loads, where, and in what precision."""
 
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+from vlrl.models.adapters import AdaptedWeights, has_adapter
+from vlrl.models.export import model_files
 from vlrl.models.family import Family
-from vlrl.models.files import StoredWeights
+from vlrl.models.files import StoredWeights, write_weights
 from vlrl.processing.prompts import PromptFormat
 
 
@@ -34,7 +39,32 @@ class ModelSpec:
         return torch.device("cuda", 0) if self.device_type == "cuda" else torch.device("cpu")
 
     def stored_weights(self) -> StoredWeights:
+        if has_adapter(self.folder):
+            return AdaptedWeights(self.folder, self.family.module_name, self.dtype)
         return StoredWeights(self.folder, self.family.module_name)
+
+    @contextmanager
+    def without_adapter(self, scratch: Path) -> Iterator["ModelSpec"]:
+        """The same model for a program that reads the folder itself. An adapter is merged into `scratch` meanwhile."""
+        if not has_adapter(self.folder):
+            yield self
+            return
+        shutil.rmtree(scratch, ignore_errors=True)  # A killed run may have left it.
+        try:
+            self._write_merged(scratch)
+            yield replace(self, folder=scratch)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _write_merged(self, folder: Path) -> None:
+        stored = self.stored_weights()
+        tensors = ((name, stored.read(name, stored.shape(name))) for name in stored)
+        write_weights(stored.in_this_layout(tensors, self.family.transposes_experts), folder)
+        prompt_format = self.prompt_format
+        files = model_files(self.family, prompt_format.pixels, prompt_format.stop_ids, self.dtype_name)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
 
     def barred_flags(self) -> torch.Tensor:
         flags = torch.zeros(self.family.text.vocab_size, dtype=torch.bool)

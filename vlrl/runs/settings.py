@@ -11,6 +11,7 @@ from vlrl.config import Config
 from vlrl.config.files import map_strings, public_values
 from vlrl.config.keys import KeyPath
 from vlrl.config.sections.grpo import Loss, UserLoss
+from vlrl.models.adapters import has_adapter, read_settings
 from vlrl.workers.user_code import stable_name
 
 Settings = dict[str, Any]
@@ -20,7 +21,8 @@ EARLIER_DEFAULTS_KEY = "earlier_defaults"  # the defaults that the run began wit
 
 # How and where the run executes, and what it writes: a resumed run may change these.
 _FREE = (
-    "name output_dir model.path model.vision_cache_gib data.train.* data.eval.* data.workers data.cache_dir data.on_* "
+    "name output_dir model.path model.revision model.vision_cache_gib "
+    "data.train.* data.eval.* data.workers data.cache_dir data.on_* "
     "data.timeout_seconds domains.*.workers domains.*.concurrency domains.*.timeout_seconds domains.*.retries "
     "rollout.engine rollout.colocate rollout.replicas rollout.parallel.* rollout.weight_transfer rollout.vllm.* "
     "rollout.server.* rollout.max_lag_steps train.ranks train.parallel.* train.steps train.epochs train.master_weights "
@@ -69,6 +71,10 @@ def weights_digest(folder: Path) -> str:
             for sixteenths in range(16):
                 file.seek(path.stat().st_size * sixteenths // 16)
                 samples += file.read(1 << 14)
+    if has_adapter(folder):  # Its scale is in its config, and its base may have moved.
+        settings = read_settings(folder)
+        scaling = [settings.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        samples += json.dumps(scaling).encode()
     return _digest(samples)
 
 

@@ -1,7 +1,7 @@
 """LoRA through PEFT: adapters injected into the model's own modules."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import MethodType
@@ -10,39 +10,35 @@ from typing import Any
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from vlrl.config.schema import Config
+from vlrl.models.adapters import ADAPTER_WEIGHTS, Update, by_expert, has_adapter, merged, read_updates
 from vlrl.models.expert_layouts import is_fused
-from vlrl.models.family import Family
 from vlrl.models.files import write_tensors
+from vlrl.models.folders import base_for_adapters
 from vlrl.models.lora_targets import target_layers
-from vlrl.training.lora_experts import adapt_experts, by_expert
+from vlrl.processing.spec import ModelSpec
+from vlrl.training.lora_experts import adapt_experts
+from vlrl.training.lora_stack import flat_matrices, peft_tensors, stacked
 
 _ADAPTER = "default"
-_STEP = 1 << 16  # bfloat16 is float32 without the low 16 bits
-_FILE = "adapter_model.safetensors"
 
 
 class Lora:
     """A model's adapters: it adds them, switches them off for the reference, merges them and saves them."""
 
-    def __init__(self, model: nn.Module, family: Family, config: Config, resume_from: Path | None) -> None:
+    def __init__(self, model: nn.Module, spec: ModelSpec, config: Config, resume_from: Path | None) -> None:
         lora = config.model.lora
         assert lora
+        family = spec.family
         targets = target_layers(model, family, lora, config.model.freeze_vision)
-        is_local = Path(config.model.path).expanduser().exists()  # PEFT cannot find a model inside a run's folder
-        self._settings = peft.LoraConfig(
-            r=lora.rank,
-            lora_alpha=lora.alpha,
-            target_modules=[name for name in targets if not is_fused(name)],
-            target_parameters=[name for name in targets if is_fused(name)] or None,
-            base_model_name_or_path=str(family.folder) if is_local else config.model.path,
-        )
-        peft.inject_adapter_in_model(self._settings, model, _ADAPTER)
+        self._lora = lora
+        self._base_name, self._base_revision = base_for_adapters(config.model, spec.folder)
+        self._experts = {name: len(model.get_parameter(name)) for name in targets if is_fused(name)}
+        peft.inject_adapter_in_model(self._peft_config(targets, lora.rank), model, _ADAPTER)
         self._layers: dict[str, Any] = {  # by the name of the weight that each adapts
-            f"{name.replace('.base_layer', '')}.{getattr(module, 'parameter_name', 'weight')}": module
+            _adapted_weight(name, module): module
             for name, module in model.named_modules()
             if isinstance(module, LoraLayer)
         }
@@ -52,8 +48,27 @@ class Lora:
                 layer.forward = MethodType(_forward_rounding_once, layer)
         for name in {name.rpartition(".")[0] for name in targets if is_fused(name)}:
             adapt_experts(model.get_submodule(name), _ADAPTER)
-        self._stored = load_file(resume_from / _FILE) if resume_from else None
+        weights = spec.stored_weights()
+        # An adapter in `model.path` is merged into the frozen weights. It is kept here only to be saved again.
+        self._earlier = read_updates(spec.folder, weights, family.module_name) if has_adapter(spec.folder) else {}
+        self._resumed = read_updates(resume_from, weights, family.module_name) if resume_from else {}
+        self._weight_names = {  # of the weight that each adapter adapts, by the adapter's module
+            name: _adapted_weight(name, module)
+            for name, module in model.named_modules()
+            if isinstance(module, LoraLayer)
+        }
         self._seed = config.seed
+
+    def _peft_config(self, targets: Collection[str], rank: int) -> Any:
+        """At any rank, the adapter's output is scaled as `model.lora` says."""
+        return peft.LoraConfig(
+            r=rank,
+            lora_alpha=self._lora.alpha * (rank / self._lora.rank),
+            target_modules=[name for name in targets if not is_fused(name)],
+            target_parameters=[name for name in targets if is_fused(name)] or None,
+            base_model_name_or_path=self._base_name,
+            revision=self._base_revision,
+        )
 
     @staticmethod
     def base_name(name: str) -> str | None:
@@ -62,22 +77,32 @@ class Lora:
 
     def initial(self, name: str, shape: torch.Size) -> Tensor:
         """A whole adapter matrix, the same on every rank."""
-        if self._stored is not None:
-            return self._stored[_stored_name(name)]
+        if self._resumed:
+            module, side, *_ = name.rsplit(".", 3)
+            saved = self._resumed[self._weight_names[module]]
+            rank = self._lora.rank  # An earlier adapter's ranks follow these.
+            return flat_matrices(Update(saved.down[..., :rank, :], saved.up[..., :rank], saved.scale))[side]
         if ".lora_B." in name:
             return torch.zeros(shape)
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}{name}".encode()))
         return (2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5
 
     def merged(self, name: str, weight: Tensor, whole: Callable[[Tensor], Tensor]) -> Tensor:
-        layer = self._layers.get(name)
-        if layer is None:
+        if name not in self._layers:
             return weight
-        down, up = (whole(matrices[_ADAPTER].weight).float() for matrices in (layer.lora_A, layer.lora_B))
+        return merged(name, weight, self._update(name, whole))
+
+    def _update(self, name: str, whole: Callable[[Tensor], Tensor]) -> Update:
+        layer = self._layers[name]
+        down = whole(layer.lora_A[_ADAPTER].weight)
+        up = whole(layer.lora_B[_ADAPTER].weight)
         if is_fused(name):
-            down, up = by_expert(down, up, len(weight))
-        exact = (up @ down).mul_(layer.scaling[_ADAPTER]).add_(weight)
-        return _rounded_without_bias(exact, name) if weight.dtype == torch.bfloat16 else exact
+            down, up = by_expert(down, up, self._experts[name])
+        return Update(down, up, layer.scaling[_ADAPTER])
+
+    def updates(self, whole: Callable[[Tensor], Tensor]) -> dict[str, Update]:
+        """What has been trained. Every rank must call this, since `whole` gathers their shards."""
+        return {name: self._update(name, whole) for name in self._layers}
 
     @contextmanager
     def off(self) -> Iterator[None]:
@@ -90,9 +115,16 @@ class Lora:
             for layer in self._layers.values():
                 layer.set_scale(_ADAPTER, 1.0)
 
-    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
-        self._settings.save_pretrained(str(folder))
-        write_tensors({_stored_name(name): weight for name, weight in weights.items()}, folder / _FILE)
+    def save(self, trained: dict[str, Update], folder: Path) -> None:
+        updates = stacked(trained, self._earlier, self._lora.rank, self._lora.alpha / self._lora.rank)
+        rank = next(iter(updates.values())).down.shape[-2]
+        targets = [name.removesuffix(".weight") for name in updates]
+        self._peft_config(targets, rank).save_pretrained(str(folder))
+        write_tensors(peft_tensors(updates), folder / ADAPTER_WEIGHTS)
+
+
+def _adapted_weight(module_name: str, layer: Any) -> str:
+    return f"{module_name.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
 
 
 def _forward_rounding_once(layer: Any, inputs: Tensor) -> Tensor:
@@ -108,23 +140,3 @@ def _forward_rounding_once(layer: Any, inputs: Tensor) -> Tensor:
     if layer.base_layer.bias is not None:
         outputs = outputs + layer.base_layer.bias
     return outputs.unflatten(0, inputs.shape[:-1])
-
-
-def _rounded_without_bias(exact: Tensor, name: str) -> Tensor:
-    """Round float32 weights to bfloat16 stochastically, in place, so that each is right on average.
-
-    A base weight is already a bfloat16 number, and an adapter's change is mostly far smaller than the step to the next
-    one. Rounding to the nearest would give back the base. The random offsets depend on the name alone, so every rank,
-    sync and export rounds alike.
-    """
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    # An offset for each row plus one for each column: any two sums are independent, which is all that the noise needs.
-    by_row = torch.randint(_STEP, (*exact.shape[:-1], 1), generator=generator, dtype=torch.int32)
-    by_column = torch.randint(_STEP, exact.shape[-1:], generator=generator, dtype=torch.int32)
-    offsets = (by_row.to(exact.device) + by_column.to(exact.device)).remainder_(_STEP)
-    bits = exact.view(torch.int32).add_(offsets).bitwise_and_(-_STEP)
-    return bits.view(torch.float32).to(torch.bfloat16)
-
-
-def _stored_name(name: str) -> str:
-    return "base_model.model." + name.replace(f".{_ADAPTER}.", ".")

@@ -8,17 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations.moe import _grouped_linear
 
+from vlrl.models.adapters import by_expert
+
 _RANK_STEP = 8  # grouped products need rows of a multiple of 16 bytes
 
 
 def adapt_experts(wrapper: Any, adapter_name: str) -> None:
     """`wrapper` is PEFT's, around a layer's experts or around its wrapper of their other tensor."""
     wrapper.adapter_name, wrapper.forward = adapter_name, MethodType(_forward, wrapper)
-
-
-def by_expert(down: Tensor, up: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """PEFT's two flat matrices, as experts x rank x inputs and experts x outputs x rank."""
-    return down.unflatten(0, (experts, -1)), up.unflatten(1, (-1, experts)).permute(2, 0, 1)
 
 
 def _forward(wrapper: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

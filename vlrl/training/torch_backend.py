@@ -34,7 +34,7 @@ class TorchBackend(Backend):
         if spec.trains and config.model.lora:
             from vlrl.training.lora import Lora
 
-            self._lora = Lora(model, family, config, spec.adapter)
+            self._lora = Lora(model, spec.model, config, spec.adapter)
         for name in family.vision_names if config.model.freeze_vision else ():
             model.get_submodule(name).requires_grad_(False)
         trains_tower = any(w.requires_grad and family.is_vision(name) for name, w in model.named_parameters())
@@ -75,9 +75,9 @@ class TorchBackend(Backend):
     def save_adapter(self, folder: Path) -> None:
         assert self._lora
         self._parked_weights.restore()
-        weights = {name: self._whole(weight) for name, weight in self._trained.items()}
+        updates = self._lora.updates(self._whole)
         if self.rank == 0:
-            self._lora.save(weights, folder)
+            self._lora.save(updates, folder)
 
     def _load_optimizer(self, folder: Path) -> None:
         self._optimizer.load(folder)

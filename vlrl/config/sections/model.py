@@ -20,8 +20,11 @@ class ModelConfig(Section):
     """[Training](training.md#models) lists the supported models."""
 
     path: Text
-    """A hub name, a model folder, a checkpoint or a run's folder. Under `rollout.engine: openai`, it is the name that
-    the endpoint serves."""
+    """A hub name, a model folder, a checkpoint, a run's folder or a PEFT
+    [adapter](training.md#starting-from-an-adapter). Under `rollout.engine: openai`, it is the name that the
+    endpoint serves."""
+    revision: Text | None = None
+    """The branch, tag or commit of `model.path` on the hub. Null is its main branch."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The precision of the weights and activations. `auto` is `bfloat16` on GPUs and `float32` on CPUs."""
     box_frame: Literal["pixels", "grid_1000"] | None = None
