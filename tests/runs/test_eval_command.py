@@ -247,3 +247,37 @@ def test_scoring_needs_no_model_unless_a_reward_reads_boxes(capsys):
     assert read_summary("scores")["files"]["colours.jsonl"]["reward"] == 1 / 8
     assert main([*command, "domains.all.rewards=[point]"]) == 2
     assert "model.box_frame" in capsys.readouterr().err
+
+
+def test_scoring_takes_rows_that_no_model_could_be_prompted_with():
+    hinted = {"question": "<image 1> One plus two?", "hint": "Count on your fingers.", "answer": "3"}
+    write_rows("sums.jsonl", [hinted, {"question": "<image>Two plus two?", "answer": "4"}])
+    write_rows("responses.jsonl", [{"file": "sums.jsonl", "row": row, "response": "3"} for row in (0, 1)])
+    assert main(["score", "config.yaml", "--responses", "responses.jsonl"]) == 0
+    assert read_summary("scores")["files"]["sums.jsonl"]["reward"] == 0.5
+    with chat_server(knows_everything) as server, pytest.raises(vlrl.UserError, match="hint is not shown"):
+        on_endpoint(server)
+
+
+def test_the_check_of_an_endpoints_config_needs_no_model_and_sends_nothing(capsys):
+    with chat_server(knows_everything) as server:
+        options = ["model.path=their-model", "rollout.engine=openai", f"rollout.server.url={server.url}"]
+        assert main(["check", "config.yaml", *options, "--show", "7"]) == 0
+    printed = capsys.readouterr().out
+    assert "user: 0 plus two?" in printed
+    assert "--- image: 90x60, seen at 90x60\n" in printed
+    assert not server.requests
+
+
+def test_a_runs_adapter_answers_as_its_merged_model_does_and_has_its_step(tiny_vl):
+    training = ["data.train=[sums.jsonl]", "model.lora={}", "train.steps=2", "train.learning_rate=0.05"]
+    training += ["rollout.prompts_per_step=2", "eval.every_steps=0", "train.compile=false", "output_dir=run"]
+    rewards = ["domains.all.rewards=[mine.py:varied]", "eval.temperature=0"]
+    vlrl.train("config.yaml", [f"model.path={tiny_vl}", *training, *rewards])
+    assert main(["eval", "config.yaml", *rewards, "--models", str(tiny_vl), "run", "run/adapter"]) == 0
+    base, merged, adapter = (
+        [sample["response"] for sample in read_lines(f"scores/{name}/eval/step-000000/samples.jsonl")]
+        for name in (tiny_vl.name, "run", "run-adapter")
+    )
+    assert adapter == merged != base
+    assert read_summary("scores/run-adapter")["settings"]["step"] == 2

@@ -16,6 +16,7 @@ from vlrl.models.family import Family
 from vlrl.models.tensor_check import check_tensors
 from vlrl.placement.devices import has_gpu
 from vlrl.placement.layout import check_devices
+from vlrl.processing.no_model import NoModelFormat
 from vlrl.processing.prompts import PromptFormat
 from vlrl.types import Prompt
 
@@ -23,6 +24,12 @@ from vlrl.types import Prompt
 def check(config: Config, as_json: bool, shown_per_domain: int = 0) -> None:
     """Print the findings, then raise UserError if training (or, with no training data, evaluation) would refuse."""
     splits = splits_of(config)
+    only_evaluates = f"rollout.engine: {config.rollout.engine} can only evaluate"
+    if not config.engine_role.kind.needs_model:
+        # An endpoint can only evaluate, so a training config is checked as `vlrl eval` would use it.
+        if not config.data.evaluates:
+            raise UserError(f"data.eval: list at least one file, since {only_evaluates}")
+        splits = ["eval"]
     if not splits:
         raise UserError("data.train and data.eval are both empty; list at least one file")
     plan = Plan.make(config, trains="train" in splits)
@@ -38,6 +45,8 @@ def check(config: Config, as_json: bool, shown_per_domain: int = 0) -> None:
         lacks.append(f"the run needs {plan.layout.device_count} GPU(s), and this machine has none; see vlrl plan")
 
     with check_data(config, plan.prompt_format, splits) as data:
+        if config.data.train and "train" not in splits:
+            data.add_warning(f"data.train is not checked, since {only_evaluates}")
         for family in families:
             _check_model(family, data)
         try:
@@ -81,29 +90,43 @@ def _first_prompts(data: DataCheck, splits: Sequence[Split], config: Config, cou
 
 
 def _record(prompt: Prompt, prompt_format: PromptFormat) -> dict[str, Any]:
-    """The text is decoded from the model's tokens, with one placeholder standing for all of an image's."""
-    ids = prompt_format.collapsed(prompt.token_ids)
+    """The text is decoded from the model's tokens, with one placeholder standing for all of an image's.
+
+    An endpoint has its own template and tokenizer, so there the text is the messages, and no tokens are counted.
+    """
+    has_tokens = not isinstance(prompt_format, NoModelFormat)
+    if has_tokens:
+        ids = prompt_format.collapsed(prompt.token_ids)
+        text = prompt_format.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+    else:
+        text = "\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)
     pixels = prompt_format.pixels
-    sizes = zip(prompt.original_sizes, prompt.resized_sizes, strict=True)
+    images = []
+    for size, resized in zip(prompt.original_sizes, prompt.resized_sizes, strict=True):
+        tokens = pixels.token_count(resized) if pixels and has_tokens else None
+        images.append({"size": size, "resized": resized, "tokens": tokens})
     return {
         "file": prompt.file,
         "row": prompt.row,
         "domain": prompt.domain,
-        "text": prompt_format.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False),
-        "tokens": len(prompt.token_ids),
+        "text": text,
+        "tokens": len(prompt.token_ids) if has_tokens else None,
         "ground_truth": plain_json(prompt.ground_truth),
-        "images": [{"size": size, "resized": to, "tokens": pixels and pixels.token_count(to)} for size, to in sizes],
+        "images": images,
     }
 
 
 def _described(record: dict[str, Any]) -> str:
-    lines = ["=== {domain}: {file}, row {row} ({tokens} tokens)".format_map(record), record["text"]]
+    lines = ["=== {domain}: {file}, row {row}".format_map(record) + _token_note(record), record["text"]]
     for image in record["images"]:
-        lines.append(
-            "--- image: {size[0]}x{size[1]}, seen at {resized[0]}x{resized[1]} ({tokens} tokens)".format_map(image)
-        )
+        sizes = "{size[0]}x{size[1]}, seen at {resized[0]}x{resized[1]}".format_map(image)
+        lines.append(f"--- image: {sizes}{_token_note(image)}")
     lines.append(f"--- truth: {json.dumps(record['ground_truth'], ensure_ascii=False)}")
     return _printable("\n".join(lines))
+
+
+def _token_note(record: dict[str, Any]) -> str:
+    return "" if record["tokens"] is None else f" ({record['tokens']} tokens)"
 
 
 def _printable(text: str) -> str:

@@ -28,8 +28,10 @@ def count_steps(config: Config, rows: int) -> int:
 
 
 @contextmanager
-def usable_data(config: Config, prompt_format: PromptFormat, splits: Sequence[Split]) -> Iterator[DataCheck]:
-    with check_data(config, prompt_format, splits) as data:
+def usable_data(
+    config: Config, prompt_format: PromptFormat, splits: Sequence[Split], prompts_model: bool = True
+) -> Iterator[DataCheck]:
+    with check_data(config, prompt_format, splits, prompts_model) as data:
         if data.refusal:
             raise UserError(data.refusal)
         yield data

@@ -73,8 +73,10 @@ def print_plan(found: Mapping[str, Any], as_json: bool) -> None:
         ["GiB per GPU", *(phase["phase"] for phase in phases)],
         ["on the GPUs of", *(phase["gpu"] for phase in phases)],
     ]
-    rows += [[name, *(f"{p['parts'][name]:.1f}" if name in p["parts"] else "-" for p in phases)] for name in names]
-    rows += [["peak", *(f"{p['gib']:.1f}" for p in phases)], ["fits", *("yes" if p["fits"] else "NO" for p in phases)]]
+    for name in names:
+        rows.append([name, *(f"{phase['parts'][name]:.1f}" if name in phase["parts"] else "-" for phase in phases)])
+    rows.append(["peak", *(f"{phase['gib']:.1f}" for phase in phases)])
+    rows.append(["fits", *("yes" if phase["fits"] else "NO" for phase in phases)])
     print(*table_lines(rows), sep="\n")
     host = ", ".join(f"{name} {size:.1f}" for name, size in found["host_parts"].items())
     print(f"\nHost memory: {found['host_gib']:.0f} GiB per machine of up to {GPUS_PER_MACHINE} GPUs ({host}).")

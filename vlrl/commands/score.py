@@ -1,5 +1,6 @@
 """`vlrl score`: ready-made responses through a config's rewards."""
 
+import functools
 import json
 import logging
 from collections import defaultdict, deque
@@ -47,15 +48,9 @@ def score(config: Config, responses_path: Path) -> dict[str, Any]:
     check_rewards(config)
     lines = list(_read_responses(responses_path))
     prompt_format = _prompt_format(config)
-    with usable_data(config, prompt_format, ["eval"]) as data, Router(config.domains) as router:
+    with usable_data(config, prompt_format, ["eval"], prompts_model=False) as data, Router(config.domains) as router:
         rows = data.dataset("eval")
-        responses: dict[RowKey, list[str]] = defaultdict(list)
-        for line in lines:
-            try:
-                prompt = rows.find(line.file, line.row, line.tag)
-            except UserError as error:
-                raise UserError(f"{line.where}: {error}") from error
-            responses[_key(prompt)].append(line.response)
+        responses = _responses_by_row(lines, rows)
         router.wait_ready()
         with evaluation_folder(config) as folder, Records(config, folder) as records:
             settings = {"model": config.model.path, "responses": str(responses_path)}
@@ -73,6 +68,17 @@ def _prompt_format(config: Config) -> PromptFormat:
             log.warning("scoring without the model, so every response counts as 0 tokens: %s", error)
     require_box_frame(config, config.model.box_frame)
     return NoModelFormat(config)
+
+
+def _responses_by_row(lines: list[_Line], rows: Dataset) -> dict[RowKey, list[str]]:
+    responses: dict[RowKey, list[str]] = defaultdict(list)
+    find_key = functools.cache(lambda *place: _key(rows.find(*place)))  # Finding a row decodes its images.
+    for line in lines:
+        try:
+            responses[find_key(line.file, line.row, line.tag)].append(line.response)
+        except UserError as error:
+            raise UserError(f"{line.where}: {error}") from error
+    return responses
 
 
 def _key(prompt: Prompt) -> RowKey:

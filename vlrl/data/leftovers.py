@@ -16,8 +16,9 @@ from vlrl.data.media import listed_images, media_kind
 from vlrl.data.messages import THOUGHT_FIELDS
 from vlrl.types import IMAGE_MARK, Message
 
-Scope = Literal["always", "rewards", "responses"]
-"""When an objection holds: in every run, where rewards read the truth, or where `vlrl sft` teaches the response."""
+Scope = Literal["always", "prompts", "rewards", "responses"]
+"""When an objection holds: always, where a model is prompted (so not in `vlrl score`), where rewards read the truth,
+or where `vlrl sft` teaches the response."""
 
 WEIGHT_FIELDS = ("weight", "loss", "loss_mask", "loss_scale", "loss_weight", "train", "trainable", "training")
 _MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "name", *THOUGHT_FIELDS)
@@ -66,7 +67,7 @@ class Leftovers:
     names: list[str] = field(default_factory=list)
     objections: dict[str, Scope] = field(default_factory=dict)
 
-    def object_to(self, name: str, problem: str, fix: str = "", scope: Scope = "always") -> None:
+    def object_to(self, name: str, problem: str, fix: str = "", scope: Scope = "prompts") -> None:
         """Record an objection, unless the user has settled it. Its text is the same for all rows of a file."""
         if name in self.settled:
             return
@@ -116,7 +117,7 @@ def _examine_column(name: str, value: Any, shown: Shown, leftovers: Leftovers) -
     unshown = f"the column {name} is not shown to the model"
     if _OPTIONS.fullmatch(words) and _is_text(value) and not shown.has_text(value):
         fix = f"give 2 to 26 options as a list and set columns: {{options: {name}}}, or use a `template`"
-        leftovers.object_to(name, f"{unshown}, and looks like options", fix)
+        leftovers.object_to(name, f"{unshown}, and looks like options", fix, scope="always")  # Graders read them.
     elif _SETTING.fullmatch(words):
         leftovers.object_to(name, f"{name} is a setting, and vlrl does not apply a row's own")
     elif _is_for_rewards(words, value, shown):

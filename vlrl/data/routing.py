@@ -15,7 +15,7 @@ from vlrl.data.rows import Row
 from vlrl.errors import UserError
 from vlrl.rollout.tools.signature import Schema
 from vlrl.rollout.tools.tool import offers_tools, tool_schemas
-from vlrl.types import Message
+from vlrl.types import IMAGE_MARK, Message
 
 if TYPE_CHECKING:
     from vlrl.models.pixels import PixelRule
@@ -42,12 +42,17 @@ class Domain:
     tool_schemas: list[Schema]
     fits_images: bool
     """Whether images are shrunk to fit the prompt, as they are when no pixel limit is set."""
+    prompts_model: bool
+    """If no model gets the prompt, a row may lack the images that its placeholders stand for."""
 
     def chat_for(self, row: Row[Any]) -> Chat:
         """Add the row's options, the suffix, the system prompt and the tools to its messages."""
         messages = [dict(message) for message in row.messages]
         question = next(message for message in reversed(messages) if message["role"] == "user")
         question["content"] += row.option_lines
+        if not self.prompts_model and not row.images:
+            for message in messages:
+                message["content"] = message["content"].replace(IMAGE_MARK, "")
         if self.prompt_suffix:
             question["content"] += self._gap_before_suffix(question["content"], bool(row.option_lines))
             question["content"] += self.prompt_suffix
@@ -68,8 +73,9 @@ class Domain:
 class Routing:
     """Assigns each row to a domain by its tag."""
 
-    def __init__(self, config: Config) -> None:
-        self.domains = {name: _domain(name, config) for name in config.domains}
+    def __init__(self, config: Config, prompts_model: bool = True) -> None:
+        self.prompts_model = prompts_model
+        self.domains = {name: _domain(name, config, prompts_model) for name in config.domains}
         self.takers: dict[str, list[str]] = {}
         """The domains that list each tag or pattern."""
         for name, domain in config.domains.items():
@@ -117,7 +123,7 @@ class Routing:
         ]
 
 
-def _domain(name: str, config: Config) -> Domain:
+def _domain(name: str, config: Config, prompts_model: bool) -> Domain:
     data = config.data
     domain = config.domains[name]
     suffix = data.prompt_suffix if domain.prompt_suffix is None else domain.prompt_suffix
@@ -129,6 +135,7 @@ def _domain(name: str, config: Config) -> Domain:
         template_args=config.template_args(name),
         tool_schemas=tool_schemas(name, domain),
         fits_images=not (domain.max_pixels or data.max_pixels),
+        prompts_model=prompts_model,
     )
 
 

@@ -357,5 +357,5 @@ def _options_by_column(record: Record, truth: Any, leftovers: Leftovers) -> list
     if is_named_for_options:
         listed = ", ".join(names)
         problem = f"the columns {listed} look like options, but the truth is not the letter or the text of one"
-        leftovers.object_to(names[0], problem, f"to show them, set columns: {{options: [{listed}]}}")
+        leftovers.object_to(names[0], problem, f"to show them, set columns: {{options: [{listed}]}}", "always")
     return []

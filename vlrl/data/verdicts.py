@@ -36,7 +36,15 @@ ROW_FIELDS = np.dtype(
         ("question", "<u8"),  # This is a hash of its prompt and its images alone.
     ]
 )
-PICTURE_FIELDS = np.dtype([("row", "i8"), ("digest", "<u8")])
+HASH_BYTES = 32
+PICTURE_FIELDS = np.dtype(
+    [
+        ("row", "i8"),
+        ("position", "i4"),  # This is its index among the row's images.
+        ("digest", "<u8"),  # This is a hash of its bytes.
+        ("hash", "u1", (HASH_BYTES,)),  # This is a perceptual hash, which is similar for images that look alike.
+    ]
+)
 
 
 @dataclass(frozen=True, eq=False)

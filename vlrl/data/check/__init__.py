@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vlrl.config.schema import Config
+from vlrl.data.check.duplicates import duplicate_warnings
 from vlrl.data.check.findings import DataCheck
 from vlrl.data.check.lengths import judge
 from vlrl.data.check.rows import inspect_rows
@@ -21,7 +23,7 @@ from vlrl.data.prompts import Loader
 from vlrl.data.read.cache import cache_folder, cache_key
 from vlrl.data.read.splits import Split
 from vlrl.data.routing import Routing, RowRules
-from vlrl.data.verdicts import PICTURE_FIELDS, ROW_FIELDS, CheckedFile
+from vlrl.data.verdicts import HASH_BYTES, PICTURE_FIELDS, ROW_FIELDS, CheckedFile
 from vlrl.errors import RunError
 from vlrl.system.progress import progress
 from vlrl.workers.jobs import WorkerPool, auto_worker_count
@@ -30,11 +32,16 @@ if TYPE_CHECKING:
     from vlrl.processing.prompts import PromptFormat
 
 
-def check_data(config: Config, prompt_format: PromptFormat, splits: Sequence[Split]) -> DataCheck:
-    """Check every row. Problems go into the result; UserError is raised only if nothing can be read."""
+def check_data(
+    config: Config, prompt_format: PromptFormat, splits: Sequence[Split], prompts_model: bool = True
+) -> DataCheck:
+    """Check every row. Problems go into the result; UserError is raised only if nothing can be read.
+
+    Without `prompts_model`, the responses exist already, so it does not matter what a model would be shown.
+    """
     data = config.data
     pixels = prompt_format.domain_pixels(config)
-    rules = RowRules(Routing(config), pixels, data.max_images_per_prompt, data.max_prompt_tokens)
+    rules = RowRules(Routing(config, prompts_model), pixels, data.max_images_per_prompt, data.max_prompt_tokens)
     pool = WorkerPool(auto_worker_count() if data.workers == "auto" else data.workers, data.timeout_seconds)
     try:
         loader = Loader(pool, rules, prompt_format)
@@ -46,7 +53,9 @@ def check_data(config: Config, prompt_format: PromptFormat, splits: Sequence[Spl
         checked: dict[Entry, list[CheckedFile]] = defaultdict(list)
         for selection, file in zip(selections, _check(selections, config, loader, cache), strict=True):
             checked[selection.entry].append(file)
-        return DataCheck(config, by_split(checked, splits, data.seed), loader, warnings)
+        files = by_split(checked, splits, data.seed)
+        warnings += duplicate_warnings(files.get("train", []), files.get("eval", []), pool, cache)
+        return DataCheck(config, files, loader, warnings)
     except BaseException:
         pool.close()
         raise
@@ -93,7 +102,7 @@ def _result_key(selection: Selection, config: Config, loader: Loader) -> str:
 def _check_file(selection: Selection, config: Config, loader: Loader, bar: Any) -> CheckedFile:
     store = selection.store
     table = np.zeros(len(selection.rows), ROW_FIELDS)
-    pictures: list[tuple[int, int]] = []
+    pictures: list[tuple[int, int, int, NDArray[np.uint8]]] = []
     names: dict[str, int] = {}
     problems: dict[int, str] = {}
     doubts: dict[str, list[int]] = {}
@@ -117,7 +126,9 @@ def _check_file(selection: Selection, config: Config, loader: Loader, bar: Any) 
                 inspection.digest,
                 inspection.question,
             )
-            pictures += [(row, digest) for digest in inspection.pictures]
+            for position, digest in enumerate(inspection.pictures):
+                looks = inspection.perceptual_hashes.get(position, bytes(HASH_BYTES))
+                pictures.append((row, position, digest, np.frombuffer(looks, np.uint8)))
             if judgement.problem:
                 problems[row] = judgement.problem
             for doubt in inspection.doubts:

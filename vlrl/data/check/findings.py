@@ -258,7 +258,7 @@ class DataCheck:
 
 def _table_row(split: Split, file: CheckedFile) -> tuple[str, ...]:
     tokens = file.having(Verdict.USABLE)["tokens"]
-    lengths = f"{tokens.min()}/{int(np.median(tokens))}/{tokens.max()}" if len(tokens) else "-"
+    lengths = f"{tokens.min()}/{int(np.median(tokens))}/{tokens.max()}" if tokens.any() else "-"
     tags = [f"{tag or '(none)'} {count:,}" for tag, count in file.rows_by_tag().items()]
     counts = [
         len(file.rows),

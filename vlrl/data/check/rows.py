@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vlrl.data.check.duplicates import perceptual_hash
 from vlrl.data.images import decode, upright_size
 from vlrl.data.leftovers import Leftovers
 from vlrl.data.messages import thought_of
@@ -58,6 +59,8 @@ class Inspection:
     """A hash of its prompt and images."""
     pictures: list[int] = field(default_factory=list)
     """A hash of each image."""
+    perceptual_hashes: dict[int, bytes] = field(default_factory=dict)
+    """These are by position, for the images that were decoded."""
 
 
 def inspect_rows(store: RowStore, rows: Sequence[int], given_tag: str | None, rules: RowRules) -> list[Inspection]:
@@ -71,14 +74,17 @@ def inspect_rows(store: RowStore, rows: Sequence[int], given_tag: str | None, ru
 
 
 def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Inspection) -> None:
-    scopes = ("always", "responses" if rules.needs_response else "rewards")
+    scopes = ["always", "responses" if rules.needs_response else "rewards"]
+    if rules.routing.prompts_model:
+        scopes.append("prompts")
     result.objections = [objection for objection, scope in row.objections.items() if scope in scopes]
     result.tag = given_tag or row.tag  # The tag is counted even if no domain takes it.
     result.tag, domain = rules.routing.route(row, given_tag)
     result.unused = [name for name in row.unused if name != "tag" or row.columns.get("tag") != result.tag]
     result.domain = domain.name
     result.chat = domain.chat_for(row)
-    result.objections += _objections_to_tools(row, result.chat)
+    if rules.routing.prompts_model:
+        result.objections += _objections_to_tools(row, result.chat)
     marks = sum(message["content"].count(IMAGE_MARK) for message in result.chat.messages)
     if marks != len(row.images):
         raise BadRow(
@@ -125,7 +131,12 @@ def _inspect_images_and_hash(row: Row[Any], rules: RowRules, result: Inspection)
         try:
             data = ref.read()
             # A row with too many images is refused anyway, so its headers are enough to count its tokens.
-            size = upright_size(data) if len(row.images) > rules.max_images else decode(data).size
+            if len(row.images) > rules.max_images:
+                size = upright_size(data)
+            else:
+                image = decode(data)
+                size = image.size
+                result.perceptual_hashes[index] = perceptual_hash(image)
             result.resized_sizes.append(rules.pixels[result.domain].resized_size(size))
         except BadRow as error:
             raise BadRow(f"image {index} {error}") from error

@@ -47,7 +47,7 @@ def _groups(entries: Sequence[Sequence[CheckedFile]]) -> dict[int, list[Place]]:
             readable = file.rows[file.rows["verdict"] != Verdict.BAD]
             questions: dict[int, int] = dict(zip(readable["row"].tolist(), readable["question"].tolist(), strict=True))
             firsts: dict[int, int] = {}
-            for row, digest in file.pictures.tolist():
+            for row, digest in file.pictures[["row", "digest"]].tolist():
                 low, high = sorted((root(firsts.setdefault(row, digest)), root(digest)))
                 parents[high] = low
             keys |= {(entry, number, row): firsts.get(row, question) for row, question in questions.items()}
