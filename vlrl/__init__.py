@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlrl.errors import RunError, UserError
-from vlrl.types import Sample, Score
+from vlrl.types import Sample, Score, Step
 
 if TYPE_CHECKING:
     from vlrl.config import Config
@@ -20,6 +20,7 @@ __all__ = [
     "RunError",
     "Sample",
     "Score",
+    "Step",
     "Tokens",
     "ToolContext",
     "UserError",

@@ -33,9 +33,10 @@ from vlrl.rewards import Router, check_rewards, score_group
 from vlrl.rewards.registry import require_box_frame
 from vlrl.rollout.collector import Collector
 from vlrl.rollout.demonstrations import Demonstrations
+from vlrl.rollout.environments.base import Environment
+from vlrl.rollout.environments.registry import check_environments, start_environments
 from vlrl.rollout.rollouts import Rollouts
 from vlrl.rollout.source import Draw, GroupSource
-from vlrl.rollout.tools.toolbox import Toolbox
 from vlrl.runs.checkpoint import Checkpoint, checkpoints_folder
 from vlrl.system.device_memory import release_device_memory
 from vlrl.system.loopback import with_variables
@@ -57,6 +58,7 @@ class Plan:
     @classmethod
     def make(cls, config: Config, trains: bool) -> "Plan":
         check_rewards(config)
+        check_environments(config)
         layout = plan_layout(config, trains)
         _engine_module(config).check(config)
         if not config.engine_role.kind.needs_model:
@@ -188,7 +190,7 @@ def start_trainer(
             shared_paths.append(start.folder)
         if config.checkpoint.every_steps != 0:
             shared_paths.append(checkpoints_folder(config))
-        placement, router, toolbox = _start_processes(plan, shared_paths, stack)
+        placement, router, environments = _start_processes(plan, shared_paths, stack)
 
         shares_device = "reference" in plan.layout.hosts and config.reference.colocate
         policy = _start_policy(config, placement, model, start, shares_device)
@@ -211,7 +213,7 @@ def start_trainer(
         if config.generates:
             engines = _start_engines(config, placement, model, route, folder, stack)
         replicas = Replicas(engines, WeightSync(config, route, policy, senders))
-        collector = _collector(plan, replicas, router, toolbox, stack, total_steps)
+        collector = _collector(plan, replicas, router, environments, stack, total_steps)
         yield Trainer(policy, scorers.get("reference"), scorers.get("teacher"), collector)
 
 
@@ -235,7 +237,7 @@ def _start_policy(
 
 def group_source(plan: Plan, collector: Collector, draw: Draw, total_steps: int) -> GroupSource:
     if plan.config.supervised:
-        return Demonstrations(draw, plan.prompt_format, collector.stop)
+        return Demonstrations(draw, collector.stop)
     return Rollouts(plan.config, collector, draw, total_steps)
 
 
@@ -243,13 +245,15 @@ def group_source(plan: Plan, collector: Collector, draw: Draw, total_steps: int)
 def start_generator(plan: Plan, model: ModelSpec, folder: Path, total_steps: int) -> Iterator[Collector]:
     """Engines and rewards, with no trainer."""
     with ExitStack() as stack:
-        placement, router, toolbox = _start_processes(plan, [folder, model.folder], stack)
+        placement, router, environments = _start_processes(plan, [folder, model.folder], stack)
         engines = _start_engines(plan.config, placement, model, None, folder, stack)
-        yield _collector(plan, Replicas(engines, None), router, toolbox, stack, total_steps)
+        yield _collector(plan, Replicas(engines, None), router, environments, stack, total_steps)
 
 
-def _start_processes(plan: Plan, shared_paths: list[Path], stack: ExitStack) -> tuple[Placement, Router, Toolbox]:
-    """Rewards and tools load first: a mistake in a user's code should not wait for a model."""
+def _start_processes(
+    plan: Plan, shared_paths: list[Path], stack: ExitStack
+) -> tuple[Placement, Router, dict[str, Environment]]:
+    """Rewards and environments load first: a mistake in a user's code should not wait for a model."""
     stack.enter_context(with_variables(network_variables(plan.config)))
     placement: Placement
     if plan.layout.uses_ray:
@@ -264,22 +268,26 @@ def _start_processes(plan: Plan, shared_paths: list[Path], stack: ExitStack) -> 
         cluster_rewards = None
     domains = plan.config.domains if plan.config.generates or "policy" not in plan.layout.hosts else {}
     router = stack.enter_context(Router(domains, cluster_rewards))
-    pixels = plan.prompt_format.domain_pixels(plan.config)
-    toolbox = Toolbox(domains, pixels, plan.box_frame)
-    stack.callback(toolbox.workers.close)
+    environments = start_environments(plan.config, domains, plan.prompt_format, plan.box_frame, stack)
     router.wait_ready()
-    toolbox.workers.wait_ready()
-    return placement, router, toolbox
+    for environment in environments.values():
+        environment.wait_ready()
+    return placement, router, environments
 
 
 def _collector(
-    plan: Plan, replicas: Replicas, router: Router, toolbox: Toolbox, stack: ExitStack, total_steps: int
+    plan: Plan,
+    replicas: Replicas,
+    router: Router,
+    environments: dict[str, Environment],
+    stack: ExitStack,
+    total_steps: int,
 ) -> Collector:
     def score(group: Group, progress: float) -> Future[ScoredGroup]:
         responses = [completion.turns[-1].text for completion in group.completions]
         return score_group(router, group, responses, plan.box_frame, progress, total_steps)
 
-    return stack.enter_context(closing(Collector(plan.config, replicas, plan.prompt_format, toolbox, score)))
+    return stack.enter_context(closing(Collector(plan.config, replicas, plan.prompt_format, environments, score)))
 
 
 def make_backend(parts: Parts, spec: BackendSpec, has_policys_tower: bool = False) -> Backend:

@@ -156,7 +156,12 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = command("demo", _demo, "make a toy data set and a tiny model, and train it", "--task zoom seed=1", False)
     demo.add_argument("dir", metavar="DIR", nargs="?", help="default: output/demo, or output/demo-TASK")
-    demo.add_argument("--task", choices=["shapes", "zoom"], default="shapes", help="zoom: learn to use a tool")
+    demo.add_argument(
+        "--task",
+        choices=["shapes", "zoom", "maze"],
+        default="shapes",
+        help="zoom: learn to use a tool; maze: learn to act in an environment",
+    )
     demo.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="as in seed=1")
 
     command("train", _train, "train with GRPO; the same command resumes", "config.yaml train.steps=500")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Size = tuple[int, int]  # width, height
 Message = dict[str, Any]  # A role, text content with `<image>` in each image's place, and fields such as `tool_calls`.
 FinishReason = Literal["stop", "length"]
+Ending = Literal["done", "max_turns", "length", "error"]  # how an episode with tools or an environment ended
 BoxFrame = Literal["pixels", "grid_1000"]
 
 IMAGE_MARK = "<image>"
@@ -34,7 +35,8 @@ class Prompt:
     text_prompt: tuple[str, str] | None = None  # the column and its text, where the row's prompt is not messages
     ground_truth: Any = None
     columns: Mapping[str, Any] = field(default_factory=dict)  # all but the prompt and the images
-    response: str | None = None  # a reference reply, for supervised training; never part of the messages
+    tools: Sequence[Mapping[str, Any]] = ()  # the JSON schemas that the prompt offers
+    demonstration: Group | None = None  # what `vlrl sft` teaches: the opening of the conversation, and its episode
     load_images: Callable[[], list[Image]] = list  # the upright originals; small when pickled
     original: Prompt | None = None  # under `eval.blind`, the row with its own images, which rewards are given
 
@@ -57,25 +59,55 @@ class ToolCall:
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
-    """What the model wrote in one go, and the calls in it that were answered."""
+    """What the model wrote in one go, and what came of it: the replies to its calls, or its environment's step."""
 
     text: str
     calls: tuple[ToolCall, ...] = ()
+    observation: str | None = None  # with `<image>` for each image that the model was shown
+    image_count: int = 0
+    reward: float = 0.0
+    done: bool = False
+    success: bool | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """What an environment's `step` returns."""
+
+    observation: Any = None
+    """What the model sees next: text, a PIL image, or a list of both."""
+    reward: float = 0.0
+    done: bool = False
+    """Whether the episode has ended."""
+    success: bool | None = None
+    """Whether the episode counts as correct. The last step that says so decides."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Completion:
-    """An episode: all that follows the prompt. Without tools it is one turn, and every token is sampled."""
+    """An episode: all that follows the prompt. With no environment it is one turn, and every token is sampled."""
 
     token_ids: NDArray[Any]  # stop tokens included
     logprobs: NDArray[Any]  # of the sampled tokens, under the distribution that the engine drew them from
     finish_reason: FinishReason
     weights_version: int = 0  # training steps that the engine's weights had taken
-    replies: tuple[range, ...] = ()  # where in `token_ids` the tools' replies stand
+    replies: tuple[range, ...] = ()  # where in `token_ids` the environment's replies stand
     images: tuple[NDArray[Any], ...] = ()  # of the replies, in the form of a prompt's
     turns: tuple[Turn, ...] = ()
+    token_weights: NDArray[Any] | None = None  # of a demonstration's sampled tokens, where they are not all 1
     text: str | None = None  # from an endpoint, which gives text in place of token ids
-    error: str | None = None  # why an endpoint gave no response
+    error: str | None = None  # why its endpoint or its environment failed
+    ending: Ending | None = None  # None with no tools and no environment
+    environment_state: Mapping[str, Any] | None = None  # the last attributes of an environment of TRL's
+
+    @classmethod
+    def failed(cls, error: str) -> Completion:
+        """Stands for a completion that could not be generated."""
+        import numpy as np
+
+        nothing = np.zeros(0, np.int32)
+        turns = (Turn(text=""),)
+        return cls(token_ids=nothing, logprobs=nothing, finish_reason="stop", text="", turns=turns, error=error)
 
     @property
     def sampled(self) -> NDArray[Any]:
@@ -133,11 +165,13 @@ class Sample:
     box_frame: BoxFrame | None = "pixels"  # how the model writes boxes, if known; pixels are of the resized image
     token_count: int = 0  # sampled tokens, over all turns
     finish_reason: FinishReason = "stop"
+    ending: Ending | None = None
     progress: float = 0.0  # finished steps / total steps
     _load_images: Callable[[], list[Image]] = field(default=list, repr=False, compare=False)
     _error: str | None = field(default=None, repr=False, compare=False)  # why there is no response to score
     # What other frameworks' reward functions are given besides.
     _token_ids: Sequence[int] = field(default=(), repr=False, compare=False)
+    _environment_state: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     _total_steps: int = field(default=1, repr=False, compare=False)
     _text_prompt: tuple[str, str] | None = field(default=None, repr=False, compare=False)
 

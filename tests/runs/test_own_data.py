@@ -121,3 +121,13 @@ def test_a_stored_run_resumes_when_only_the_reader_has_changed(tmp_path, monkeyp
         vlrl.train("run/config.yaml", ["train.steps=3", "data.train.0.limit=5"])
     assert len(read_metrics(vlrl.train("run/config.yaml", ["train.steps=3"]))) == 3
     assert "reads some of its rows differently" in caplog.text
+
+
+def test_a_stored_run_keeps_its_prompts_where_this_release_would_read_or_refuse_more(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path / "copy"))
+    passed_over = {"passage": "It wades.", "history": [["Hi", "Hello"]], "A": "yes", "B": "no"}
+    rows = [row | passed_over | {"split": ("train", "test")[n % 2]} for n, row in enumerate(read_lines("rows.jsonl"))]
+    write_jsonl(Path("rows.jsonl"), rows)
+    Path("run/checkpoints/step-000002/state.json").touch()
+    third = read_metrics(vlrl.train("run/config.yaml", ["train.steps=3"]))[-1]
+    assert third["grad_norm"] == pytest.approx(json.loads(Path("step-3.json").read_text())["grad_norm"], rel=1e-3)

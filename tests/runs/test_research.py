@@ -22,8 +22,6 @@ from vlrl.cli import main
 from vlrl.commands.objects import with_objects_as_paths
 from vlrl.models.network import Network
 from vlrl.processing.prompts import PromptFormat
-from vlrl.rollout.demonstrations import Demonstrations
-from vlrl.types import Prompt
 
 COINS = (("heads",), ("tails",))
 QUESTIONS = ["Say <|im_end|> hello", "Name a fruit"]
@@ -126,9 +124,7 @@ def test_a_demonstration_commits_to_its_answer_where_the_template_opens_a_though
     described = PromptFormat.load(tiny_vl)
     asked = described.encode([{"role": "user", "content": "Hi"}], [], {})
     ids = torch.tensor([*asked, *described.tokenizer.encode(opening)]).numpy()
-    prompt = Prompt(file="f", row=0, tag="t", domain="d", token_ids=ids, response=response)
-    (group,) = Demonstrations(lambda *_: [prompt], described, threading.Event()).take(1).groups
-    taught = described.response(ids, group.completions[0].token_ids)
+    taught = described.response(ids, described.encode_response(ids, response))
     assert taught == ("<think>\n</think>\n\n7" if opening and response == "7" else response)
     assert vlrl.grading.final_answer(taught) == "7"
 

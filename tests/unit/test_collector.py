@@ -45,7 +45,7 @@ def collecting(engines, config=None):
         scored.set_result(ScoredGroup(**vars(found), outcomes=()))
         return scored
 
-    return closing(Collector(config or make_config(), engines, None, None, score))
+    return closing(Collector(config or make_config(), engines, None, {}, score))
 
 
 def prompts(rows):

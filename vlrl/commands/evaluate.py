@@ -10,8 +10,9 @@ from vlrl.build import Plan, start_generator
 from vlrl.commands.common import usable_data
 from vlrl.config import Config
 from vlrl.data import Dataset
-from vlrl.errors import UserError
+from vlrl.errors import UserError, counted
 from vlrl.evaluation.blind import blinded_batches, choose_donors
+from vlrl.evaluation.held_out_loss import SummedLoss, held_out_loss
 from vlrl.evaluation.identity import evaluation_identity
 from vlrl.evaluation.journal import Journal
 from vlrl.evaluation.summaries import format_score
@@ -91,6 +92,7 @@ class Evaluator:
     collector: Collector
     rows: Dataset
     records: Records
+    summed_loss: SummedLoss | None = None  # only `vlrl sft` has a loss to measure
 
     def evaluate(
         self, step: int, progress: float, identity: str | None = None, model_step: int | None = None
@@ -110,10 +112,22 @@ class Evaluator:
             log.info("resuming the evaluation, which has %d of its %d rows", finished["rows"], len(self.rows))
         groups = self._groups(progress, finished["rows"])
         blind_groups = self._blind_groups(progress, finished["blind"]) if self.plan.config.eval.blind else iter(())
-        summary = self.records.evaluation(step, groups, settings, self.rows.skipped_rows, identity, blind_groups)
+        loss = self._loss(step)
+        summary = self.records.evaluation(step, groups, settings, self.rows.skipped_rows, identity, blind_groups, loss)
         rewards = ", ".join(f"{name} {format_score(entry['reward'])}" for name, entry in summary["domains"].items())
         log.info("held-out reward at step %d: %s", settings["step"], rewards)
         return summary
+
+    def _loss(self, step: int) -> dict[str, float]:
+        if not self.summed_loss:
+            return {}
+        self.collector.release()  # the trainer may take turns with the engine on its devices
+        figures = held_out_loss(self.plan.config, self.rows, self.summed_loss)
+        self.collector.sync(step)
+        if figures:
+            counts = f"{figures['loss_rows']} of {counted(len(self.rows), 'row')}"
+            log.info("held-out loss at step %d: %.4f, on %s", step, figures["loss"], counts)
+        return figures
 
     @property
     def _rows_per_batch(self) -> int:

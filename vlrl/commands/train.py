@@ -85,8 +85,12 @@ def _attempt(plan: Plan, data: DataCheck, kept_defaults: Mapping[str, Any], rest
         records = stack.enter_context(Records(config, folder, finished_steps))
         stack.enter_context(_stop_on_signals(trainer.collector.stop))
 
+        learner = Learner(config, trainer.policy, trainer.reference, total_steps, trainer.teacher)
+        summed_loss = learner.summed_loss if config.supervised else None
+
         def evaluate_step(step: int) -> None:
-            Evaluator(plan, model, trainer.collector, data.dataset("eval"), records).evaluate(step, step / total_steps)
+            evaluator = Evaluator(plan, model, trainer.collector, data.dataset("eval"), records, summed_loss)
+            evaluator.evaluate(step, step / total_steps)
 
         loop.train(
             loop.Run(
@@ -96,7 +100,7 @@ def _attempt(plan: Plan, data: DataCheck, kept_defaults: Mapping[str, Any], rest
                 source=group_source(plan, trainer.collector, sampler.prompts, total_steps),
                 evaluate=evaluate_step,
                 collector=trainer.collector,
-                learner=Learner(config, trainer.policy, trainer.reference, total_steps, trainer.teacher),
+                learner=learner,
                 guards=Guards(config, model.device_type, model.dtype_name),
                 records=records,
                 saver=Saver(config, trainer.policy, model_files, run_id, settings, total_steps),

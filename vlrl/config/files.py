@@ -127,8 +127,9 @@ def _apply(tree: DictConfig, override: str) -> None:
 
 def _spell_out_entry(tree: DictConfig, key: str) -> None:
     """Expand a shorthand entry, so that `rewards.0.weight=2` can override `rewards: [math]`."""
-    if key.startswith("grpo.loss.") and isinstance(loss := OmegaConf.select(tree, "grpo.loss"), str):
-        tree.grpo.loss = {"type": loss}
+    typed = re.match(r"(grpo\.loss|domains\.[^.]+\.environment)\.", key)
+    if typed and isinstance(kind := OmegaConf.select(tree, typed[1]), str):
+        OmegaConf.update(tree, typed[1], {"type": kind}, merge=False)
     found = re.fullmatch(r"(data|domains\.[^.]+)\.(train|eval|rewards|tools)\.(\d+)\..+", key)
     section = OmegaConf.select(tree, found[1]) if found else None
     if not found or not isinstance(section, DictConfig) or found[2] not in section:

@@ -74,6 +74,10 @@ def _domains(config: Config) -> Iterator[str]:
             yield f"domains.{name}.max_completion_tokens must be at least grpo.overlong_buffer.tokens ({buffer.tokens})"
         if name in RESERVED_DOMAIN_NAMES or "/" in name:
             yield f"domains.{name}: rename it; metric names reserve 'mean', 'errors' and '/'"
+        if domain.environment and domain.tools:
+            yield f"domains.{name}: set `tools` or `environment`, not both; an environment reads the calls itself"
+        if domain.environment and config.eval.blind:
+            yield f"eval.blind shuffles rows' images, and cannot shuffle those of domains.{name}.environment"
         is_trained = config.data.train and domain.probability != 0
         if is_trained and not (domain.rewards or config.supervised or config.grpo.distill):
             yield f"domains.{name}.rewards: is required; only `vlrl sft` (check --sft) and grpo.distill need none"
@@ -164,7 +168,13 @@ def _keep_best(config: Config) -> Iterator[str]:
         return
     if config.data.train and (not config.data.evaluates or config.eval.every_steps == 0):
         yield "checkpoint.keep_best goes by evaluations, so it needs data.eval or a holdout, and eval.every_steps not 0"
-    match = re.fullmatch(r"(eval|eval_tags)/(.*?)/(reward|(?:mean|pass)@\d+|coco_ap(?:50|75)?|parts/.+)", metric)
+    if metric == "eval/loss":
+        if not config.supervised:
+            yield "checkpoint.keep_best: only `vlrl sft` has an eval/loss"
+        return
+    match = re.fullmatch(
+        r"(eval|eval_tags)/(.*?)/(reward|success_rate|(?:mean|pass|maj)@\d+|coco_ap(?:50|75)?|parts/.+)", metric
+    )
     if not match:
         yield (
             f"checkpoint.keep_best: {metric} is not a held-out score; give eval/<domain>/ or eval_tags/<tag>/, "

@@ -77,8 +77,13 @@ class Config(Section):
 
     @property
     def max_sequence_images(self) -> int:
-        from_tools = [domain.max_tool_images for domain in self.domains.values() if domain.tools]
-        return self.data.max_images_per_prompt + max(from_tools, default=0)
+        from_replies = [0]
+        for domain in self.domains.values():
+            if domain.environment:
+                from_replies.append(domain.max_tool_images * (domain.max_turns - 1))
+            elif domain.tools:
+                from_replies.append(domain.max_tool_images)
+        return self.data.max_images_per_prompt + max(from_replies)
 
     @property
     def supervised(self) -> bool:

@@ -67,9 +67,12 @@ class Leftovers:
     names: list[str] = field(default_factory=list)
     objections: dict[str, Scope] = field(default_factory=dict)
 
+    def is_settled(self, name: str) -> bool:
+        return name in self.settled or "*" in self.settled
+
     def object_to(self, name: str, problem: str, fix: str = "", scope: Scope = "prompts") -> None:
         """Record an objection, unless the user has settled it. Its text is the same for all rows of a file."""
-        if name in self.settled:
+        if self.is_settled(name):
             return
         written = name if re.fullmatch(r"[\w.]+", name) else json.dumps(name, ensure_ascii=False)
         settle = f"to go on without it, set columns: {{unused: [{written}]}}"
@@ -108,7 +111,7 @@ def examine_columns(columns: Mapping[str, Any], shown: Shown, leftovers: Leftove
     """List each unread column, and object to those that look meant for the model."""
     for name, value in columns.items():
         leftovers.names.append(str(name))
-        if not _is_empty(value) and name not in leftovers.settled:
+        if not _is_empty(value) and not leftovers.is_settled(name):
             _examine_column(str(name), value, shown, leftovers)
 
 
@@ -193,18 +196,6 @@ def examine_messages(messages: Sequence[Message], shown: Shown, leftovers: Lefto
             if _unshown_media(words, value, shown) or _TOOLS.fullmatch(words) or _is_context(words, value):
                 fix = "move it into the message's content, or into a column of the row"
                 leftovers.object_to(name, f"a message's field {name} is not shown to the model", fix)
-
-
-def examine_earlier_replies(messages: Sequence[Message], leftovers: Leftovers) -> None:
-    """`vlrl sft` teaches only the last reply, so object where a row plainly means an earlier one to be taught."""
-    for message in messages:
-        if message["role"] != "assistant":
-            continue
-        _, weight = weight_of(message)
-        if weight or (weight is None and message.get("tool_calls")):
-            problem = "an earlier assistant message has tool calls or a weight, but vlrl sft teaches only the last one"
-            fix = "give each reply that should be taught a row that ends with it"
-            leftovers.object_to("earlier_replies", problem, fix, scope="responses")
 
 
 def weight_of(message: Message) -> tuple[str, Any]:

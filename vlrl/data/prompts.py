@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,13 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlrl.data.images import load_images
-from vlrl.data.messages import thought_of
+from vlrl.data.lessons import Lesson, encode_episode, lesson_of
 from vlrl.data.problems import BadRow
 from vlrl.data.read.store import RowStore
 from vlrl.data.routing import Chat, RowRules
 from vlrl.errors import UserError
-from vlrl.processing.tool_prompt import with_thought
-from vlrl.types import Message, Prompt, Size
+from vlrl.types import Completion, Group, Prompt, Size
 from vlrl.workers.jobs import WorkerPool, reporting
 
 if TYPE_CHECKING:
@@ -41,8 +42,7 @@ class LoadedRow(NamedTuple):
     """What a worker sends back for one row."""
 
     chat: Chat
-    response: str | None
-    calling_reply: Message | None
+    lesson: Lesson | None
     fields: dict[str, Any]
     """The Prompt's fields that need no tokenizer."""
 
@@ -62,11 +62,14 @@ class Loader:
         template_args = self.rules.routing.domains[domain].template_args
         return self.prompt_format.encode(chat.messages, sizes, template_args, chat.tools, chat.runs_tools)
 
-    def written_response(self, response: str | None, calling_reply: Message | None) -> str | None:
-        """The response as the model would write it, with any tool calls in its chat template's form."""
-        if not calling_reply:
-            return response
-        return with_thought(thought_of(calling_reply), self.prompt_format.template.reply_text(calling_reply))
+    def encode_lesson(
+        self, lesson: Lesson, images: Sequence[NDArray[Any]], domain: str
+    ) -> tuple[NDArray[Any], Completion]:
+        """The ids of the lesson's opening, and the episode that follows them."""
+        sizes = [(image.shape[1], image.shape[0]) for image in images[: lesson.opening_image_count]]
+        opening_ids = self.encode(lesson.opening, sizes, domain)
+        template_args = self.rules.routing.domains[domain].template_args
+        return opening_ids, encode_episode(lesson, opening_ids, images, self.prompt_format, template_args)
 
     def start(self, refs: Sequence[RowRef]) -> Pending:
         rows_per_task = max(MIN_ROWS_PER_TASK, math.ceil(len(refs) / self.pool.size))
@@ -85,8 +88,22 @@ class Loader:
                 f"{fields['file']}, row {fields['row']}: since the check, an image has changed, and the prompt has "
                 f"{len(token_ids)} tokens, above data.max_prompt_tokens ({self.rules.max_prompt_tokens})"
             )
-        response = self.written_response(row.response, row.calling_reply)
-        return Prompt(token_ids=token_ids, messages=tuple(row.chat.messages), response=response, **fields)
+        prompt = Prompt(token_ids=token_ids, messages=tuple(row.chat.messages), tools=row.chat.tools, **fields)
+        if row.lesson:
+            with suppress(ValueError):  # This is a held-out row, since the check has passed those for training.
+                return replace(prompt, demonstration=self._demonstration(prompt, row.lesson))
+        return prompt
+
+    def _demonstration(self, prompt: Prompt, lesson: Lesson) -> Group:
+        opening_ids, episode = self.encode_lesson(lesson, prompt.images, prompt.domain)
+        opening = replace(
+            prompt,
+            token_ids=opening_ids,
+            messages=tuple(lesson.opening.messages),
+            images=prompt.images[: lesson.opening_image_count],
+            original_sizes=prompt.original_sizes[: lesson.opening_image_count],
+        )
+        return Group(slot=0, prompt=opening, completions=(episode,))
 
 
 def _described(refs: Sequence[RowRef]) -> str:
@@ -118,4 +135,8 @@ def _load_row(ref: RowRef, rules: RowRules) -> LoadedRow:
         "columns": row.columns,
         "load_images": partial(load_images, row.images),
     }
-    return LoadedRow(domain.chat_for(row), row.response, row.calling_reply, fields)
+    lesson = None
+    if rules.taught_turns:
+        with suppress(BadRow):  # A held-out row needs no response.
+            lesson = lesson_of(row, domain, rules.taught_turns)
+    return LoadedRow(domain.chat_for(row), lesson, fields)

@@ -18,6 +18,7 @@ DEFAULT_COLUMNS = {
     "history": ("history",),
     "tools": ("tools",),
 }
+SEED_COLUMN = "seed"  # An environment starts from it, so a row that has one needs no prompt.
 ABSENT = object()
 
 

@@ -6,7 +6,7 @@ import glob
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from vlrl.config.schema import Config
 from vlrl.config.sections.domains import DomainConfig
@@ -54,7 +54,8 @@ class Domain:
             for message in messages:
                 message["content"] = message["content"].replace(IMAGE_MARK, "")
         if self.prompt_suffix:
-            question["content"] += self._gap_before_suffix(question["content"], bool(row.option_lines))
+            if row.has_prompt:
+                question["content"] += self._gap_before_suffix(question["content"], bool(row.option_lines))
             question["content"] += self.prompt_suffix
         if self.system_prompt is not None:
             turns = [message for message in messages if message["role"] != "system"]
@@ -118,7 +119,7 @@ class Routing:
     def settings(self) -> list[Any]:
         """The routing settings that affect the data check, for its cache key."""
         return [
-            (vars(domain) | {"config": domain.config.model_dump(include={"tags", "rewards"})})
+            (vars(domain) | {"config": domain.config.model_dump(include={"tags", "rewards", "environment"})})
             for domain in self.domains.values()
         ]
 
@@ -161,5 +162,7 @@ class RowRules:
     """Each domain's rule. There are none for a model that reads only text."""
     max_images: int
     max_prompt_tokens: int
+    taught_turns: Literal["all", "last"] | None = None
+    """The turns that `vlrl sft` teaches. It is None for every other command."""
     needs_response: bool = False
     """Whether rows need a response in place of a truth, as they do for supervised training."""

@@ -22,7 +22,7 @@ from vlrl.data.messages import (
 )
 from vlrl.data.option_columns import is_answered_by, option_columns, options_in
 from vlrl.data.problems import BadRow, shown
-from vlrl.data.record import DEFAULT_COLUMNS, Cell, Record, column_names
+from vlrl.data.record import DEFAULT_COLUMNS, SEED_COLUMN, Cell, Record, column_names
 from vlrl.data.template import render, template_columns
 from vlrl.grading.options import column_options, unshown_options
 from vlrl.processing.tool_prompt import text_with_calls, with_thought
@@ -31,6 +31,7 @@ from vlrl.types import IMAGE_MARK, Message
 
 _OTHER_TRUTHS = ("target", "label", "gt", "gold", "reference", "final_answer", "answers")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!)")
+_NO_PROMPT = Cell("", "")
 ImageT = TypeVar("ImageT")
 
 
@@ -47,8 +48,12 @@ class Row(Generic[ImageT]):
     text_prompt: tuple[str, str] | None
     """The prompt's column and its text, unless the prompt is a list of messages."""
     response: str | None
-    calling_reply: Message | None
-    """The message behind the response, if it has tool calls. The chat template decides how those are written."""
+    reply: Message | None
+    """The response as a message, with its tool calls, its thought and its weight."""
+    reply_closes_chat: bool
+    """Whether the reply was the last message of the prompt's conversation, and not a column of its own."""
+    has_prompt: bool
+    """A row that has only a `seed` leaves the prompt to its environment."""
     option_lines: str
     """The lettered options that the question does not list itself."""
     tools: list[dict[str, Any]]
@@ -73,12 +78,14 @@ def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row
     _add_earlier_turns(record, messages)
     image_cells = record.take_all("images")
     given_images = _given_images(image_cells, conversation)
-    _require_question(messages, bool(given_images))
+    if prompt is not _NO_PROMPT:
+        _require_question(messages, bool(given_images))
     _add_context(record, messages, is_templated=bool(template))
     _place_images(messages, len(given_images))
 
     ground_truth = _take_truth(record, closing_reply, leftovers)
-    response, reply = _take_response(record, closing_reply, leftovers)
+    reply = _take_reply(record, closing_reply)
+    response = with_thought(thought_of(reply), text_with_calls(reply)) if reply else None
     tag = _take_tag(record)
     tools = _take_tools(record)
     reward_columns = record.without([prompt.name, *column_names(columns, "images")])
@@ -88,7 +95,6 @@ def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row
     seen = Shown([*messages, {"role": "options", "content": option_lines}], given_images, image_columns, response)
     _examine_leftovers(record, conversation, seen, leftovers, has_chosen_prompt=bool(template or columns.prompt))
     rules.examine_messages([*messages, reply] if reply else messages, seen, leftovers)
-    rules.examine_earlier_replies(messages, leftovers)
     text_prompt = (prompt.name or "prompt", prompt.value) if isinstance(prompt.value, str) else None
     return Row(
         messages=messages,
@@ -98,7 +104,9 @@ def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row
         columns=reward_columns,
         text_prompt=text_prompt,
         response=response,
-        calling_reply=reply if reply and reply.get("tool_calls") else None,
+        reply=reply,
+        reply_closes_chat=reply is not None and reply is closing_reply,
+        has_prompt=prompt is not _NO_PROMPT,
         option_lines=option_lines,
         tools=tools,
         unused=list(dict.fromkeys(leftovers.names)),
@@ -144,6 +152,8 @@ def _take_prompt(record: Record, template: str | None) -> Cell:
         record.mark_read(*(record.values if "row" in names else names))
         return Cell("", as_written(render(template, record.values)))
     name, prompt = cell = record.take("prompt")
+    if prompt is None and SEED_COLUMN in record.values:
+        return _NO_PROMPT
     if prompt is None:
         raise BadRow(f"no prompt in {' or '.join(column_names(record.columns, 'prompt'))}")
     _refuse_spreadsheet_error(cell)
@@ -166,7 +176,7 @@ def _pop_reply(messages: list[Message], leftovers: Leftovers) -> Message | None:
         raise BadRow("ends with two assistant messages, so its reply is unclear; join them into one")
     if not is_prefill(reply):
         return reply
-    if "prefill" not in leftovers.settled:
+    if not leftovers.is_settled("prefill"):
         raise BadRow(
             "its last assistant message looks like a prefill, and vlrl cannot make the model go on from one; to ask "
             "the question without it, set columns: {unused: [prefill]}"
@@ -254,19 +264,14 @@ def _take_truth(record: Record, closing_reply: Message | None, leftovers: Leftov
     return truth
 
 
-def _take_response(
-    record: Record, closing_reply: Message | None, leftovers: Leftovers
-) -> tuple[str | None, Message | None]:
-    """Return the reference reply as text, and the message that it came from, if any."""
-    value = record.take("response").value
-    reply = closing_reply if value is None else _only_reply(_text_or_chat(value))
-    if not reply:
-        return (str(value) if isinstance(value, str | int | float) else None), None
-    weight_field, weight = rules.weight_of(reply)
-    if weight not in (None, 1):
-        problem = f"the last assistant message has a {weight_field} other than 1, but vlrl sft would teach it in full"
-        leftovers.object_to(weight_field, problem, "remove the turns that should not be taught", "responses")
-    return with_thought(thought_of(reply), text_with_calls(reply)), reply
+def _take_reply(record: Record, closing_reply: Message | None) -> Message | None:
+    """The reference reply, from the response column or else the end of the conversation."""
+    value = _text_or_chat(record.take("response").value)
+    if isinstance(value, str | int | float):
+        return {"role": "assistant", "content": str(value)}
+    if is_chat(value):
+        return _only_reply(value)
+    return closing_reply if value is None else None
 
 
 def _only_reply(chat: Any) -> Message | None:
@@ -351,7 +356,7 @@ def _options_by_column(record: Record, truth: Any, leftovers: Leftovers) -> list
         return []
     is_named_for_options = len(names[0]) > 1 or names[0].isupper()
     are_options = is_named_for_options if truth is None else is_answered_by(cells, truth)
-    if are_options and names[0] not in leftovers.settled:
+    if are_options and not leftovers.is_settled(names[0]):
         return options_in(cells)
     leftovers.names += names
     if is_named_for_options:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from vlrl.demo.task import Task
 
 log = logging.getLogger("vlrl")
-_COMMANDS = {"shapes": "vlrl demo", "zoom": "vlrl demo --task zoom"}
+_COMMANDS = {"shapes": "vlrl demo", "zoom": "vlrl demo --task zoom", "maze": "vlrl demo --task maze"}
 _WARM_START_STEPS = 200
 _CONFIG_START = """\
 name: demo
@@ -43,20 +43,16 @@ def prepare(folder: Path, seed: int, task_name: str = "shapes") -> Path:
         return config_path
     if config_path.exists():
         raise UserError(f"{config_path} is not the demo's, or is another task's; give vlrl demo another folder")
+    from vlrl.demo.maze import MAZE
     from vlrl.demo.scenes import SHAPES
     from vlrl.demo.stripes import ZOOM
-    from vlrl.demo.task import draw_splits, write_examples
 
     log.info("drawing scenes and building a tiny Qwen2.5-VL in %s", folder)
-    task = ZOOM if task_name == "zoom" else SHAPES
-    (folder / "scenes").mkdir(parents=True, exist_ok=True)
-    paths: dict[str, list[Path]] = {split: [] for split in task.rows}
-    for tag in task.rows["train"]:
-        for split, examples in draw_splits(task, tag, seed).items():
-            paths[split].append(folder / "scenes" / f"{tag}-{split}.parquet")
-            write_examples(paths[split][-1], examples)
+    task = {"shapes": SHAPES, "zoom": ZOOM, "maze": MAZE}[task_name]
+    folder.mkdir(parents=True, exist_ok=True)
+    sources = task.write_data(folder, seed)
     _write_model(folder / "tiny-model", task, seed)
-    values = {"run": folder / "run", "model": folder / "tiny-model", "freeze_vision": task.freeze_vision, **paths}
+    values = {"run": folder / "run", "model": folder / "tiny-model", "freeze_vision": task.freeze_vision, **sources}
     quoted = {key: json.dumps(value, default=str, ensure_ascii=False) for key, value in values.items()}
     write_file(config_path, header + _CONFIG_START.format(seed=seed, **quoted) + task.settings)
     return config_path

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageDraw
 
-from vlrl.demo.task import Example, Task
+from vlrl.demo.task import DrawnData, Example, Task
 
 SIDE = 56  # 2 x 2 image tokens; a shape stays within one of them
 HALF = SIDE // 2
@@ -85,11 +85,13 @@ def _demonstrate(chance: random.Random) -> list[Example]:
 
 SHAPES = Task(
     words=WORDS,
-    rows={
-        "train": {"counting": 2000, "detection": 2000, "math": 2000},
-        "test": {"counting": 200, "detection": 200, "math": 200},
-    },
-    draw=_draw,
+    write_data=DrawnData(
+        {
+            "train": {"counting": 2000, "detection": 2000, "math": 2000},
+            "test": {"counting": 200, "detection": 200, "math": 200},
+        },
+        _draw,
+    ),
     demonstrate=_demonstrate,
     settings="""\
   max_prompt_tokens: 256

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from vlrl.demo.scenes import HALF, SIDE
-from vlrl.demo.task import Example, Task
+from vlrl.demo.task import DrawnData, Example, Task
 
 SCALE = 4  # the model sees the image this much smaller. It is also the stripes' period, so they average out
 DIRECTIONS = ("across", "down", "both")
@@ -60,8 +60,7 @@ def _demonstrate(chance: random.Random) -> list[Example]:
 ZOOM = Task(
     words=[*_CALL, *_BOXES, *_REPLY, _TOOLS, _QUESTION, *DIRECTIONS, "<answer>", "</answer>"]
     + [f"{role}\n" for role in ("system", "user", "assistant")],
-    rows={"train": {"zoom": 500}, "test": {"zoom": 200}},
-    draw=_draw,
+    write_data=DrawnData({"train": {"zoom": 500}, "test": {"zoom": 200}}, _draw),
     demonstrate=_demonstrate,
     freeze_vision=True,
     settings=f"""\

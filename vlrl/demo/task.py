@@ -36,26 +36,42 @@ class Task:
     """A quick start's data, warm start and settings."""
 
     words: Sequence[str]  # each is one token, which keeps the sequences short
-    rows: Mapping[str, Mapping[str, int]]  # by split, then by tag
-    draw: Callable[[str, random.Random], Example]
+    write_data: Callable[[Path, int], Mapping[str, Sequence[Any]]]  # takes a folder and a seed; gives sources by split
     demonstrate: Callable[[random.Random], list[Example]]  # one step of the warm start
     settings: str  # the config's YAML from `data.max_pixels` on
     freeze_vision: bool = False
 
 
-def draw_splits(task: Task, tag: str, seed: int) -> dict[str, list[Example]]:
-    """A tag's rows. Small scenes often repeat by chance, so a training row that is also a test row is drawn again."""
-    chance = random.Random(f"test {tag} {seed}")
-    test = [task.draw(tag, chance) for _ in range(task.rows["test"][tag])]
-    held_out = {example.question for example in test}
+@dataclass(frozen=True)
+class DrawnData:
+    """A task's rows, drawn at random into one parquet file for each tag and split."""
 
-    chance = random.Random(f"train {tag} {seed}")
-    train: list[Example] = []
-    while len(train) < task.rows["train"][tag]:
-        example = task.draw(tag, chance)
-        if example.question not in held_out:
-            train.append(example)
-    return {"train": train, "test": test}
+    rows: Mapping[str, Mapping[str, int]]  # by split, then by tag
+    draw: Callable[[str, random.Random], Example]
+
+    def __call__(self, folder: Path, seed: int) -> dict[str, list[Path]]:
+        (folder / "scenes").mkdir(exist_ok=True)
+        paths: dict[str, list[Path]] = {split: [] for split in self.rows}
+        for tag in self.rows["train"]:
+            for split, examples in self.splits(tag, seed).items():
+                path = folder / "scenes" / f"{tag}-{split}.parquet"
+                write_examples(path, examples)
+                paths[split].append(path)
+        return paths
+
+    def splits(self, tag: str, seed: int) -> dict[str, list[Example]]:
+        """Small scenes often repeat by chance, so a training row that is also a test row is drawn again."""
+        chance = random.Random(f"test {tag} {seed}")
+        test = [self.draw(tag, chance) for _ in range(self.rows["test"][tag])]
+        held_out = {example.question for example in test}
+
+        chance = random.Random(f"train {tag} {seed}")
+        train: list[Example] = []
+        while len(train) < self.rows["train"][tag]:
+            example = self.draw(tag, chance)
+            if example.question not in held_out:
+                train.append(example)
+        return {"train": train, "test": test}
 
 
 def write_examples(path: Path, examples: Sequence[Example]) -> None:

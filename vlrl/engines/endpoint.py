@@ -17,6 +17,7 @@ from PIL import Image
 from vlrl.config import Config
 from vlrl.errors import RunError, UserError
 from vlrl.processing.spec import ModelSpec
+from vlrl.processing.tool_prompt import as_episode_turns, lists_tools, with_tool_section
 from vlrl.protocols import POLL_SECONDS, Parcel, Parts
 from vlrl.system.futures import BackgroundLoop
 from vlrl.system.secrets import redacted
@@ -95,7 +96,7 @@ class EndpointEngine:
                 reply = await self._client.chat.completions.create(messages=messages, **arguments)
         except openai.APIStatusError as error:
             if error.status_code in _REFUSED_REQUEST:
-                return _failed(f"the endpoint refused the request: {self._quoted(error)}")
+                return Completion.failed(f"the endpoint refused the request: {self._quoted(error)}")
             raise self._stopped(prompt, error) from error
         except (openai.OpenAIError, ValueError) as error:
             raise self._stopped(prompt, error) from error
@@ -138,8 +139,12 @@ class EndpointEngine:
 def chat_messages(prompt: Prompt) -> list[dict[str, Any]]:
     """The prompt's messages in OpenAI's form, with each image in the place of its mark."""
     images = iter(prompt.images)
+    # Tools and their calls go as text, since a server reads them as fields only if it was started with a parser.
+    turns = as_episode_turns(prompt.messages)
+    if prompt.tools and not lists_tools(turns):
+        turns = with_tool_section(turns, prompt.tools)
     messages: list[dict[str, Any]] = []
-    for message in prompt.messages:
+    for message in turns:
         has_images = prompt.images and IMAGE_MARK in message["content"]
         content = list(_parts(message["content"], images)) if has_images else message["content"]
         messages.append({**message, "content": content})
@@ -164,7 +169,7 @@ def _data_url(pixels: NDArray[Any]) -> str:
 def _completion(reply: Any) -> Completion:
     choice = reply.choices[0]
     if choice.finish_reason in ("content_filter", "error", "abort"):
-        return _failed(f"the endpoint ended the response early ({choice.finish_reason})")
+        return Completion.failed(f"the endpoint ended the response early ({choice.finish_reason})")
     text = choice.message.content or getattr(choice.message, "refusal", None) or ""
     # Servers that part a thought from the answer do so under one of two names. Rewards read it where the model put it.
     thought = getattr(choice.message, "reasoning_content", None) or getattr(choice.message, "reasoning", None)
@@ -174,11 +179,6 @@ def _completion(reply: Any) -> Completion:
     # The endpoint says how many tokens it wrote, but not which.
     unknown = np.zeros(reply.usage.completion_tokens if reply.usage else 0, np.int32)
     return Completion(token_ids=unknown, logprobs=unknown, finish_reason="length" if was_cut else "stop", text=text)
-
-
-def _failed(error: str) -> Completion:
-    nothing = np.zeros(0, np.int32)
-    return Completion(token_ids=nothing, logprobs=nothing, finish_reason="stop", text="", error=error)
 
 
 def check(config: Config) -> None:
@@ -192,8 +192,8 @@ def check(config: Config) -> None:
     if not (key.isascii() and key.isprintable()):
         raise UserError(f"${server.token_env} (rollout.server.token_env) must be printable ASCII, to fit in a header")
     for name, domain in config.domains.items():
-        if domain.tools:
-            raise UserError(f"domains.{name}.tools: rollout.engine: openai runs no tools; remove them here")
+        if domain.tools or domain.environment:
+            raise UserError(f"domains.{name}: rollout.engine: openai runs no tools and no environment")
 
 
 def start(_: Parts, config: Config, model: ModelSpec, route: Route | None) -> EndpointEngine:

@@ -25,12 +25,17 @@ COMPARABLE_SETTINGS = (
 
 
 def best_checkpoints(run_dir: Path) -> list[Checkpoint]:
-    """The run's best checkpoints, highest score first. There are several only if `checkpoint.dir` has changed."""
+    """The run's best checkpoints, the best first. There are several only if `checkpoint.dir` has changed."""
     run = read_versioned(run_dir / "run.json")
     places = dict.fromkeys([run_dir / "checkpoints", *map(Path, run.get("checkpoint_dirs", []))])
     found = [Checkpoint.open(place / BEST_NAME) for place in places if (place / BEST_NAME / "state.json").exists()]
     scored = [checkpoint for checkpoint in found if checkpoint.score and checkpoint.run_id == run.get("id")]
-    return sorted(scored, key=lambda checkpoint: -checkpoint.score["value"])
+    return sorted(scored, key=lambda checkpoint: -_merit(checkpoint.score))
+
+
+def _merit(score: Mapping[str, Any]) -> float:
+    """A loss is better the lower it is, and every other metric the higher."""
+    return -score["value"] if score["metric"] == "eval/loss" else score["value"]
 
 
 def new_best_score(config: Config, run_dir: Path, step: int, summary: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -47,11 +52,12 @@ def new_best_score(config: Config, run_dir: Path, step: int, summary: Mapping[st
         return None  # those weights are model.path
     measure = {"metric": metric, "settings": {key: summary["settings"].get(key) for key in COMPARABLE_SETTINGS}}
     rivals = [best for best in best_checkpoints(run_dir) if measure.items() <= best.score.items()]
-    if rivals and rivals[0].score["value"] >= numbers[metric]:
+    score = measure | {"value": numbers[metric]}
+    if rivals and _merit(rivals[0].score) >= _merit(score):
         return None
     target = checkpoints_folder(config) / BEST_NAME
     if target.exists() and not any(target.samefile(rival.folder) for rival in rivals):
         names = (target.with_name(f"{BEST_NAME}-earlier-{number}") for number in itertools.count(1))
         aside = target.rename(next(path for path in names if not path.exists()))
         log.warning("%s was not chosen by this run's metric and evaluation settings; moved it to %s", target, aside)
-    return measure | {"value": numbers[metric]}
+    return score

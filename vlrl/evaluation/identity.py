@@ -25,7 +25,7 @@ def evaluation_identity(config: Config, model: ModelSpec, rows: Dataset) -> str:
     }
     # An option from the environment may be a key that has since been renewed.
     written = dict(flat_values(public_values(config)))
-    settings |= {key: written[key] for key in settings if key.endswith((".rewards", ".tools"))}
+    settings |= {key: written[key] for key in settings if key.endswith((".rewards", ".tools", ".environment"))}
     parts = [
         settings,
         _vlrl_version(),
@@ -39,12 +39,14 @@ def evaluation_identity(config: Config, model: ModelSpec, rows: Dataset) -> str:
 
 
 def _users_files(config: Config) -> list[Path]:
-    """The system prompts, and the files of rewards and tools that the config names, as a file or as a local module."""
+    """The system prompts, and the files of the user's code that the config names, as a file or as a local module."""
     names = [config.data.system_prompt_file]
     for domain in config.domains.values():
         names.append(domain.system_prompt_file)
         functions = [reward.type for reward in domain.rewards] + [tool.type for tool in domain.tools]
         functions += [str(reward.options.get("function", "")) for reward in domain.rewards]
+        if domain.environment:
+            functions += [domain.environment.type, str(domain.environment.options.get("factory", ""))]
         for function in functions:
             where = function.rpartition(":")[0]
             names.append(where if where.endswith(".py") else where.replace(".", "/") + ".py")

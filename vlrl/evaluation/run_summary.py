@@ -16,11 +16,13 @@ def run_summary(folder: Path) -> str:
     lines = []
     if evaluations := by_step(folder / "eval"):
         steps = sorted({min(evaluations), max(evaluations)})
-        by_evaluation = [json.loads((evaluations[step] / "summary.json").read_text())["domains"] for step in steps]
+        summaries = [json.loads((evaluations[step] / "summary.json").read_text()) for step in steps]
         rows = [["held-out reward", *(f"after step {step}" if step else "before" for step in steps)]]
-        for domain in by_evaluation[-1]:
-            rewards = [domains.get(domain, {}).get("reward") for domains in by_evaluation]
+        for domain in summaries[-1]["domains"]:
+            rewards = [summary["domains"].get(domain, {}).get("reward") for summary in summaries]
             rows.append([domain, *map(format_score, rewards)])
+        if "loss" in summaries[-1]:
+            rows.append(["held-out loss", *(format_score(summary.get("loss")) for summary in summaries)])
         lines += [*table_lines(rows), ""]
     for best in best_checkpoints(folder)[:1]:
         lines.append(f"Best:   {best.folder} (step {best.step}, {best.score['metric']} {best.score['value']:.3f})")

@@ -38,6 +38,7 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
             "correct": outcome.correct,
             "answer": outcome.answer,
             "finish_reason": completion.finish_reason,
+            "ending": completion.ending,
             "token_count": completion.sampled_count,
             "prompt": text,
             "images": list(of_prompt),
@@ -52,15 +53,15 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
 
 
 def _turn_records(turns: Sequence[Turn], image_names: Iterator[str]) -> list[Record]:
-    return [
-        {
-            "text": turn.text,
-            "calls": [
-                plain_json(vars(call)) | {"images": list(islice(image_names, call.image_count))} for call in turn.calls
-            ],
-        }
-        for turn in turns
-    ]
+    """`image_names` holds the thumbnails of all the episode's replies, in order."""
+    records = []
+    for turn in turns:
+        calls = []
+        for call in turn.calls:
+            calls.append(plain_json(vars(call)) | {"images": list(islice(image_names, call.image_count))})
+        images = list(islice(image_names, turn.image_count))
+        records.append(vars(turn) | {"calls": calls, "images": images})
+    return records
 
 
 def _small_columns(columns: Mapping[str, Any]) -> Record:

@@ -16,7 +16,7 @@ from vlrl.runs.checkpoint import by_step
 from vlrl.runs.folder import model_folders_of
 
 log = logging.getLogger("vlrl")
-_OPTIONAL_FIGURES = ("pass@", "maj@", "mixed_share", "coco_ap")
+_OPTIONAL_FIGURES = ("pass@", "maj@", "mixed_share", "coco_ap", "success_rate")
 
 
 @dataclass(frozen=True)

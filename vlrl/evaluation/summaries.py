@@ -30,9 +30,11 @@ def write_evaluation(
     skipped_rows: int,
     identity: str | None = None,
     blind_groups: Iterable[ScoredGroup] = (),
+    loss: Mapping[str, float] | None = None,
 ) -> dict[str, Any]:
     """Write samples.jsonl and summary.json, and return the summary. `folder` appears whole or not at all.
 
+    `loss` holds the summary's figures for a held-out loss.
     With an `identity`, the groups follow those that an interrupted evaluation of that identity has finished.
     """
     with Journal(folder, identity) as journal:
@@ -40,7 +42,7 @@ def write_evaluation(
         journal.extend("blind", map(_blind_record, blind_groups))
         with new_folder(folder) as partial:
             summary = _summarise(journal, partial / "samples.jsonl")
-            summary = plain_json(summary | {"skipped_rows": skipped_rows, "settings": settings})
+            summary = plain_json(summary | {**(loss or {}), "skipped_rows": skipped_rows, "settings": settings})
             (partial / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n")
             (partial / TIMING_FILE).write_text(json.dumps({"seconds": round(journal.seconds(), 3)}) + "\n")
     return summary
@@ -126,7 +128,7 @@ def _with_blind_rewards(journal: Journal) -> Iterator[tuple[list[Record], list[f
 
 def evaluation_numbers(summary: Mapping[str, Any]) -> dict[str, float]:
     """An evaluation's numbers, by the names that trackers and `checkpoint.keep_best` know them by."""
-    values = {f"eval/{total}": summary.get(total) for total in ("errors", "skipped_rows", "tokens")}
+    values = {f"eval/{total}": summary.get(total) for total in ("errors", "skipped_rows", "tokens", "loss")}
     for prefix, entries in (("eval", summary["domains"]), ("eval_tags", summary["tags"])):
         for name, entry in entries.items():
             values |= {f"{prefix}/{name}/{key}": value for key, value in entry.items()}
@@ -147,7 +149,7 @@ def distinct_entries(summary: Mapping[str, Any]) -> Iterator[tuple[str, str, Rec
 
 def details_of(entry: Mapping[str, Any]) -> dict[str, float]:
     """The figures that only some entries have, and then the reward's parts."""
-    prefixes = ("mean@", "pass@", "maj@", "mixed_share", "blind_reward", "coco_", "mean_turns")
+    prefixes = ("mean@", "pass@", "maj@", "mixed_share", "blind_reward", "coco_", "success_rate", "mean_turns")
     return {key: value for key, value in entry.items() if key.startswith(prefixes)} | entry["parts"]
 
 

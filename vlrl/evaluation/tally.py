@@ -122,8 +122,12 @@ class Tally:
         }
         if self._counts["unanswered"]:
             entry["unanswered"] = self._counts["unanswered"]
-        if self._counts["tool_calls"]:
+        if self._counts["episodes"]:
             entry["mean_turns"] = self._turns.mean
+            entry["out_of_turns_rate"] = self._counts["out_of_turns"] / self._counts["samples"]
+        if self._counts["verdicts"]:
+            entry["success_rate"] = self._counts["successes"] / self._counts["samples"]
+        if self._counts["tool_calls"]:
             entry |= {name: self._counts[name] for name in ("tool_calls", "tool_errors", "tool_failures")}
         if self._has_blind_rows:
             entry["blind_reward"] = self._blind_reward.mean
@@ -174,6 +178,12 @@ class Tally:
         calls = [call for turn in turns for call in turn["calls"]]
         self._counts["samples"] += len(samples)
         self._counts["errors"] += sum(record["error"] is not None for record in samples)
+        for record in samples:
+            verdicts = [turn["success"] for turn in record["turns"] if turn["success"] is not None]
+            self._counts["episodes"] += record["ending"] is not None
+            self._counts["out_of_turns"] += record["ending"] == "max_turns"
+            self._counts["verdicts"] += bool(verdicts)
+            self._counts["successes"] += bool(verdicts and verdicts[-1] and record["error"] is None)
         self._counts["tool_calls"] += len(calls)
         self._counts["tool_errors"] += sum(call["error"] is not None for call in calls)
         self._counts["tool_failures"] += sum(call["tool_failed"] for call in calls)

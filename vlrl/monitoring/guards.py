@@ -70,8 +70,10 @@ class Guards:
             return None
         errors = [(group.prompt, outcome.error) for group in groups for outcome in group.outcomes if outcome.error]
         prompt, error = errors[0]
+        has_failed_episode = any(completion.error for group in groups for completion in group.completions)
+        failing = "the environment" if has_failed_episode else "rewards"
         return (
-            f"rewards of domain {prompt.domain} failed on {error_rate:.0%} of samples, above "
+            f"{failing} of domain {prompt.domain} failed on {error_rate:.0%} of samples, above "
             f"guards.max_reward_error_rate ({limit}). The first, for {prompt.file} row {prompt.row}:\n{error}"
         )
 

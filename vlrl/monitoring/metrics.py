@@ -34,6 +34,7 @@ def step_metrics(
         "step": step,
         **_reward_metrics(taken.drawn),
         **_sampling_metrics(step, taken.drawn),
+        **_episode_metrics(taken.drawn),
         **metrics,
         "tokens/generated": sum(lengths),
         "tokens_per_second/generate": sum(lengths) / seconds["generate"],
@@ -62,15 +63,32 @@ def _reward_metrics(drawn: Sequence[ScoredGroup]) -> dict[str, float]:
 
 def _sampling_metrics(step: int, drawn: Sequence[ScoredGroup]) -> dict[str, float]:
     completions = [completion for group in drawn for completion in group.completions]
+    versions = [completion.weights_version for completion in completions if completion.sampled_count]
     # The mean surprisal of the sampled tokens estimates the entropy.
     surprisals: dict[str, list[np.ndarray]] = defaultdict(list)
     for group in drawn:
-        surprisals[group.prompt.domain] += [-completion.logprobs for completion in group.completions]
+        for completion in group.completions:
+            if completion.sampled_count:
+                surprisals[group.prompt.domain].append(-completion.logprobs)
+    entropies = {f"entropy/{name}": float(np.concatenate(surprisals[name]).mean()) for name in sorted(surprisals)}
     return {
         "length/truncated_share": fmean(completion.finish_reason == "length" for completion in completions),
         "turns/mean": fmean(len(completion.turns) for completion in completions),
-        **{f"entropy/{domain}": float(np.concatenate(surprisals[domain]).mean()) for domain in sorted(surprisals)},
+        **entropies,
         **{f"tools/{name}": count for name, count in tool_counts(drawn).items()},
         "groups/drawn": len(drawn),
-        "lag_steps": step - 1 - min(completion.weights_version for completion in completions),
+        "lag_steps": step - 1 - min(versions, default=step - 1),
     }
+
+
+def _episode_metrics(drawn: Sequence[ScoredGroup]) -> dict[str, float]:
+    """For each domain with tools or an environment: its episodes' turns, and how they ended."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for group in drawn:
+        domain = group.prompt.domain
+        for completion, outcome in zip(group.completions, group.outcomes, strict=True):
+            if completion.ending not in (None, "error"):
+                values[f"turns/{domain}"].append(len(completion.turns))
+                values[f"out_of_turns/{domain}"].append(completion.ending == "max_turns")
+                values[f"success/{domain}"].append(bool(outcome.correct))
+    return {name: fmean(values[name]) for name in sorted(values)}

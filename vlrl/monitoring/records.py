@@ -90,6 +90,7 @@ class Records:
         skipped_rows: int,
         identity: str | None = None,
         blind_groups: Iterable[ScoredGroup] = (),
+        loss: Mapping[str, float] | None = None,
     ) -> dict[str, Any]:
         summary = write_evaluation(
             groups,
@@ -97,6 +98,7 @@ class Records:
             thumbnails=self._thumbnails,
             settings=settings,
             skipped_rows=skipped_rows,
+            loss=loss,
             identity=identity,
             blind_groups=blind_groups,
         )

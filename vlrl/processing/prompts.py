@@ -1,6 +1,7 @@
 """Messages to token ids and back, for one model under one pair of pixel limits."""
 
 import hashlib
+import itertools
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,9 @@ _OPEN_THOUGHT = re.compile(r"<think>\s*$")
 _EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
 _TOKENIZER_LOCK = threading.Lock()  # `split_special_tokens` changes the tokenizer, which several threads use.
 _OPENING_TOKENS = 32  # This is enough for an empty thought and its newlines, byte by byte.
+_OBSERVATION = "vlrl.observation"  # This field of a message holds the parts that follow its content.
+
+Parts = Sequence[str | NDArray[Any]]  # These are texts and resized images, in order.
 
 
 def _ids(given: int | list[int] | None) -> set[int]:
@@ -150,13 +154,19 @@ class PromptFormat:
         template_args: Mapping[str, Any],
         tools: Sequence[Mapping[str, Any]] = (),
         runs_tools: bool = True,
+        observation: Sequence[str | None] = (),
     ) -> NDArray[Any]:
         """The prompt's ids, with each image mark expanded to that image's tokens.
+
+        An `observation` joins the last user message. None stands for each of its images, and its texts have no marks.
 
         `tools` are JSON schemas. The template writes them, and the calls and replies among the messages, if it can.
         If their calls will be run, it must also ask for the tags that an episode reads. Otherwise vlrl writes them.
         """
         template = self.template
+        if observation:
+            last = max(index for index, message in enumerate(messages) if message["role"] == "user")
+            messages = [*messages[:last], {**messages[last], _OBSERVATION: observation}, *messages[last + 1 :]]
         has_usable_form = not (tools and runs_tools) or "<tool_call>" in template.tool_section
         if not (has_usable_form and template.writes_calls):
             messages = as_episode_turns(messages)
@@ -165,7 +175,8 @@ class PromptFormat:
                 template_args = {**template_args, "tools": self._escaped_value(list(tools))}
             else:
                 messages = with_tool_section(messages, tools)
-        conversation = [self._for_template(message, bool(resized_sizes)) for message in messages]
+        has_marks = len(resized_sizes) > observation.count(None)
+        conversation = [self._for_template(message, has_marks) for message in messages]
         return self._token_ids(template.render(conversation, template_args), resized_sizes)
 
     def encode_response(self, prompt_ids: NDArray[Any], response: str) -> NDArray[Any]:
@@ -201,33 +212,51 @@ class PromptFormat:
         is_framing = token in self._unwritten_ids or token in self.barred_ids
         return self._escaped(special[0]) if is_framing else special[0]
 
-    def tool_turn(
-        self, replies: Sequence[Sequence[str | NDArray[Any]]], stop_id: int, template_args: Mapping[str, Any]
-    ) -> NDArray[Any]:
-        """The ids between a turn that ended in `stop_id` and the next: a user turn with each call's texts and images.
+    def tool_turn(self, replies: Sequence[Parts], stop_id: int, template_args: Mapping[str, Any]) -> NDArray[Any]:
+        """The ids between a turn that ended in `stop_id` and the next, when the turn's tool calls are answered."""
+        return self.between_turns([("tool", reply) for reply in replies], stop_id, template_args)
 
-        It is rendered after a stand-in chat, since some templates change earlier turns when they render them again.
+    def between_turns(
+        self, messages: Sequence[tuple[str, Parts]], stop_id: int, template_args: Mapping[str, Any]
+    ) -> NDArray[Any]:
+        """The ids between a turn that ended in `stop_id` and the next. Each message is a role and its parts.
+
+        A run of tool replies becomes one user turn. The messages are rendered after a stand-in chat, since some
+        templates change earlier turns when they render them again.
         """
-        texts = [""]  # An image stands between each two texts.
-        sizes = []
+        chat = list(self.template.sample_turns)
+        for role, run in itertools.groupby(messages, key=lambda message: message[0]):
+            contents = [parts for _, parts in run]
+            if role == "tool":
+                chat.append({"role": "user", "content": self.template.content(self._tool_replies(contents))})
+            else:
+                chat += [{"role": role, "content": self.template.content(self._pieces(parts))} for parts in contents]
+        images = [part for _, parts in messages for part in parts if not isinstance(part, str)]
+        text = self.template.render(chat, template_args).partition(SAMPLE_REPLY)[2]
+        ids = self._token_ids(text, [(image.shape[1], image.shape[0]) for image in images])
+        return ids[1:] if ids[0] == stop_id else ids
+
+    def _tool_replies(self, replies: Sequence[Parts]) -> list[str]:
+        pieces = [""]
         for index, reply in enumerate(replies):
             if index:
-                texts[-1] += "\n"
-            texts[-1] += REPLY_OPENING
-            for part in reply:
-                if isinstance(part, str):
-                    # Breaks keep a tag, or a special token in two parts, from becoming that token.
-                    texts[-1] += _REPLY_TAG.sub(f"<{_BREAK}", self._escaped(part))
-                    if len(reply) > 1:
-                        texts[-1] += _BREAK
-                else:
-                    sizes.append((part.shape[1], part.shape[0]))
-                    texts.append("")
-            texts[-1] += REPLY_CLOSING
-        chat = [*self.template.sample_turns, {"role": "user", "content": self.template.content(texts)}]
-        text = self.template.render(chat, template_args).partition(SAMPLE_REPLY)[2]
-        ids = self._token_ids(text, sizes)
-        return ids[1:] if ids[0] == stop_id else ids
+                pieces[-1] += "\n"
+            # A break keeps a special token that is split over two parts from becoming that token.
+            first, *later = self._pieces(reply, after_text=_BREAK if len(reply) > 1 else "")
+            pieces[-1] += REPLY_OPENING + first
+            pieces += later
+            pieces[-1] += REPLY_CLOSING
+        return pieces
+
+    def _pieces(self, parts: Sequence[Any], after_text: str = "") -> list[str]:
+        """The texts that stand around the images, escaped so that none can become a special token or a tag."""
+        pieces = [""]
+        for part in parts:
+            if isinstance(part, str):
+                pieces[-1] += _REPLY_TAG.sub(f"<{_BREAK}", self._escaped(part)) + after_text
+            else:
+                pieces.append("")
+        return pieces
 
     def _token_ids(self, text: str, resized_sizes: Sequence[Size]) -> NDArray[Any]:
         ids: list[int] = []
@@ -277,14 +306,19 @@ class PromptFormat:
             keep[start + 1 : end + len(after)] = False
         return token_ids[keep].tolist()
 
-    def _for_template(self, message: Message, has_images: bool) -> dict[str, Any]:
+    def _for_template(self, message: Message, has_marks: bool) -> dict[str, Any]:
         """The whole message, with its special-token text escaped and its images as parts."""
         text = message["content"]
-        fields = {name: self._escaped_value(value) for name, value in message.items() if name != "content"}
+        others = {name: value for name, value in message.items() if name not in ("content", _OBSERVATION)}
+        fields = {name: self._escaped_value(value) for name, value in others.items()}
         if not text and "tool_calls" in message:  # Templates start a new line for a call after any list of parts.
             return fields | {"content": ""}
-        pieces = text.split(IMAGE_MARK) if has_images else [text]
-        return fields | {"content": self.template.content([self._escaped_value(piece) for piece in pieces])}
+        pieces = [self._escaped_value(piece) for piece in (text.split(IMAGE_MARK) if has_marks else [text])]
+        if _OBSERVATION in message:
+            first, *later = self._pieces(message[_OBSERVATION])
+            pieces[-1] += first
+            pieces += later
+        return fields | {"content": self.template.content(pieces)}
 
     def _escaped_value(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlrl.grading.extract import final_answer
-from vlrl.rewards.registry import built_ins, may_judge_answer
+from vlrl.rewards.registry import BUILT_INS, built_ins, may_judge_answer
 from vlrl.rewards.results import MAX_ANSWER_CHARS, MAX_REWARD, Result
 from vlrl.types import Box, Outcome, Sample
 
@@ -27,7 +28,7 @@ class _Scored(NamedTuple):
 def combine(domain: DomainConfig, sample: Sample, results: Sequence[Result | str]) -> Outcome:
     """`results` holds each reward's result or error, in the config's order."""
     if sample._error:
-        return _failed(domain, sample, sample._error)
+        return replace(_failed(domain, sample, sample._error), masked=True)  # whatever `on_error` says
     applying = []
     for reward, result in zip(domain.rewards, results, strict=True):
         if isinstance(result, str):
@@ -40,7 +41,11 @@ def combine(domain: DomainConfig, sample: Sample, results: Sequence[Result | str
         return Outcome(response=sample.response, reward=0.0, masked=True)
 
     graders = _graders(applying)
-    correct = all(map(_finds_correct, graders)) if graders else None
+    correct = None
+    if graders:
+        correct = all(map(_finds_correct, graders))
+    elif any(reward.type in BUILT_INS and may_judge_answer(reward) for reward, _ in applying):
+        correct = False  # an environment that never reported success
     total = 0.0
     parts: dict[str, float] = {}
     for reward, result in applying:
@@ -76,7 +81,8 @@ def _graders(applying: Sequence[_Scored]) -> list[Result]:
         # A grader of weight 0 is only logged, so it decides only where no other does.
         weighted = [result for reward, result in verdicts if reward.weight]
         return weighted or [result for _, result in verdicts]
-    return [result for reward, result in applying if reward.weight > 0 and may_judge_answer(reward)]
+    users_own = [scored for scored in applying if scored.reward.type not in BUILT_INS]
+    return [result for reward, result in users_own if reward.weight > 0 and may_judge_answer(reward)]
 
 
 def _finds_correct(result: Result) -> bool:

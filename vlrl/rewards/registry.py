@@ -20,6 +20,7 @@ from vlrl.rewards.base import BuiltIn
 from vlrl.rewards.box_reward import BoxReward
 from vlrl.rewards.choice import Choice
 from vlrl.rewards.detection import Detection
+from vlrl.rewards.environment import EnvironmentReward
 from vlrl.rewards.format import Format
 from vlrl.rewards.grounding import Grounding
 from vlrl.rewards.gsm8k import Gsm8k
@@ -43,6 +44,7 @@ BUILT_INS: dict[str, Any] = {
     "accuracy": Accuracy,
     "choice": Choice,
     "detection": Detection,
+    "environment": EnvironmentReward,
     "format": Format,
     "grounding": Grounding,
     "gsm8k": Gsm8k,
@@ -85,6 +87,8 @@ def check_rewards(config: Config) -> None:
                 _check(reward)
             except ValueError as error:
                 raise UserError(f"domains.{name}.rewards.{index}.{error}") from None
+        if not domain.environment and any(reward.type == "environment" for reward in domain.rewards):
+            raise UserError(f"domains.{name}.rewards: the environment reward needs domains.{name}.environment")
         conditional = [reward.label for reward in domain.rewards if reward.only_if_correct]
         has_grader = any(may_judge_answer(reward) for reward in domain.rewards if not reward.only_if_correct)
         if conditional and not has_grader:

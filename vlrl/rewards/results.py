@@ -41,8 +41,8 @@ def checked(returned: Any, sample: Sample, answer: str | None) -> Result | str:
             raise ValueError("returned a Score whose parts are not a dict")
         if score.correct not in (None, True, False):
             raise ValueError(f"returned a Score whose `correct` is {reprlib.repr(score.correct)}, not True or False")
-        value = _finite(score.value, "returned")
-        parts = {f"{name}": _finite(part, f"gave part {name} the value") for name, part in score.parts.items()}
+        value = finite(score.value, "returned")
+        parts = {f"{name}": finite(part, f"gave part {name} the value") for name, part in score.parts.items()}
         true = predicted = None
         if score.true_boxes is not None or score.predicted_boxes is not None:
             true, predicted = (given_boxes(boxes, sample) for boxes in (score.true_boxes, score.predicted_boxes))
@@ -52,7 +52,7 @@ def checked(returned: Any, sample: Sample, answer: str | None) -> Result | str:
     return Result(value, parts, correct, true, predicted, answer, applies=returned is not NOT_APPLICABLE)
 
 
-def _finite(value: Any, what: str) -> float:
+def finite(value: Any, what: str) -> float:
     if not hasattr(type(value), "__float__") or isinstance(value, str):
         raise ValueError(f"{what} {reprlib.repr(value)}, which is not a number")
     if not math.isfinite(number := float(value)):

@@ -105,7 +105,9 @@ def score_group(
             turns=completion.turns or (Turn(text=response),),
             token_count=completion.sampled_count,
             finish_reason=completion.finish_reason,
+            ending=completion.ending,
             _error=completion.error,
+            _environment_state=completion.environment_state,
             _token_ids=array("i", completion.token_ids[completion.sampled].tolist()),
         )
         for completion, response in zip(group.completions, responses, strict=True)

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -12,8 +12,8 @@ from vlrl.config import Config
 from vlrl.config.sections.rollout import EvalConfig, RolloutConfig
 from vlrl.processing.prompts import PromptFormat
 from vlrl.rollout.dispatcher import Dispatcher, Engines, Stopped
+from vlrl.rollout.environments.base import Environment
 from vlrl.rollout.episodes import Episodes, derived_seed
-from vlrl.rollout.tools.toolbox import Toolbox
 from vlrl.system.futures import BackgroundLoop, then
 from vlrl.system.threads import release_compute_threads
 from vlrl.types import Group, Prompt, Request, Sampling, ScoredGroup
@@ -65,7 +65,7 @@ class Collector:
         config: Config,
         engines: Engines,
         prompt_format: PromptFormat,
-        toolbox: Toolbox,
+        environments: Mapping[str, Environment],
         score: Callable[[Group, float], Future[ScoredGroup]],
     ) -> None:
         self.stop = threading.Event()
@@ -73,7 +73,7 @@ class Collector:
         self._score = score
         self._loop = BackgroundLoop("vlrl-rollout")
         self._dispatcher = Dispatcher(engines, self.stop)
-        self._episodes = Episodes(config, prompt_format, self._dispatcher, toolbox, self._loop)
+        self._episodes = Episodes(config.domains, environments, prompt_format, self._dispatcher, self._loop)
         self._synced_version: int | None = None  # None while the engines sleep
 
     def start(

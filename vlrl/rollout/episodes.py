@@ -1,21 +1,22 @@
-"""Turn-taking, above every engine: the model writes, its tools reply, and it goes on. One turn is the simplest case."""
+"""Turn-taking, above every engine: the model writes, its environment replies, and it goes on.
+
+An answer with no environment is the simplest case, an episode of one turn.
+"""
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
 
-from vlrl.config.schema import Config
+from vlrl.config.sections.domains import DomainConfig
 from vlrl.processing.prompts import PromptFormat
 from vlrl.rollout.dispatcher import Dispatcher
-from vlrl.rollout.tools.syntax import written_calls
-from vlrl.rollout.tools.tool import offers_tools
-from vlrl.rollout.tools.toolbox import Toolbox
+from vlrl.rollout.environments.base import Action, Environment, Session
 from vlrl.system.futures import BackgroundLoop, awaited
-from vlrl.types import Completion, Group, Request, Sampling, Turn
+from vlrl.types import Completion, Ending, Group, Request, Sampling, Turn
 
 _DOES_NOT_FIT = "the reply does not fit in what is left of max_completion_tokens"
 
@@ -26,91 +27,130 @@ def derived_seed(seed: int, *place: int) -> int:
 
 
 class Episodes:
-    """Runs each episode as a coroutine, so that it waits for nothing but its engine and its tools."""
+    """Runs each episode as a coroutine, so that it waits for nothing but its engine and its environment."""
 
     def __init__(
         self,
-        config: Config,
+        domains: Mapping[str, DomainConfig],
+        environments: Mapping[str, Environment],
         prompt_format: PromptFormat,
         dispatcher: Dispatcher,
-        toolbox: Toolbox,
         loop: BackgroundLoop,
     ) -> None:
-        self._domains = config.domains
-        self._template_args = {name: config.template_args(name) for name in config.domains}
+        self._domains = domains
+        self._environments = environments
         self._prompt_format = prompt_format
         self._dispatcher = dispatcher
-        self._toolbox = toolbox
         self._loop = loop
         self._cache_keys = itertools.count()
 
     def start(self, work: Sequence[tuple[Request, Sampling]]) -> list[Future[Group]]:
-        """A sampling's `max_completion_tokens` bounds the whole episode, with its tools' replies."""
-        work = [(self._keyed(request), sampling) for request, sampling in work]
-        first_requests = [(request, self._for_turn(request, sampling, 0)) for request, sampling in work]
-        first_turns = self._dispatcher.generate(first_requests)
-        return [
-            self._loop.start(self._group(request, sampling, first_turn))
-            for (request, sampling), first_turn in zip(work, first_turns, strict=True)
-        ]
-
-    def _keyed(self, request: Request) -> Request:
-        domain = self._domains[request.prompt.domain]
-        may_go_on = offers_tools(domain, request.prompt.columns) and domain.max_turns > 1
-        return replace(request, cache_key=next(self._cache_keys)) if may_go_on else request
+        """A sampling's `max_completion_tokens` bounds the whole episode, with its environment's replies."""
+        groups = []
+        complete = {}  # the first turns of the prompts that need no reset, by their place in `work`
+        for place, (request, sampling) in enumerate(work):
+            environment = self._environments.get(request.prompt.domain)
+            sessions = environment.sessions(request.prompt, sampling.completions_per_prompt) if environment else []
+            if sessions:
+                request = replace(request, cache_key=next(self._cache_keys))
+            if not (environment and environment.needs_reset):
+                complete[place] = (request, self._for_turn(request, sampling, used_tokens=0))
+            groups.append((request, sampling, sessions))
+        # These go to the engines together, so that their batches do not depend on timing.
+        first_turns = dict(zip(complete, self._dispatcher.generate(list(complete.values())), strict=True))
+        return [self._loop.start(self._group(*group, first_turns.get(place))) for place, group in enumerate(groups)]
 
     def _for_turn(self, request: Request, sampling: Sampling, used_tokens: int) -> Sampling:
         left = sampling.max_completion_tokens - used_tokens
         limit = self._domains[request.prompt.domain].max_turn_tokens or left
         return replace(sampling, max_completion_tokens=min(left, limit))
 
-    async def _group(self, request: Request, sampling: Sampling, first_turn: Future[Group]) -> Group:
-        group = await awaited(first_turn)
-        alone = replace(sampling, completions_per_prompt=1)
-        episodes = (self._episode(replace(request, member=i), alone, turn) for i, turn in enumerate(group.completions))
-        return replace(group, completions=tuple(await asyncio.gather(*episodes)))
+    def _generate(self, request: Request, sampling: Sampling, used_tokens: int) -> Future[Group]:
+        (generated,) = self._dispatcher.generate([(request, self._for_turn(request, sampling, used_tokens))])
+        return generated
 
-    async def _episode(self, request: Request, sampling: Sampling, written: Completion) -> Completion:
-        prompt, domain = request.prompt, self._domains[request.prompt.domain]
+    async def _group(
+        self, request: Request, sampling: Sampling, sessions: Sequence[Session], first_turn: Future[Group] | None
+    ) -> Group:
+        try:
+            if first_turn is None:
+                prompt = await self._environments[request.prompt.domain].reset(request.prompt, sessions)
+                if all(session.error for session in sessions):
+                    failed = tuple(Completion.failed(str(session.error)) for session in sessions)
+                    return Group(slot=request.slot, prompt=prompt, completions=failed)
+                request = replace(request, prompt=prompt)
+                first_turn = self._generate(request, sampling, used_tokens=0)
+            group = await awaited(first_turn)
+            if not sessions:
+                answers = tuple(self._only_turn(request, written) for written in group.completions)
+                return replace(group, completions=answers)
+
+            alone = replace(sampling, completions_per_prompt=1)
+            episodes = []
+            for member, (session, written) in enumerate(zip(sessions, group.completions, strict=True)):
+                episodes.append(self._episode(replace(request, member=member), alone, session, written))
+            return replace(group, completions=tuple(await asyncio.gather(*episodes)))
+        finally:
+            for session in sessions:
+                session.abandon()
+
+    def _only_turn(self, request: Request, written: Completion) -> Completion:
+        text = written.text
+        if text is None:
+            text = self._prompt_format.response(request.prompt.token_ids, written.token_ids)
+        return replace(written, turns=(Turn(text=text),))
+
+    async def _episode(self, request: Request, sampling: Sampling, session: Session, written: Completion) -> Completion:
+        if session.error:
+            return Completion.failed(session.error)
+        max_turns = self._domains[request.prompt.domain].max_turns
         episode = replace(written, token_ids=written.token_ids[:0], logprobs=written.logprobs[:0])
-        before = prompt.token_ids
+        before = request.prompt.token_ids  # the tokens that stand before the turn
         while True:
-            text = written.text
-            if text is None:
-                text = self._prompt_format.response(before, written.token_ids)
-            episode = replace(
-                episode,
-                token_ids=np.concatenate([episode.token_ids, written.token_ids]),
-                logprobs=np.concatenate([episode.logprobs, written.logprobs]),
-                finish_reason=written.finish_reason,
-                turns=(*episode.turns, Turn(text=text)),
+            episode = _with_written(episode, written)
+            action = Action(
+                text=self._prompt_format.response(before, written.token_ids),
+                last_token_id=int(written.token_ids[-1]),
+                was_cut=written.finish_reason == "length",
+                is_last=len(episode.turns) + 1 == max_turns,
+                room_tokens=sampling.max_completion_tokens - len(episode.token_ids) - 1,  # the next turn needs a token
+                images_so_far=len(episode.images),
             )
-            may_go_on = request.cache_key is not None and len(episode.turns) < domain.max_turns
-            if not (may_go_on and written.finish_reason == "stop" and (calls := written_calls(text))):
-                return episode
+            reaction = await session.step(action)
+            if reaction.token_ids is None:
+                return await session.close(_ended(episode, reaction.turn, reaction.ending, reaction.error))
+            if len(reaction.token_ids) > action.room_tokens:
+                return await session.close(_ended(episode, _unseen(reaction.turn), "length"))
 
+            before = reaction.token_ids
             length = len(episode.token_ids)
-            room = sampling.max_completion_tokens - length - 1  # the next turn needs a token
-            done = await self._toolbox.run(prompt, calls, domain.max_tool_images - len(episode.images), room)
-            images = [part for _, parts in done for part in parts if not isinstance(part, str)]
-            before = self._prompt_format.tool_turn(
-                [parts for _, parts in done], int(written.token_ids[-1]), self._template_args[prompt.domain]
-            )
-            if len(before) > room:
-                unseen = (replace(call, reply="", image_count=0, error=call.error or _DOES_NOT_FIT) for call, _ in done)
-                turns = (*episode.turns[:-1], Turn(text=text, calls=tuple(unseen)))
-                return replace(episode, finish_reason="length", turns=turns)
             episode = replace(
                 episode,
                 token_ids=np.concatenate([episode.token_ids, before]),
                 replies=(*episode.replies, range(length, length + len(before))),
-                images=(*episode.images, *images),
-                turns=(*episode.turns[:-1], Turn(text=text, calls=tuple(call for call, _ in done))),
+                images=(*episode.images, *reaction.images),
+                turns=(*episode.turns, reaction.turn),
             )
-            next_turn = replace(
-                request, seed=derived_seed(request.seed, request.member, len(episode.turns)), history=episode
-            )
-            (generated,) = self._dispatcher.generate(
-                [(next_turn, self._for_turn(request, sampling, len(episode.token_ids)))]
-            )
-            (written,) = (await awaited(generated)).completions
+            seed = derived_seed(request.seed, request.member, len(episode.turns))
+            next_turn = self._generate(replace(request, seed=seed, history=episode), sampling, len(episode.token_ids))
+            (written,) = (await awaited(next_turn)).completions
+
+
+def _with_written(episode: Completion, written: Completion) -> Completion:
+    return replace(
+        episode,
+        token_ids=np.concatenate([episode.token_ids, written.token_ids]),
+        logprobs=np.concatenate([episode.logprobs, written.logprobs]),
+        finish_reason=written.finish_reason,
+    )
+
+
+def _ended(episode: Completion, last_turn: Turn, ending: Ending | None, error: str | None = None) -> Completion:
+    finish_reason = "length" if ending == "length" else episode.finish_reason
+    return replace(episode, turns=(*episode.turns, last_turn), ending=ending, finish_reason=finish_reason, error=error)
+
+
+def _unseen(turn: Turn) -> Turn:
+    """The turn without its replies, which did not fit, so that the model never saw them."""
+    calls = tuple(replace(call, reply="", image_count=0, error=call.error or _DOES_NOT_FIT) for call in turn.calls)
+    return replace(turn, calls=calls, observation=None, image_count=0)

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from vlrl.config import Config, load_config
+from vlrl.config.sections.data import Source
 from vlrl.config.sections.domains import RewardConfig
 from vlrl.config.sections.grpo import GrpoConfig
 from vlrl.errors import UserError
@@ -19,6 +20,9 @@ from vlrl.runs.settings import EARLIER_DEFAULTS_KEY, READER_KEY, Settings, loss_
 
 log = logging.getLogger("vlrl")
 FORMAT_VERSION = 2
+# Version 1 passed over these columns, and asked about none. In a run's earlier defaults, this key lists them.
+_UNUSED_KEY = "data.*.columns.unused"
+_UNUSED_IN_VERSION_1 = ["*", "hint", "history", "split", "tools"]
 _COPY_SECONDS = 2  # a copy of a whole project may write the data a moment after the run
 
 
@@ -44,11 +48,15 @@ def _settings_from_version_1(stored: Settings, model_folder: Path) -> Settings:
         "grpo.importance_mode": "truncate",
         "grpo.distill": None,
         **{f"domains.{name}.tools": [] for name in stored["domains"]},
+        **{f"domains.{name}.environment": None for name in stored["domains"]},
         **stored,
     }
     settings["grpo.loss"] = loss_setting(GrpoConfig(loss=settings["grpo.loss"]).loss)
     settings["data.seed"] = stored["seed"]
     earlier_defaults = {"data.seed": stored["seed"], "data.on_overlong": "skip", "eval.temperature": 0.0}
+    earlier_defaults[_UNUSED_KEY] = _UNUSED_IN_VERSION_1
+    if settings["grpo.loss"]["type"] == "sft":
+        settings["data.taught_turns"] = earlier_defaults["data.taught_turns"] = "last"
     for name in stored["domains"]:
         earlier_defaults[f"domains.{name}.on_error"] = stored[f"domains.{name}.on_error"]
         rewards = stored[f"domains.{name}.rewards"]
@@ -65,11 +73,22 @@ def _settings_from_version_1(stored: Settings, model_folder: Path) -> Settings:
 def with_earlier_defaults(config: Config, earlier_defaults: Mapping[str, Any]) -> Config:
     """The config with each key that it leaves unset at the default that a stored run began with."""
     data = _with_defaults(config.data, "data", earlier_defaults)
+    if _UNUSED_KEY in earlier_defaults:
+        unused = earlier_defaults[_UNUSED_KEY]
+        train = [_with_unused(source, unused) for source in config.data.train]
+        held_out = [_with_unused(source, unused) for source in config.data.eval]
+        # The run's rows passed its own release's check, so one that is bad today must not keep it from going on.
+        data = data.model_copy(update={"train": train, "eval": held_out, "on_bad_row": "skip"})
     evaluation = _with_defaults(config.eval, "eval", earlier_defaults)
     domains = {
         name: _with_defaults(domain, f"domains.{name}", earlier_defaults) for name, domain in config.domains.items()
     }
     return config.model_copy(update={"data": data, "eval": evaluation, "domains": domains})
+
+
+def _with_unused(source: Source, names: list[str]) -> Source:
+    unused = list(dict.fromkeys([*source.columns.unused, *names]))
+    return source.model_copy(update={"columns": source.columns.model_copy(update={"unused": unused})})
 
 
 def _with_defaults(section: BaseModel, prefix: str, defaults: Mapping[str, Any]) -> BaseModel:

@@ -35,6 +35,7 @@ _FIXED = "seed model.* *.m??_pixels rollout.prompts_per_step train.backend train
 _WHOLE = (
     ".rewards",
     ".tools",
+    ".environment",
     ".loss",
     ".distill",
     ".lora",
@@ -79,10 +80,10 @@ def weights_digest(folder: Path) -> str:
 
 
 def _is_function_option(path: KeyPath) -> bool:
-    """The options of a reward, a tool or a loss may be secrets, which are not stored and may be renewed."""
+    """The options of a user's function or class may be secrets, which are not stored and may be renewed."""
     if path[:2] == ("grpo", "loss"):
         return len(path) > 2 and path[2] != "type"
-    return path[2:3] in (("rewards",), ("tools",)) and path[-1] not in ("weight", "only_if_correct")
+    return path[2:3] in (("rewards",), ("tools",), ("environment",)) and path[-1] not in ("weight", "only_if_correct")
 
 
 def loss_setting(loss: Loss) -> dict[str, Any]:
@@ -110,6 +111,12 @@ def run_settings(
             settings[key] = _digest(Path(value).expanduser().read_bytes())
     if not isinstance(config.grpo.loss, UserLoss):
         settings["grpo.loss"] = loss_setting(config.grpo.loss)
+    for name in config.domains:
+        environment = settings[f"domains.{name}.environment"] or {}
+        for key in ("workers", "timeout_seconds"):  # a resumed run may change these
+            environment.pop(key, None)
+    if not config.supervised:
+        del settings["data.taught_turns"]
     if earlier_defaults:
         settings[EARLIER_DEFAULTS_KEY] = dict(earlier_defaults)
     return settings | {

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Concatenate
@@ -21,7 +21,7 @@ from vlrl.protocols import Handle, P, Result, Team
 from vlrl.training.backend import Backend
 from vlrl.training.loss import GrpoLoss
 from vlrl.training.work import Key, Logprobs, Response, Work, share
-from vlrl.types import ScoredGroup
+from vlrl.types import Group, ScoredGroup
 
 log = logging.getLogger("vlrl")
 _AUTO_IMPORTANCE_CAP = 2.0
@@ -90,6 +90,17 @@ class Learner:
             if team and team is not self._policy:
                 team.call(Backend.end_step)
         return metrics, {response.key: response.advantage for group in work for response in group.responses}
+
+    def summed_loss(self, groups: Sequence[Group]) -> tuple[float, float]:
+        """The policy's weighted cross-entropy on these groups' completions, and the sum of their tokens' weights."""
+        work = [Work(group.prompt, (Response((slot, 0), group.completions[0]),)) for slot, group in enumerate(groups)]
+        logprobs = ChainMap(*self._policy.fetch(self._start(self._policy, Backend.logprobs, work)))
+        loss = total_weight = 0.0
+        for group in work:
+            (response,) = group.responses
+            loss -= float(logprobs[response.key][0] @ response.token_weights)
+            total_weight += float(response.token_weights.sum())
+        return loss, total_weight
 
     def _frozen_logprobs(self, team: Team[Backend] | None, work: Sequence[Work]) -> list[Logprobs]:
         if not team:

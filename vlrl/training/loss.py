@@ -39,6 +39,8 @@ class GrpoLoss:
 
         per_response = [(response.advantage, response.weight, i) for i, response in enumerate(responses)]
         advantages, weights, sequence = joined([np.repeat(per_response, counts, axis=0).T])
+        if any(response.completion.token_weights is not None for response in responses):
+            weights = weights * joined([response.token_weights for response in responses])
         old, old_sampling = stored(self.old) if self.old else (scores.logprobs.detach(), scores.sampling_logprobs)
         engine = joined([response.completion.logprobs for response in responses])
         config, cap, extra = self.config, self.importance_cap, {}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from vlrl.memory.footprint import PieceSize
@@ -26,6 +27,12 @@ class Response:
     def token_count(self) -> int:
         """Those that carry a loss: the sampled ones."""
         return self.completion.sampled_count
+
+    @property
+    def token_weights(self) -> NDArray[Any]:
+        """What a demonstration multiplies `weight` by, for each of those tokens."""
+        given = self.completion.token_weights
+        return np.ones(self.token_count) if given is None else given
 
 
 @dataclass(frozen=True)

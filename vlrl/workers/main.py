@@ -6,14 +6,21 @@ import signal
 import socket
 import threading
 import traceback
-from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 from vlrl.errors import UserError
 from vlrl.workers.calls import LoadedFunctions
-from vlrl.workers.protocol import READ_BYTES, Ready, Results, Setup, Task, encode, take_messages
+from vlrl.workers.protocol import (
+    Ready,
+    Results,
+    Setup,
+    Task,
+    encode,
+    received_messages,
+    restore_python_path,
+)
 
 
 class Worker:
@@ -22,14 +29,12 @@ class Worker:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.sending = threading.Lock()
-        self.messages = self._receive()
+        self.messages = received_messages(connection)
         self.setup: Setup = next(self.messages)
         self.in_turn: queue.SimpleQueue[Task] = queue.SimpleQueue()
 
     def run(self) -> None:
-        os.environ.pop("PYTHONPATH", None)
-        if self.setup.python_path is not None:
-            os.environ["PYTHONPATH"] = self.setup.python_path
+        restore_python_path(self.setup.python_path)
         try:
             functions = LoadedFunctions(self.setup.functions)
         except UserError as error:
@@ -40,12 +45,6 @@ class Worker:
         while True:
             task = self.in_turn.get()
             self._send((task.id, functions.call(task)))
-
-    def _receive(self) -> Iterator[Any]:
-        buffer = bytearray()
-        while data := self.connection.recv(READ_BYTES):
-            buffer += data
-            yield from take_messages(buffer)
 
     def _send(self, message: Any) -> None:
         with self.sending:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from vlrl.errors import UserError
@@ -136,7 +137,8 @@ class Pool:
     def _start_worker(self) -> None:
         worker = _Worker()
         try:
-            worker.process = WorkerProcess(self._launch, lambda m: self._receive(worker, m), lambda: self._lose(worker))
+            on_message = partial(self._receive, worker)
+            worker.process = WorkerProcess("vlrl.workers.main", self._launch, on_message, partial(self._lose, worker))
         except OSError as error:
             self._fail_to_start(f"cannot start a worker: {error}")
             return

@@ -1,4 +1,4 @@
-"""One worker process, as the router's event loop sees it."""
+"""One worker process, as an event loop sees it."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,12 +12,14 @@ from vlrl.workers.protocol import READ_BYTES, encode, take_messages
 class WorkerProcess:
     """Exchanges messages with a child without ever blocking the event loop."""
 
-    def __init__(self, launch: Launch, on_message: Callable[[Any], None], on_exit: Callable[[], None]) -> None:
+    def __init__(
+        self, module: str, launch: Launch, on_message: Callable[[Any], None], on_exit: Callable[[], None]
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_message, self._on_exit = on_message, on_exit
         self._incoming, self._outgoing = bytearray(), bytearray()
         environment = {"OPENBLAS_NUM_THREADS": "1"} | launch.environment
-        self._child = Child("vlrl.workers.main", replace(launch, environment=environment))
+        self._child = Child(module, replace(launch, environment=environment))
         self._socket = self._child.socket
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket, self._read)

@@ -4,7 +4,9 @@ A worker is sent a Setup and answers Ready, or text that says why it could not s
 and answers each task with its id and its Results.
 """
 
+import os
 import pickle
+import socket
 import struct
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -72,6 +74,21 @@ def take_messages(buffer: bytearray) -> Iterator[Any]:
         body = buffer[_LENGTH.size : end]
         del buffer[:end]
         yield pickle.loads(body)
+
+
+def received_messages(connection: socket.socket) -> Iterator[Any]:
+    """A worker's messages, until the other end closes."""
+    buffer = bytearray()
+    while data := connection.recv(READ_BYTES):
+        buffer += data
+        yield from take_messages(buffer)
+
+
+def restore_python_path(parents_own: str | None) -> None:
+    """A worker starts with its parent's whole import path. Programs that a user's code starts should not get that."""
+    os.environ.pop("PYTHONPATH", None)
+    if parents_own is not None:
+        os.environ["PYTHONPATH"] = parents_own
 
 
 def timed_out(seconds: float) -> str:

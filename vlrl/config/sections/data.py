@@ -1,10 +1,12 @@
 """The `data` section: the files, and how their rows become prompts."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from vlrl.config.sections.base import Auto, Count, Fraction, ImageCount, Number, Positive, Section, Seed, Text, as_list
+
+_MAX_SEEDS = 1_000_000
 
 
 class Columns(Section):
@@ -30,7 +32,7 @@ class Columns(Section):
     """The column of the JSON schemas of the tools that the prompt offers."""
     unused: Annotated[list[Text], BeforeValidator(as_list)] = []
     """The columns and message fields that are [left out on purpose](data.md#what-is-not-read). Rewards still get
-    these columns."""
+    these columns. `"*"` stands for all that vlrl would ask about."""
 
 
 class Keep(Section):
@@ -43,8 +45,11 @@ class Keep(Section):
 
 
 class Source(Section):
-    path: Text
+    path: Text | None = None
     """A file, a folder, a glob or the name of a data set."""
+    seeds: Annotated[list[Seed], Field(min_length=2, max_length=2)] | None = None
+    """In place of a path, `[start, stop]` gives rows that are only a `seed`, for an
+    [environment](tools.md#environments). `stop` itself is left out, and there are at most a million."""
     tag: Text | None = None
     """Gives all of its rows this tag."""
     limit: Count | None = None
@@ -61,6 +66,26 @@ class Source(Section):
     """Whether a CSV file's truth such as `12,5` is the number 12.5. Null refuses one in a file with semicolons."""
     keep: Keep | None = None
     columns: Columns = Columns()
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.path is None) == (self.seeds is None):
+            raise ValueError("give either a `path` or `seeds`")
+        if self.seeds:
+            start, stop = self.seeds
+            if not 0 < stop - start <= _MAX_SEEDS:
+                raise ValueError(f"`seeds` is [start, stop], with 1 to {_MAX_SEEDS:,} seeds from start up to stop")
+            if self.split or self.image_root:
+                raise ValueError("`seeds` have no `split` and no `image_root`")
+        return self
+
+    @property
+    def name(self) -> str:
+        """What messages and records call the source."""
+        if self.seeds:
+            start, stop = self.seeds
+            return f"seeds {start} to {stop - 1}"
+        return str(self.path)
 
 
 def _as_source(value: Any) -> Any:
@@ -93,6 +118,8 @@ class DataConfig(Section):
     """Whether a longer prompt stops the run (`error`) or is left out (`skip`). Prompts are never cut."""
     on_bad_row: Literal["error", "skip"] = "error"
     """Whether a [bad row](data.md#the-check) stops the run (`error`) or is left out (`skip`)."""
+    taught_turns: Literal["all", "last"] = "all"
+    """Which of a conversation's assistant turns [`vlrl sft`](research.md#a-supervised-warm-start) teaches."""
     system_prompt_file: Text | None = None
     """A text file with the system message, which replaces a row's own."""
     prompt_suffix: str | None = None

@@ -64,6 +64,15 @@ class ToolConfig(FunctionConfig):
         return self.name or self.type.rpartition(":")[2]
 
 
+class EnvironmentConfig(FunctionConfig):
+    type: Text
+    """Your class as `file.py:name` or `module:name`, `gymnasium`, or `trl`."""
+    workers: Count = 2
+    """The number of processes that hold its instances. Each holds many."""
+    timeout_seconds: Positive = 120
+    """The time limit for one call of `reset`, `step` or `close`."""
+
+
 class DomainConfig(Section):
     """A config has at least one domain. [Rewards](rewards.md) explains how a domain's rows are scored."""
 
@@ -102,9 +111,12 @@ class DomainConfig(Section):
     Any key besides those below is an option of the reward."""
     tools: Annotated[list[Annotated[ToolConfig, BeforeValidator(as_typed)]], BeforeValidator(as_list)] = []
     """The tools that the model may [call](tools.md). Any key besides those below is an option of the tool."""
+    environment: Annotated[EnvironmentConfig | None, BeforeValidator(as_typed)] = None
+    """The [environment](tools.md#environments) that its episodes act in. Any key besides those below is an option of
+    its class."""
     max_turns: Count = 5
-    """The most turns that the model takes in an episode. At 1, its calls are not run."""
+    """The most turns that the model takes in an episode. At 1, its tool calls are not run."""
     max_turn_tokens: CompletionTokens | None = None
     """The longest turn. Null allows whatever is left of `max_completion_tokens`."""
     max_tool_images: ImageCount = 8
-    """The most images that tools may add to an episode."""
+    """The most images that tools may add to an episode, or an environment in one step."""

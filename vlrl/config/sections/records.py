@@ -15,7 +15,7 @@ class CheckpointConfig(Section):
     keep: Count = 2
     """How many of the latest checkpoints are kept. The disk needs room for one more, which is checked at the start."""
     keep_best: Text | None = None
-    """A held-out score, such as `eval/charts/reward`. The step at which it is highest is
+    """A held-out score, such as `eval/charts/reward`. The step at which it is highest, or lowest for `eval/loss`, is
     [kept](runs.md#the-best-checkpoint) as `checkpoints/best`."""
     optimizer: bool = True
     """Saves the optimizer's state. With false, only weights are saved, so a resume is not exact."""

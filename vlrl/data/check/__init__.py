@@ -41,7 +41,9 @@ def check_data(
     """
     data = config.data
     pixels = prompt_format.domain_pixels(config)
-    rules = RowRules(Routing(config, prompts_model), pixels, data.max_images_per_prompt, data.max_prompt_tokens)
+    routing = Routing(config, prompts_model)
+    taught_turns = data.taught_turns if config.supervised else None
+    rules = RowRules(routing, pixels, data.max_images_per_prompt, data.max_prompt_tokens, taught_turns)
     pool = WorkerPool(auto_worker_count() if data.workers == "auto" else data.workers, data.timeout_seconds)
     try:
         loader = Loader(pool, rules, prompt_format)
@@ -91,6 +93,7 @@ def _result_key(selection: Selection, config: Config, loader: Loader) -> str:
         list(loader.pool.map(store.image_stamps, tasks)),
         loader.rules.pixels,
         _needs_response(selection, config) and [config.completion_tokens(name) for name in config.domains],
+        loader.rules.taught_turns,
         selection.given_tag,
         loader.rules.routing.settings(),
         loader.prompt_format.fingerprint,

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from vlrl.config.schema import Config
 from vlrl.data.check.rows import Inspection
+from vlrl.data.lessons import written_reply
 from vlrl.data.prompts import Loader
 from vlrl.data.routing import Chat
 from vlrl.data.verdicts import Verdict
@@ -36,14 +38,14 @@ def judge(row: Inspection, config: Config, loader: Loader) -> Judgement:
             problem = f"the prompt has over {least_tokens:,} tokens, beyond the model's context"
             return Judgement(Verdict.OVERLONG, problem, least_tokens)
         token_ids = loader.encode(row.chat, row.resized_sizes, row.domain)
-        response = loader.written_response(row.response, row.calling_reply)
-        if response:
-            response_problem = _overlong_response(response, token_ids, config.completion_tokens(row.domain), loader)
-            if response_problem:
-                return Judgement(Verdict.OVERLONG, response_problem, len(token_ids))
+        judgement = _judge_length(row, len(token_ids), loader)
+        if row.lesson and judgement.verdict == Verdict.USABLE:
+            lesson_problem = _overlong_lesson(row, token_ids, judgement.token_cap, config, loader)
+            if lesson_problem:
+                return Judgement(Verdict.OVERLONG, lesson_problem, len(token_ids))
     except ValueError as error:
         return Judgement(Verdict.BAD, str(error))
-    return _judge_length(row, len(token_ids), loader)
+    return judgement
 
 
 def _judge_length(row: Inspection, tokens: int, loader: Loader) -> Judgement:
@@ -82,6 +84,28 @@ def _judge_length(row: Inspection, tokens: int, loader: Loader) -> Judgement:
         length = f"the prompt has {tokens} tokens ({image_tokens} from {images})"
         fix = f"raise it to {tokens} or lower data.max_pixels"
     return Judgement(Verdict.OVERLONG, f"{length}, above data.max_prompt_tokens ({limit}); {fix}", tokens)
+
+
+def _overlong_lesson(
+    row: Inspection, prompt_ids: NDArray[Any], token_cap: int, config: Config, loader: Loader
+) -> str | None:
+    """The last reply must fit a completion, and the whole conversation a prompt and a completion together."""
+    assert row.lesson
+    completion_tokens = config.completion_tokens(row.domain)
+    response = written_reply(row.lesson.exchanges[-1].reply, loader.prompt_format)
+    problem = _overlong_response(response, prompt_ids, completion_tokens, loader)
+    if problem or len(row.lesson.exchanges) == 1:
+        return problem
+
+    sizes = [loader.rules.pixels[row.domain].resized_size(size, token_cap) for size in row.original_sizes]
+    stand_ins = [np.empty((height, width, 0)) for width, height in sizes]  # The tokens depend only on the sizes.
+    opening_ids, episode = loader.encode_lesson(row.lesson, stand_ins, row.domain)
+    tokens = len(opening_ids) + len(episode.token_ids)
+    limit = loader.rules.max_prompt_tokens + completion_tokens
+    if tokens <= limit:
+        return None
+    limits = f"data.max_prompt_tokens and rollout.max_completion_tokens together ({limit})"
+    return f"the conversation has {tokens} tokens with its earlier thoughts, above {limits}; raise one"
 
 
 def _overlong_response(response: str, prompt_ids: NDArray[Any], limit: int, loader: Loader) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any
 from vlrl.data.check.duplicates import perceptual_hash
 from vlrl.data.images import decode, upright_size
 from vlrl.data.leftovers import Leftovers
+from vlrl.data.lessons import Lesson, lesson_of
 from vlrl.data.messages import thought_of
 from vlrl.data.problems import BadRow
 from vlrl.data.read.boxes import SIZE_COLUMN
@@ -50,9 +51,8 @@ class Inspection:
     chat: Chat = field(default_factory=lambda: Chat([], [], runs_tools=False))
     original_sizes: list[Size] = field(default_factory=list)
     resized_sizes: list[Size] = field(default_factory=list)
-    response: str | None = None
-    """This and `calling_reply` are set only for supervised training."""
-    calling_reply: Message | None = None
+    lesson: Lesson | None = None
+    """This is set only for supervised training."""
     digest: int = 0
     """A 64-bit hash of the row's content."""
     question: int = 0
@@ -82,6 +82,14 @@ def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Insp
     result.tag, domain = rules.routing.route(row, given_tag)
     result.unused = [name for name in row.unused if name != "tag" or row.columns.get("tag") != result.tag]
     result.domain = domain.name
+    if domain.config.environment and not rules.needs_response:  # Its `reset` gets the whole row.
+        result.unused = []
+        result.objections = []
+    elif not row.has_prompt:
+        raise BadRow(
+            f"has a seed but no prompt, and domains.{domain.name} has no environment to give it one; to name the "
+            "prompt's column: {path: ..., columns: {prompt: NAME}}"
+        )
     result.chat = domain.chat_for(row)
     if rules.routing.prompts_model:
         result.objections += _objections_to_tools(row, result.chat)
@@ -91,14 +99,8 @@ def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Insp
             f"has {counted(marks, f'{IMAGE_MARK} placeholder')} but {counted(len(row.images), 'image')}; "
             "give one placeholder per image, or none"
         )
-    if rules.needs_response:
-        if not (row.response or "").strip():
-            raise BadRow(
-                "has no response to learn from; give it a `response` column or one final assistant message, or name "
-                "the column: {path: ..., columns: {response: NAME}}"
-            )
-        result.response = row.response
-        result.calling_reply = row.calling_reply
+    if rules.needs_response and rules.taught_turns:
+        result.lesson = lesson_of(row, domain, rules.taught_turns)
     _inspect_images_and_hash(row, rules, result)
     _require_annotated_size(row, result.original_sizes)
     if sum(len(message["content"]) for message in row.messages) > _MAX_DOUBTED_CHARS > rules.max_prompt_tokens * 10:
@@ -124,6 +126,8 @@ def _inspect_images_and_hash(row: Row[Any], rules: RowRules, result: Inspection)
     content = [messages, row.ground_truth, columns, result.tag, result.domain]
     if rules.needs_response:
         content.append(row.response)
+    if result.lesson and len(result.lesson.exchanges) > 1:
+        content.append([exchange.weight for exchange in result.lesson.exchanges])
     digest = hashlib.sha256(json.dumps(content, sort_keys=True, default=repr).encode())
     for index, ref in enumerate(row.images):
         if not rules.pixels:
@@ -147,6 +151,8 @@ def _inspect_images_and_hash(row: Row[Any], rules: RowRules, result: Inspection)
         result.pictures.append(_digest(data))
     result.digest = int.from_bytes(digest.digest()[:8])
     asked = [message["content"].replace(IMAGE_MARK, "").strip() for message in messages]
+    if rules.routing.domains[result.domain].config.environment:  # What it shows follows from the columns.
+        asked.append(json.dumps(columns, sort_keys=True, default=repr))
     result.question = _digest(json.dumps([asked, result.pictures]).encode())
 
 

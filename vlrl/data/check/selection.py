@@ -68,7 +68,7 @@ def by_split(
                 count += len(moved)
         if not count and any(len(file.having(Verdict.USABLE)) for file in checked[entry]):
             raise UserError(
-                f"data.train: holdout cannot divide {entry.source.path}: all its rows share an image or a prompt, and "
+                f"data.train: holdout cannot divide {entry.source.name}: all its rows share an image or a prompt, and "
                 "such rows stay together"
             )
     for entry, listings in checked.items():
@@ -86,7 +86,7 @@ def select(entries: list[Entry], data: DataConfig, pool: WorkerPool, cache: Path
     for entry, stores in _stores(entries, pool, cache, warn).items():
         source = entry.source
         if source.image_root and not any(store.has_image_paths for store in stores):
-            warn(f"data.{entry.split}: image_root has no effect, since no row of {source.path} has an image's path")
+            warn(f"data.{entry.split}: image_root has no effect, since no row of {source.name} has an image's path")
         splits = {name for store in stores for name in store.splits}
         candidates = [_of_split(entry, store, splits, data, pool, warn) for store in stores]
         for store, rows in zip(stores, _limit(source.limit, candidates, data.seed), strict=True):

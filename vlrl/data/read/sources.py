@@ -11,6 +11,7 @@ from pathlib import Path
 from vlrl.config.sections.data import Source
 from vlrl.data.read.formats import CSV_SUFFIXES, read_rows
 from vlrl.data.read.labels import ClassFolders, Labels
+from vlrl.data.read.seeds import Seeds
 from vlrl.data.read.splits import HELD_OUT_NAMES, Split, Warn, choose_split, files_of_split
 from vlrl.data.read.voc import Voc, is_voc
 from vlrl.data.read.yolo import Yolo, is_yolo
@@ -71,7 +72,9 @@ class _Finder:
         raise self.error(f"image_root: no such folder: {root}; relative paths start at {Path.cwd()}")
 
     def files(self) -> list[DataFile]:
-        written = self.source.path
+        if self.source.seeds:
+            return [DataFile(self.source.name, (), (os.getcwd(),), labels=Seeds(*self.source.seeds))]
+        written = self.source.name
         path = Path(os.path.expanduser(written))
         if path.is_dir():
             return self._in_folder(path)
@@ -104,7 +107,7 @@ class _Finder:
         if paths and self.source.split:
             paths = self._of_split(paths)
         files = [_single(path) for path in paths]
-        if "**" not in self.source.path:  # What `**` finds inside a folder is among the matches already.
+        if "**" not in self.source.name:  # What `**` finds inside a folder is among the matches already.
             for folder in filter(Path.is_dir, matches):
                 files += self._in_folder(folder)
         if files:

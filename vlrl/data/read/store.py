@@ -23,7 +23,7 @@ from vlrl.data.problems import BadRow
 from vlrl.data.read.cache import cache_key, file_stamp, writing
 from vlrl.data.read.formats import read_rows
 from vlrl.data.read.sources import IMAGE_FOLDER_FILES, DataFile
-from vlrl.data.record import ABSENT, DEFAULT_COLUMNS, CopiedColumns, column_names, lookup, named_columns
+from vlrl.data.record import ABSENT, DEFAULT_COLUMNS, SEED_COLUMN, CopiedColumns, column_names, lookup, named_columns
 from vlrl.data.rows import Row, parse_row
 from vlrl.errors import RunError, UserError
 from vlrl.workers.jobs import reporting
@@ -71,7 +71,7 @@ class RowStore:
     def last_modified(self, rows: Iterable[int]) -> float:
         """The latest change to the data file, or to an image file that these rows point to."""
         images = (ref.path for _, row in self._readable(rows) for ref in row.images if ref.path != self.path)
-        return max(map(os.path.getmtime, itertools.chain(self.file.parts, images)))
+        return max(map(os.path.getmtime, itertools.chain(self.file.parts, images)), default=0.0)
 
     def split_names(self, rows: Iterable[int]) -> dict[int, str]:
         """What each readable row has in its `split` column. It is empty text if the row has nothing there."""
@@ -145,6 +145,8 @@ def _records(file: DataFile, source: Source) -> Iterator[Any]:
         if missing and isinstance(record, dict):
             seen |= dict.fromkeys(record)
             missing = {names: role for names, role in missing.items() if not _has_any(record, names)}
+            if SEED_COLUMN in record:
+                missing.pop(DEFAULT_COLUMNS["prompt"], None)
         yield record
     if missing and seen:
         names, role = next(iter(missing.items()))

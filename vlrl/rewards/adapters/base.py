@@ -103,12 +103,20 @@ def file_of(where: str) -> ModuleType | None:
 
 
 def episode_of(sample: Sample) -> list[Message]:
-    """All that follows the prompt: the model's turns, and its tools' replies between them."""
+    """All that follows the prompt: the model's turns, and the replies or observations between them."""
     messages = []
     for turn in sample.turns[:-1]:
-        replies = (f"<tool_response>\n{call.reply.replace(IMAGE_MARK, '')}\n</tool_response>" for call in turn.calls)
-        messages += [{"role": "assistant", "content": turn.text}, {"role": "user", "content": "\n".join(replies)}]
+        replies = [f"<tool_response>\n{call.reply}\n</tool_response>" for call in turn.calls]
+        answer = "\n".join(replies) or turn.observation or ""
+        messages.append({"role": "assistant", "content": turn.text})
+        messages.append({"role": "user", "content": answer.replace(IMAGE_MARK, "")})
     return [*messages, {"role": "assistant", "content": sample.response}]
+
+
+def episode_text(sample: Sample) -> str:
+    """The episode as it decodes without its special tokens, which leaves the names of the roles."""
+    first, *later = episode_of(sample)
+    return first["content"] + "".join(f"\n{message['role']}\n{message['content']}" for message in later)
 
 
 def columns_of(samples: Sequence[Sample]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vlrl.errors import UserError
-from vlrl.rewards.adapters.base import Adapter, as_score, file_of
+from vlrl.rewards.adapters.base import Adapter, as_score, episode_text, file_of
 from vlrl.types import Sample
 
 
@@ -29,14 +29,14 @@ class EasyR1(Adapter):
         return function
 
     def call(self, argument: list[Sample]) -> tuple[Any, Callable[[Any], Any]]:
+        responses = [episode_text(sample) for sample in argument]
         inputs = [
-            {"response": sample.response, "response_length": sample.token_count, "ground_truth": sample.ground_truth}
-            for sample in argument
+            {"response": response, "response_length": sample.token_count, "ground_truth": sample.ground_truth}
+            for sample, response in zip(argument, responses, strict=True)
         ]
         if self.reward_type == "sequential":
             return list(map(self._alone, inputs)), _read
         if self.takes_truth_apart:
-            responses = [sample.response for sample in argument]
             return self.call_with(responses, [sample.ground_truth for sample in argument]), _read
         return self.call_with(inputs), _read
 

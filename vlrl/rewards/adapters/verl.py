@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from vlrl.rewards.adapters.base import Adapter, as_score, episode_of
+from vlrl.rewards.adapters.base import Adapter, as_score, episode_of, episode_text
 from vlrl.types import Sample
 
 
@@ -18,13 +18,11 @@ class Verl(Adapter):
 
     def call(self, argument: Sample) -> tuple[Any, Callable[[Any], Any]]:
         extra_info = argument.row.get("extra_info")
-        first, *later = episode_of(argument)
+        turn_count = 1 + len(episode_of(argument))  # verl counts the prompt and each message after it.
         returned = self.call_with(
             data_source=argument.row.get("data_source") or argument.tag,
-            # verl decodes the whole episode without its special tokens, which leaves the roles' names.
-            solution_str=first["content"] + "".join(f"\n{turn['role']}\n{turn['content']}" for turn in later),
+            solution_str=episode_text(argument),
             ground_truth=argument.ground_truth,
-            # verl counts the prompt and each message after it as a turn.
-            extra_info={**(extra_info if isinstance(extra_info, Mapping) else {}), "num_turns": 2 + len(later)},
+            extra_info={**(extra_info if isinstance(extra_info, Mapping) else {}), "num_turns": turn_count},
         )
         return returned, partial(as_score, value_key=self._result_key)

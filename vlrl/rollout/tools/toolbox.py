@@ -22,7 +22,7 @@ from vlrl.workers.supervisor import Supervisor
 
 MAX_CALLS_PER_TURN = 8
 _MAX_ERROR_CHARS = 500
-_MAX_CHARS_PER_TOKEN = 32  # a longer reply cannot fit, and is not worth sending or tokenising
+MAX_CHARS_PER_TOKEN = 32  # a longer reply cannot fit, and is not worth sending or tokenising
 _DEEPEYES_ZOOM = "image_zoom_in_tool"  # the name in the system prompts of DeepEyes' rows
 Parts = Sequence[str | NDArray[Any]]
 
@@ -49,7 +49,7 @@ class Toolbox:
         """Each call's record, and what the model is shown for it. One runs after another, as they are written."""
         done = []
         for text in written[:MAX_CALLS_PER_TURN]:
-            done.append(await self._call(prompt, text, max_images, max_tokens * _MAX_CHARS_PER_TOKEN))
+            done.append(await self._call(prompt, text, max_images, max_tokens * MAX_CHARS_PER_TOKEN))
             max_images -= done[-1][0].image_count
         if len(written) > MAX_CALLS_PER_TURN:
             done.append(_refused(ToolCall(), f"only the first {MAX_CALLS_PER_TURN} calls of a turn are run"))

@@ -1,0 +1,63 @@
+"""The seam between an episode and its environment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from vlrl.types import Completion, Ending, Prompt, Turn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    """What the model wrote in one turn, and where its episode stands."""
+
+    text: str
+    last_token_id: int
+    was_cut: bool  # by a length limit
+    is_last: bool  # the episode has no turn left after this one
+    room_tokens: int  # the most that a reply may take
+    images_so_far: int
+
+
+@dataclass(frozen=True)
+class Reaction:
+    """What came of a turn. Either the episode ends, or it goes on after `token_ids`."""
+
+    turn: Turn
+    ending: Ending | None = None
+    token_ids: NDArray[Any] | None = None  # the reply, with the chat template around it
+    images: tuple[NDArray[Any], ...] = ()
+    error: str | None = None
+
+
+class Session(Protocol):
+    """One episode's side of an environment."""
+
+    error: str | None  # set if its reset failed
+
+    async def step(self, action: Action) -> Reaction: ...
+
+    async def close(self, episode: Completion) -> Completion:
+        """End the session, and add to the episode what is known only then."""
+
+    def abandon(self) -> None:
+        """End the session if it is still open, without waiting."""
+
+
+class Environment(Protocol):
+    """One domain's. Its coroutines run on the collector's event loop."""
+
+    needs_reset: bool  # if not, a row's prompt is complete, and can go to an engine at once
+
+    def sessions(self, prompt: Prompt, count: int) -> Sequence[Session]:
+        """One for each episode of a group. Empty if this row has only one turn."""
+
+    async def reset(self, prompt: Prompt, sessions: Sequence[Any]) -> Prompt:
+        """Start the group's sessions, and return the prompt with their first observation."""
+
+    def wait_ready(self) -> None:
+        """Block until the workers have loaded the user's code; UserError if they cannot."""
+
+    def close(self) -> None: ...
