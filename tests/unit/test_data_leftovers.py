@@ -48,7 +48,7 @@ def question(record, **columns):
         ({"question": "<video>Which bird?"}, "<video>"),
         ({"question": "Find the <ref-object>.", "objects": {"ref": ["kite"]}}, "objects"),
         ({"messages": [USER | {"images": ["a.png"]}]}, "images"),
-        ({"messages": [USER, HERON | {"loss": False}]}, "loss"),
+        ({"messages": [USER, HERON | {"loss": False}], "answer": None}, "loss"),
     ],
 )
 def test_what_looks_meant_for_the_model_is_refused_until_it_is_listed_as_unused(extra, name):

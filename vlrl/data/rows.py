@@ -266,12 +266,13 @@ def _take_truth(record: Record, closing_reply: Message | None, leftovers: Leftov
 
 def _take_reply(record: Record, closing_reply: Message | None) -> Message | None:
     """The reference reply, from the response column or else the end of the conversation."""
-    value = _text_or_chat(record.take("response").value)
-    if isinstance(value, str | int | float):
+    value = record.take("response").value
+    if value is None:
+        return closing_reply
+    reply = _only_reply(_text_or_chat(value))
+    if not reply and isinstance(value, str | int | float):
         return {"role": "assistant", "content": str(value)}
-    if is_chat(value):
-        return _only_reply(value)
-    return closing_reply if value is None else None
+    return reply
 
 
 def _only_reply(chat: Any) -> Message | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from vlrl.processing.tool_prompt import text_with_calls
 from vlrl.rewards.coco import crowd_regions
-from vlrl.types import Box, Prompt, ScoredGroup, Turn
+from vlrl.types import Box, Completion, Prompt, ScoredGroup, Turn
 
 Record = dict[str, Any]
 MAX_PROMPT_CHARS = 4000
@@ -31,7 +31,7 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
             "domain": prompt.domain,
             "sample": index,
             "response": outcome.response,
-            "turns": _turn_records(completion.turns or (Turn(text=outcome.response or ""),), iter(of_episodes[index])),
+            "turns": _turn_records(completion, outcome.response, iter(of_episodes[index])),
             "reward": outcome.reward,
             "parts": dict(outcome.parts),
             "error": outcome.error,
@@ -52,15 +52,16 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
     ]
 
 
-def _turn_records(turns: Sequence[Turn], image_names: Iterator[str]) -> list[Record]:
+def _turn_records(completion: Completion, response: str | None, image_names: Iterator[str]) -> list[Record]:
     """`image_names` holds the thumbnails of all the episode's replies, in order."""
     records = []
-    for turn in turns:
+    for turn in completion.turns or (Turn(text=response or ""),):
         calls = []
         for call in turn.calls:
             calls.append(plain_json(vars(call)) | {"images": list(islice(image_names, call.image_count))})
         images = list(islice(image_names, turn.image_count))
-        records.append(vars(turn) | {"calls": calls, "images": images})
+        fields = vars(turn) | {"images": images} if completion.ending or turn.observation else {"text": turn.text}
+        records.append(fields | {"calls": calls})
     return records
 
 
