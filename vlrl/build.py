@@ -88,7 +88,8 @@ class Plan:
 
     def missing_extras(self) -> dict[str, str]:
         """The optional packages that the run needs and lacks, each with a message that says how to install it."""
-        config, layout = self.config, self.layout
+        config = self.config
+        layout = self.layout
         needs = []  # each is a module, the extra that installs it, and what needs it
         if "policy" in layout.hosts:
             if choose_route(config, layout.device_type) == "nccl":
@@ -121,7 +122,8 @@ class Plan:
 
     def model(self) -> ModelSpec:
         """Downloads the weights, once, before any worker starts."""
-        model, device_type = self.config.model, self.layout.device_type
+        model = self.config.model
+        device_type = self.layout.device_type
         if not self.config.engine_role.kind.needs_model:
             return ModelSpec(Path(), self.prompt_format, device_type, "unknown")
         spec = ModelSpec(configured_folder(model), self.prompt_format, device_type, model.dtype_on(device_type))
@@ -150,8 +152,10 @@ class Plan:
 
     def frozen_format(self, name: str) -> PromptFormat:
         """UserError unless that model can score the policy's tokens and images."""
-        config, ours = self.config, self.prompt_format
-        key, path = "grpo.distill.path" if name == "teacher" else "reference.path", config.frozen_models[name]
+        config = self.config
+        ours = self.prompt_format
+        key = "grpo.distill.path" if name == "teacher" else "reference.path"
+        path = config.frozen_models[name]
         theirs = PromptFormat.load(path, config.data.min_pixels, config.data.max_pixels)
         grids = {found.pixels and (found.pixels.factor, found.pixels.square_side) for found in (ours, theirs)}
         if theirs.tokenizer.get_vocab() != ours.tokenizer.get_vocab() or len(grids) > 1:

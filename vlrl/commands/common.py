@@ -18,7 +18,8 @@ def splits_of(config: Config) -> list[Split]:
 
 
 def count_steps(config: Config, rows: int) -> int:
-    epochs, per_step = config.train.epochs or 1, config.rollout.prompts_per_step
+    epochs = config.train.epochs or 1
+    per_step = config.rollout.prompts_per_step
     if steps := config.train.steps or math.floor(round(epochs * rows / per_step, 9)):
         return steps
     raise UserError(

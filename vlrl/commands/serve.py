@@ -62,8 +62,10 @@ def command_line(arguments: Mapping[str, Any]) -> Iterator[str]:
     for name, value in arguments.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
-            # vLLM's disable-log switches have no negated form, and are off unless given.
-            yield from [f"--{flag}"] if value else [] if flag.startswith("disable-log") else [f"--no-{flag}"]
+            if value:
+                yield f"--{flag}"
+            elif not flag.startswith("disable-log"):  # These have no negated form, and are off unless given.
+                yield f"--no-{flag}"
         elif isinstance(value, list):
             yield from (f"--{flag}", *map(str, value))
         elif value is not None:
@@ -72,7 +74,8 @@ def command_line(arguments: Mapping[str, Any]) -> Iterator[str]:
 
 def _address(config: Config) -> tuple[str, int]:
     """Where to listen: a free port of this machine, on loopback unless there is a token."""
-    url, key = server_url(config), "rollout.server.url"
+    url = server_url(config)
+    key = "rollout.server.url"
     if url.scheme != "http" or url.path != "/":
         raise UserError(f"{key}: vlrl serve listens on http://HOST:PORT; put a proxy in front for TLS or a path")
     port = url.port or 80
@@ -86,13 +89,15 @@ def _address(config: Config) -> tuple[str, int]:
             )
         socket.create_server((host, port), family=family).close()  # vLLM would share a port that is in use
     except OSError as error:
-        raise UserError(f"{key}: cannot listen on {url.host} port {port}: {error.strerror}") from None
+        raise UserError(f"{key}: cannot listen on {url.host} port {port}: {error.strerror}") from error
     return host, port
 
 
 def _model(config: Config) -> ModelSpec:
     """The model to serve. Data and rewards are not checked, since the server's machine may lack them."""
-    replicas, tensor, found = config.engine_role.replicas, config.rollout.parallel.tensor, torch.cuda.device_count()
+    replicas = config.engine_role.replicas
+    tensor = config.rollout.parallel.tensor
+    found = torch.cuda.device_count()
     on_gpus = config.placement.device == "cuda" or (config.placement.device == "auto" and found > 0)
     if on_gpus and replicas * tensor > found:
         raise UserError(

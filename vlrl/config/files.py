@@ -43,9 +43,9 @@ def load_config(
         values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
         from_environment = _environment_references(OmegaConf.to_container(tree))
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
-    except RecursionError:
-        raise UserError("config: interpolations refer to themselves, or values are nested too deeply") from None
+        raise UserError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from error
+    except RecursionError as error:
+        raise UserError("config: interpolations refer to themselves, or values are nested too deeply") from error
     _take_pixel_limits_from_environment(values)
     if default_model and isinstance(values.setdefault("model", {}), dict):
         values["model"].setdefault("path", default_model)
@@ -58,7 +58,7 @@ def load_config(
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        raise UserError(explain(error)) from None
+        raise UserError(explain(error)) from error
     if supervised:
         config = as_supervised(config)
         from_environment = {path: text for path, text in from_environment.items() if path[0] not in ("grpo", "rollout")}
@@ -72,9 +72,11 @@ def public_values(config: Config, is_secret: Callable[[KeyPath], bool] = lambda 
     """Every key, with environment references as they were written, since they may stand for secrets."""
     values = map_strings(config.model_dump(mode="json"), lambda text: text.replace("${", "\\${"))
     for path, written in config._from_environment.items():
-        parent, key = values, path[0]
+        parent = values
+        key = path[0]
         for inner in path[1:]:
-            parent, key = parent[key], inner
+            parent = parent[key]
+            key = inner
             if isinstance(parent, list) and isinstance(key, str):  # one entry, written without its list
                 parent = parent[0]
         if is_secret(path):
@@ -95,14 +97,14 @@ def read_yaml(path: Path) -> DictConfig:
             raise UserError(f"{path}: a config is a mapping of keys such as model, data and domains")
         return typing.cast(DictConfig, OmegaConf.load(typing.cast(IO[Any], io.BytesIO(raw))))
     except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
-    except RecursionError:
-        raise UserError(f"{path}: its values are nested too deeply") from None
+        raise UserError(f"{path}: {error.strerror}") from error
+    except RecursionError as error:
+        raise UserError(f"{path}: its values are nested too deeply") from error
     except yaml.reader.ReaderError as error:
-        raise UserError(f"{path}: not UTF-8 text; save it as UTF-8 ({error.reason})") from None
+        raise UserError(f"{path}: not UTF-8 text; save it as UTF-8 ({error.reason})") from error
     except yaml.YAMLError as error:
         reason = re.sub(r'in "<[\w ]+>", ', "at ", " ".join(str(error).split()))
-        raise UserError(f"{path}: not valid YAML: {reason}") from None
+        raise UserError(f"{path}: not valid YAML: {reason}") from error
 
 
 def _parsed(text: str | bytes) -> yaml.Node | None:
@@ -119,10 +121,10 @@ def _apply(tree: DictConfig, override: str) -> None:
         value = typing.cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))["value"]
         _spell_out_entry(tree, key)
         OmegaConf.update(tree, key, value, merge=True)
-    except yaml.YAMLError:
-        raise UserError(f"{key}: the value {text} is not valid YAML; put it in quotes") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{key}: the value {text} is not valid YAML; put it in quotes") from error
     except (ValueError, TypeError, IndexError) as error:
-        raise UserError(f"{key}: cannot be set to {text}: {str(error).splitlines()[0]}") from None
+        raise UserError(f"{key}: cannot be set to {text}: {str(error).splitlines()[0]}") from error
 
 
 def _spell_out_entry(tree: DictConfig, key: str) -> None:
@@ -134,7 +136,8 @@ def _spell_out_entry(tree: DictConfig, key: str) -> None:
     section = OmegaConf.select(tree, found[1]) if found else None
     if not found or not isinstance(section, DictConfig) or found[2] not in section:
         return
-    name, index = found[2], int(found[3])
+    name = found[2]
+    index = int(found[3])
     if not OmegaConf.is_list(section[name]):
         section[name] = [typing.cast(dict[str, Any], OmegaConf.to_container(section))[name]]
     if isinstance(section[name][index], str):

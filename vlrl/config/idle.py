@@ -10,7 +10,9 @@ from vlrl.config.schema import Config
 
 def idle_keys(config: Config) -> Iterator[str]:
     """A warning for each reason that applies. A key at its default does not count."""
-    data, rollout, train = config.data, config.rollout, config.train
+    data = config.data
+    rollout = config.rollout
+    train = config.train
     grpo = config.grpo
     read_sections = config.engine_role.kind.sections
     unread_sections = [f"rollout.{name}" for name in ("vllm", "server") if name not in read_sections]
@@ -34,8 +36,9 @@ def idle_keys(config: Config) -> Iterator[str]:
         ("checkpoint.keep checkpoint.optimizer", not config.checkpoint.saves, "checkpoint.every_steps is 0"),
     ]
     for keys, applies, reason in table:
-        if applies and (found := [name for key in keys.split() for name in _changed(config, key)]):
-            yield f"{', '.join(found)}: no effect, since {reason}"
+        changed_keys = [name for key in keys.split() for name in _changed(config, key)]
+        if applies and changed_keys:
+            yield f"{', '.join(changed_keys)}: no effect, since {reason}"
     for split in ("train", "eval"):
         for index, source in enumerate(getattr(data, split)):
             if source.tag and source.columns.tag:

@@ -96,10 +96,13 @@ def _domains(config: Config) -> Iterator[str]:
 
 
 def _batches(config: Config) -> Iterator[str]:
-    train, rollout = config.train, config.rollout
+    train = config.train
+    rollout = config.rollout
     if train.steps is not None and train.epochs is not None:
         yield "train.steps and train.epochs are both set; set one of them to null"
-    prompts, size, updates = rollout.prompts_per_step, rollout.completions_per_prompt, train.updates_per_step
+    prompts = rollout.prompts_per_step
+    size = rollout.completions_per_prompt
+    updates = train.updates_per_step
     if prompts % updates:
         fits = [groups for groups in (prompts // updates, prompts // updates + 1) if groups]
         yield (
@@ -117,7 +120,9 @@ def _batches(config: Config) -> Iterator[str]:
 
 
 def _layout(role: ModelRole) -> Iterator[str]:
-    key, ranks, parallel = role.section, role.ranks, role.parallel
+    key = role.section
+    ranks = role.ranks
+    parallel = role.parallel
     if role.backend == "torch" and parallel != Parallel():
         yield f"{key}.parallel needs {key}.backend: megatron; the torch backend is data-parallel only"
     elif ranks % parallel.ranks_per_model:
@@ -128,7 +133,8 @@ def _layout(role: ModelRole) -> Iterator[str]:
 
 
 def _layouts(config: Config) -> Iterator[str]:
-    train, reference = config.train, config.reference
+    train = config.train
+    reference = config.reference
     yield from _layout(config.policy_role)
     if train.backend == "megatron" and config.model.lora:
         yield "model.lora needs train.backend: torch"
@@ -150,7 +156,8 @@ def _layouts(config: Config) -> Iterator[str]:
 
 
 def _engine(config: Config) -> Iterator[str]:
-    rollout, engine = config.rollout, config.engine_role
+    rollout = config.rollout
+    engine = config.engine_role
     yield from engine.kind.rules(rollout, config.max_sequence_tokens)
     if rollout.max_lag_steps and engine.on_trainer_devices:
         yield (
@@ -185,7 +192,8 @@ def _keep_best(config: Config) -> Iterator[str]:
 
 
 def _others(config: Config) -> Iterator[str]:
-    data, train = config.data, config.train
+    data = config.data
+    train = config.train
     if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
         yield f"data.min_pixels ({data.min_pixels}) must not exceed data.max_pixels ({data.max_pixels})"
     if train.min_learning_rate > train.learning_rate:

@@ -110,11 +110,12 @@ def encode_episode(
     weights = np.concatenate([np.full(len(ids), weight, np.float32) for ids, weight in pieces])
     edges = np.flatnonzero(np.diff(weights == 0, prepend=False, append=False)).reshape(-1, 2)
     taught = weights[weights > 0]
+    untaught_spans = tuple(range(start, stop) for start, stop in edges.tolist())
     return Completion(
         token_ids=np.concatenate([ids for ids, _ in pieces]),
         logprobs=np.zeros_like(taught),
         finish_reason="stop",
-        replies=tuple(range(start, stop) for start, stop in edges.tolist()),
+        replies=untaught_spans,
         images=tuple(later_images),
         turns=tuple(turns),
         token_weights=None if (taught == 1).all() else taught,

@@ -38,7 +38,8 @@ data:
 def prepare(folder: Path, seed: int, task_name: str = "shapes") -> Path:
     """Write the data, the model and, last, the config, unless an earlier call did. Returns the config's path."""
     folder = folder.expanduser().absolute()
-    config_path, header = folder / "config.yaml", f"# The quick start, written by `{_COMMANDS[task_name]}`.\n"
+    config_path = folder / "config.yaml"
+    header = f"# The quick start, written by `{_COMMANDS[task_name]}`.\n"
     if config_path.exists() and config_path.read_text(errors="replace").startswith(header):
         return config_path
     if config_path.exists():
@@ -64,7 +65,8 @@ def _write_model(target: Path, task: "Task", seed: int) -> None:
     from vlrl.demo.task import write_examples
 
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".warm-start-") as scratch_name:
-        scratch, chance = Path(scratch_name), random.Random(f"format {seed}")
+        scratch = Path(scratch_name)
+        chance = random.Random(f"format {seed}")
         write_tiny_model(scratch / "untrained", task.words, seed)
         batches = [task.demonstrate(chance) for _ in range(_WARM_START_STEPS // 4)]
         examples = [example for batch in batches for example in batch]

@@ -13,7 +13,8 @@ HALF = SIDE // 2
 COLOURS = {"red": (230, 60, 60), "green": (60, 200, 80), "blue": (80, 120, 255), "yellow": (235, 215, 60)}
 GREY = (123, 117, 104)
 _TINTS = [(140, 102, 104), (106, 132, 104), (106, 102, 140), (138, 132, 70)]
-_OPEN, _CLOSE = "<think></think>\n<answer>\n", "\n</answer>"
+_OPEN = "<think></think>\n<answer>\n"
+_CLOSE = "\n</answer>"
 WORDS = [
     *(_OPEN, _CLOSE, '[{"bbox_2d":[', '],"label":"', '"}]', "\\boxed{", "user\n", "assistant\n"),
     *("How many", " shapes", "Find the ", " shape", "What is the mode of ", *COLOURS),
@@ -36,7 +37,8 @@ def floor(tag: str) -> Image.Image:
     """A scene's background. Tinted tiles let a model this small tell the quadrants apart."""
     image = Image.new("RGB", (SIDE, SIDE), GREY)
     for quadrant, tint in enumerate(_TINTS if tag == "detection" else ()):
-        x, y = quadrant % 2 * HALF, quadrant // 2 * HALF
+        x = quadrant % 2 * HALF
+        y = quadrant // 2 * HALF
         image.paste(tint, (x, y, x + HALF, y + HALF))
     return image
 
@@ -51,7 +53,8 @@ def draw_scene(tag: str, chance: random.Random) -> Scene:
 
     def add_shape(quadrant: int, size: int) -> tuple[str, list[int]]:
         x, y = (cell * HALF + chance.randint(0, HALF - size) for cell in (quadrant % 2, quadrant // 2))
-        colour, pen = chance.choice(list(COLOURS)), ImageDraw.Draw(image)
+        colour = chance.choice(list(COLOURS))
+        pen = ImageDraw.Draw(image)
         (pen.rectangle if chance.random() < 0.5 else pen.ellipse)((x, y, x + size - 1, y + size - 1), COLOURS[colour])
         return colour, [x, y, x + size, y + size]
 
@@ -78,7 +81,8 @@ def _demonstrate(chance: random.Random) -> list[Example]:
     for tag in ["counting"] * 4 + ["detection"] * 16 + ["math"] * 4:
         scene = draw_scene(tag, chance)
         answered = draw_scene(tag, chance) if tag == "math" else scene
-        messages, images = [{"role": "user", "content": scene.question}], [floor(tag)] if scene.image else []
+        messages = [{"role": "user", "content": scene.question}]
+        images = [floor(tag)] if scene.image else []
         examples.append(Example(tag, messages, images, response=answered.response))
     return examples
 

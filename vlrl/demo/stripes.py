@@ -18,7 +18,8 @@ _CORNERS = [(x, y) for y in (0, HALF) for x in (0, HALF)]
 _BOXES = [f"[{x},{y},{x + HALF},{y + HALF}]" for x, y in _CORNERS]
 _CALL = '<tool_call>{"name":"zoom","arguments":{"bbox_2d":', "}}</tool_call>"
 _REPLY = "<tool_response>\n", "\n</tool_response>"
-_TOOLS, _QUESTION = "<tools>zoom</tools>", "Which way do the stripes run?"
+_TOOLS = "<tools>zoom</tools>"
+_QUESTION = "Which way do the stripes run?"
 # The short list of tools stands in for their schemas, which this model could not read.
 _MESSAGES = [{"role": "system", "content": _TOOLS}, {"role": "user", "content": f"<image>{_QUESTION}"}]
 
@@ -29,7 +30,9 @@ def draw_tiles(painted: Collection[int], direction: str, chance: random.Random) 
     tiles = [np.full((side, side, 3), colour, float) + [chance.uniform(-4, 4) for _ in colour] for colour in colours]
     fade = np.minimum(1, 2 * np.hanning(side))  # a sharp edge would show the direction in the small image
     wave = np.resize([1, 1, -1, -1], side) * fade
-    stripes = np.outer(fade if direction == "down" else wave, fade if direction == "across" else wave)
+    by_row = fade if direction == "down" else wave
+    by_column = fade if direction == "across" else wave
+    stripes = np.outer(by_row, by_column)
     for tile in painted:
         tiles[tile] += 96 * stripes[..., None]
     return Image.fromarray(np.vstack([np.hstack(tiles[:2]), np.hstack(tiles[2:])]).round().astype(np.uint8))
@@ -44,11 +47,13 @@ def _draw(tag: str, chance: random.Random) -> Example:
 
 def _demonstrate(chance: random.Random) -> list[Example]:
     """On plain tiles: a call for any of them, and after a reply of noise any answer."""
-    floor, examples = Image.new("RGB", (SIDE, SIDE)), []
+    floor = Image.new("RGB", (SIDE, SIDE))
+    examples = []
     for x, y in _CORNERS:
         floor.paste(chance.choice([_FLOOR, _FLOOR, *_PAINTS]), (x, y, x + HALF, y + HALF))
     for box in _BOXES:
-        call, crop = box.join(_CALL), Image.frombytes("RGB", (SIDE, SIDE), chance.randbytes(3 * SIDE * SIDE))
+        call = box.join(_CALL)
+        crop = Image.frombytes("RGB", (SIDE, SIDE), chance.randbytes(3 * SIDE * SIDE))
         later = [{"role": "assistant", "content": call}, {"role": "user", "content": "<image>".join(_REPLY)}]
         examples.append(Example("zoom", _MESSAGES, [floor], response=call))
         examples += [

@@ -2,6 +2,7 @@
 
 import io
 import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,12 +81,13 @@ def write_examples(path: Path, examples: Sequence[Example]) -> None:
         return {"bytes": buffer.getvalue(), "path": None}
 
     images = pa.list_(pa.struct([("bytes", pa.binary()), ("path", pa.string())]))
-    columns: dict[str, Any] = {
-        "data_source": [example.tag for example in examples],
-        "prompt": [example.messages for example in examples],
-        "images": pa.array([list(map(png, example.images)) for example in examples], images),
-        "reward_model": [{"ground_truth": example.truth} for example in examples],
-    }
+    columns: dict[str, Any] = defaultdict(list)
+    for example in examples:
+        columns["data_source"].append(example.tag)
+        columns["prompt"].append(example.messages)
+        columns["images"].append([png(image) for image in example.images])
+        columns["reward_model"].append({"ground_truth": example.truth})
+    columns["images"] = pa.array(columns["images"], images)
     if examples[0].response:
         columns["response"] = [example.response for example in examples]
     pq.write_table(pa.table(columns), path)

@@ -27,7 +27,8 @@ class Replicas:
 
     def __init__(self, team: Team[Replica], weights: WeightSync | None) -> None:
         """With no trainer there are no `weights` to sync."""
-        self._team, self._weights = team, weights
+        self._team = team
+        self._weights = weights
         self._owed: list[dict[int, Request]] = [{} for _ in range(team.size)]  # by rank, then by slot
         self._polls: dict[int, Handle[dict[int, tuple[Completion, ...]]]] = {}  # the calls that are under way, by rank
         self._asleep = False
@@ -47,7 +48,8 @@ class Replicas:
         )
 
     def poll(self) -> list[Group]:
-        team, polls = self._team, self._polls
+        team = self._team
+        polls = self._polls
         polls |= {
             rank: team.submit(rank, Replica.poll) for rank, owed in enumerate(self._owed) if owed and rank not in polls
         }

@@ -40,7 +40,8 @@ def _merit(score: Mapping[str, Any]) -> float:
 
 def new_best_score(config: Config, run_dir: Path, step: int, summary: Mapping[str, Any]) -> dict[str, Any] | None:
     """The score to save with this step's weights, if they are the best so far. A tie goes to the earlier step."""
-    metric, numbers = config.checkpoint.keep_best, evaluation_numbers(summary)
+    metric = config.checkpoint.keep_best
+    numbers = evaluation_numbers(summary)
     assert metric
     if metric not in numbers:
         problem = f"checkpoint.keep_best: the evaluation at step {step} has no {metric}; {suggest(metric, numbers)}"

@@ -19,7 +19,8 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
     """One record of strict JSON for each completion. `image_names` is what `save_group` gave, or is empty."""
     prompt = group.prompt
     of_prompt, *of_episodes = image_names or [[]] * (1 + len(group.completions))
-    text, truth = _prompt_text(prompt), plain_json(prompt.ground_truth)
+    text = _prompt_text(prompt)
+    truth = plain_json(prompt.ground_truth)
     columns = _small_columns(prompt.columns)
     crowds = tuple(Box(*region) for region in crowd_regions(prompt.columns, prompt.original_sizes))
     crowd_fields = {"crowd_boxes": _box_records(crowds)} if crowds else {}

@@ -92,7 +92,8 @@ def distinct_endings(paths: Sequence[str]) -> list[str]:
 def _warn_if_not_comparable(models: Sequence[ModelScores]) -> None:
     first, *others = models
     for model in others:
-        ours, theirs = first.summary["settings"], model.summary["settings"]
+        ours = first.summary["settings"]
+        theirs = model.summary["settings"]
         changed = [key for key in COMPARABLE_SETTINGS if key in ours and key in theirs and ours[key] != theirs[key]]
         if changed:
             log.warning("%s and %s were evaluated with different %s", first.name, model.name, ", ".join(changed))

@@ -149,9 +149,11 @@ class Tally:
         parts: dict[str, list[float]] = defaultdict(list)
         for record in row:
             if record["reward"] is None:
-                reward, own_parts = floor.reward, floor.parts
+                reward = floor.reward
+                own_parts = floor.parts
             else:
-                reward, own_parts = record["reward"], record["parts"]
+                reward = record["reward"]
+                own_parts = record["parts"]
                 self._scored_parts.update(own_parts)
             rewards.append(reward)
             for name, value in own_parts.items():

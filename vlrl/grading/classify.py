@@ -159,7 +159,8 @@ def _right_side(text: str) -> tuple[str, str] | None:
         return None
     if any(re.search(r", |,\D|;| or | and ", side) for side in sides[1:-1]):  # These are several equations.
         return None
-    left, right = sides[0], sides[-1]
+    left = sides[0]
+    right = sides[-1]
     if _NAME.fullmatch(left):
         return left.lower().replace(" ", ""), right
     if _measure(right).unit:  # The terms of "6 m + 6 m = 12 m" have units, and not variables.

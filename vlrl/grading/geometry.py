@@ -177,7 +177,8 @@ def given_boxes(boxes: Any, sample: Sample) -> tuple[Box, ...]:
 
 
 def _given_box(item: Any) -> Labelled:
-    label, values = "", item
+    label = ""
+    values = item
     if isinstance(item, Mapping):
         label = item.get("label", "")
         values = item.get("bbox_2d")

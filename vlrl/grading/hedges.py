@@ -88,7 +88,8 @@ def _offers_an_alternative(gap: list[str]) -> bool:
 def _continues_a_list(gap: list[str], text: str, earlier: Span, later: Span) -> bool:
     """Nothing lies between the two but a noun and separators, and nothing says that the later is a result."""
     first_separator = next((index for index, token in enumerate(gap) if token in _SEPARATORS), 0)
-    noun, rest = gap[:first_separator], gap[first_separator:]
+    noun = gap[:first_separator]
+    rest = gap[first_separator:]
     if len(noun) > _MAX_NOUN_WORDS or GRAMMAR & {*noun} or not {*rest} <= _SEPARATORS:
         return False
     sentence = re.split(r"[.\n]\s", text[max(earlier.start - _MAX_GAP_CHARS, 0) : earlier.start])[-1]

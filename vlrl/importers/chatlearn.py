@@ -10,8 +10,10 @@ from vlrl.importers.reading import read_template, split_options, without_launche
 from vlrl.importers.translation import Table, To, Translation, count, flag, number, positive_or_off, same
 
 RELEASE = "of October 2025"
-RUN, LOGS = "runtime_args.", "runtime_args.log_args_dict."
-ENGINE, TRAINER = "models.policy.", "models.policy_trainer."
+RUN = "runtime_args."
+LOGS = "runtime_args.log_args_dict."
+ENGINE = "models.policy."
+TRAINER = "models.policy_trainer."
 REFERENCE = "models.ref_policy."
 OPTIMIZER = TRAINER + "optimizer."
 
@@ -157,8 +159,10 @@ def _reference(translation: Translation) -> None:
 
 def _batches(translation: Translation) -> None:
     """ChatLearn's batch sizes count completions."""
-    rollout, update = RUN + "sample_per_episode", RUN + "train_global_batch_size"
-    group, completions = ENGINE + "num_inference_per_prompt", translation.read(rollout, 512, count)
+    rollout = RUN + "sample_per_episode"
+    update = RUN + "train_global_batch_size"
+    group = ENGINE + "num_inference_per_prompt"
+    completions = translation.read(rollout, 512, count)
     prompts = shared.divide(completions, translation.value("rollout.completions_per_prompt"), rollout, group)
     translation.write("rollout.prompts_per_step", prompts, rollout, group)
     updates = shared.divide(completions, translation.read(update, 512, count), rollout, update)
@@ -168,7 +172,8 @@ def _batches(translation: Translation) -> None:
 def _devices(translation: Translation) -> None:
     is_megatron = translation.value("train.backend") == "megatron"
     ranks_per_model = shared.write_parallel(translation, "train", TRAINER, sequence_default=True) if is_megatron else 1
-    tensor, key = translation.value("rollout.parallel.tensor"), TRAINER + "num_gpu"
+    tensor = translation.value("rollout.parallel.tensor")
+    key = TRAINER + "num_gpu"
     ranks = translation.read(key, None, count)
     translation.write("train.ranks", ranks or max(ranks_per_model, tensor), key)
     if not ranks:
@@ -184,7 +189,8 @@ def _optimizer(translation: Translation) -> None:
     shared.write_betas(translation, OPTIMIZER, (0.9, 0.95))
     if translation.value("train.backend") != "megatron":
         return
-    lowest_key, style_key = OPTIMIZER + "min_lr", OPTIMIZER + "lr_decay_style"
+    lowest_key = OPTIMIZER + "min_lr"
+    style_key = OPTIMIZER + "lr_decay_style"
     lowest = translation.read(lowest_key, 2e-6, number)
     decays = lowest < translation.value("train.learning_rate")
     schedule = translation.read(style_key, "linear", shared.SCHEDULES) if decays else "constant"
@@ -195,9 +201,11 @@ def _optimizer(translation: Translation) -> None:
 
 
 def _records(translation: Translation) -> None:
-    switch, folder = LOGS + "enable_tensorboard", LOGS + "tensorboard_dir"
+    switch = LOGS + "enable_tensorboard"
+    folder = LOGS + "tensorboard_dir"
     board = translation.read(switch, False, flag) and translation.read(folder, True)
     translation.write("tracking.tensorboard", board, switch, folder)
-    switch, project = LOGS + "enable_wandb", LOGS + "wandb_project"
+    switch = LOGS + "enable_wandb"
+    project = LOGS + "wandb_project"
     wandb = translation.read(switch, False, flag) and {"project": translation.read(project, "vlrl")}
     translation.write("tracking.wandb", wandb, switch, project)

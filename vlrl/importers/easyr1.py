@@ -24,8 +24,12 @@ from vlrl.importers.translation import (
 )
 
 RELEASE = "0.3"
-ACTOR, ROLLOUT, REWARD = "worker.actor.", "worker.rollout.", "worker.reward."
-MODEL, OPTIMIZER, VALIDATION = ACTOR + "model.", ACTOR + "optim.", ROLLOUT + "val_override_config."
+ACTOR = "worker.actor."
+ROLLOUT = "worker.rollout."
+REWARD = "worker.reward."
+MODEL = ACTOR + "model."
+OPTIMIZER = ACTOR + "optim."
+VALIDATION = ROLLOUT + "val_override_config."
 LOSSES = {"default": "clip", "gspo": "gspo", "gspo_token": "gspo", **same("cispo", "sapo")}
 ESTIMATORS = same("grpo", "rloo") | {"reinforce_plus_plus": "no_baseline"}
 _VLLM_ARGUMENTS = ("enforce_eager", "max_num_batched_tokens", "max_num_seqs")
@@ -168,7 +172,9 @@ def _template(translation: Translation, key: str) -> str | None:
 
 
 def _reward(translation: Translation) -> None:
-    target, key, type_key = "domains.all.rewards", REWARD + "reward_function", REWARD + "reward_type"
+    target = "domains.all.rewards"
+    key = REWARD + "reward_function"
+    type_key = REWARD + "reward_type"
     if translation.read(REWARD + "score_function"):
         translation.ignore("score_function takes its place", key)
         key = REWARD + "score_function"
@@ -194,7 +200,8 @@ def _loss(translation: Translation) -> None:
     shared.write_loss(translation, translation.read(ACTOR + "loss_type", "default", LOSSES), ACTOR + "loss_type", taus)
     if translation.read(ACTOR + "loss_type") in ("gspo", "gspo_token"):  # unlike verl's, it keeps the dual clip
         translation.write("grpo.dual_clip", translation.read(key := ACTOR + "clip_ratio_dual", 3.0), key)
-    key, limit = "algorithm.online_filtering", "trainer.max_try_make_batch"
+    key = "algorithm.online_filtering"
+    limit = "trainer.max_try_make_batch"
     is_filtered = translation.read(key, False, flag)
     shared.write_redraws(translation, is_filtered, translation.read(limit, 20), key, limit)
     if is_filtered:
@@ -221,7 +228,8 @@ def _trainer(translation: Translation) -> None:
         translation.write("train.steps", steps, *limits)
     else:
         translation.write("train.epochs", translation.read(limits[1], translation.read(limits[2], 15)), *limits)
-    steps_key, share_key = OPTIMIZER + "lr_warmup_steps", OPTIMIZER + "lr_warmup_ratio"
+    steps_key = OPTIMIZER + "lr_warmup_steps"
+    share_key = OPTIMIZER + "lr_warmup_ratio"
     share = translation.read(share_key, 0, number) if translation.read(steps_key) is None else 0
     shared.write_warmup(translation, translation.read(steps_key, 0, whole), share, steps, steps_key, share_key)
     shared.write_lowest_rate(translation, OPTIMIZER + "min_lr_ratio")

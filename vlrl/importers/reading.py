@@ -79,7 +79,9 @@ def without_launcher(words: Sequence[str], launcher: str) -> list[str]:
 
 def split_options(words: Sequence[str], names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """The values of the options in `names`, and the other words."""
-    options, rest, remaining = {}, [], iter(words)
+    options = {}
+    rest = []
+    remaining = iter(words)
     for word in remaining:
         written, equals, text = word.partition("=")
         if (name := written.replace("_", "-")) not in names:
@@ -155,7 +157,8 @@ def _include(entry: Any, path: Path) -> tuple[Path, list[str]] | None:
         raise UserError(f"{path}: defaults: cannot read the entry {entry!r:.80}")
     file = path.parent / f"{name.lstrip('/').removesuffix('.yaml')}.yaml"
     if not at and file.is_file() and (header := re.match(rb"#\s*@package\s+([\w.]+)", file.read_bytes())):
-        at, package = "@", header[1].decode()
+        at = "@"
+        package = header[1].decode()
     keys = package.split(".") if at else name.split("/")[:-1]
     return file, [key for key in keys if key not in ("", "..", "_here_", "_global_")]
 
@@ -163,7 +166,9 @@ def _include(entry: Any, path: Path) -> tuple[Path, list[str]] | None:
 def _override(tree: DictConfig, override: str) -> None:
     key, equals, text = override.lstrip("+").partition("=")
     if key.startswith("~"):  # Hydra's way to remove a key
-        key, equals, text = key[1:], "=", "null"
+        key = key[1:]
+        equals = "="
+        text = "null"
     if not equals or not re.fullmatch(r"\w[\w.-]*", key):
         raise UserError(f"'{override}' is not an override that vlrl reads; they are written key=value")
     try:

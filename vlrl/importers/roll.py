@@ -129,7 +129,8 @@ def _model(translation: Translation) -> None:
 def _data(translation: Translation) -> None:
     translation.require("actor_train.data_args.file_name")
     for target, role in (("data.train", "actor_train"), ("data.eval", "validation")):
-        names, folder = f"{role}.data_args.file_name", f"{role}.data_args.dataset_dir"
+        names = f"{role}.data_args.file_name"
+        folder = f"{role}.data_args.dataset_dir"
         root = translation.read(folder, ".", str)
         sources = [_source(root, str(name)) for name in translation.read(names, [], listed)]
         keys = [f"{role}.data_args.{name}" for name in (*COLUMNS, "image_folder")]
@@ -156,9 +157,11 @@ def _source(root: str, name: str) -> dict[str, Any]:
         path = f"./{path}"
     if os.path.isfile(path):
         row = next((row for row in read_rows(path, path) if isinstance(row, dict)), {})
-        is_text, prompt = "tag" in row and "data_source" not in row, "messages" if "messages" in row else "prompt"
+        is_text = "tag" in row and "data_source" not in row
+        prompt = "messages" if "messages" in row else "prompt"
     else:
-        is_text, prompt = is_json, "messages"
+        is_text = is_json
+        prompt = "messages"
     return {"path": path} | ({"columns": {"prompt": prompt, "tag": "tag"}} if is_text else {})
 
 
@@ -169,7 +172,8 @@ def _domains(translation: Translation) -> None:
     shares = "actor_train.data_args.domain_interleave_probs."
     interleaves = bool(translation.open_keys(f"{shares}*"))
     for name in names:
-        prefix, domain = f"rewards.{name}.", ("domains", name)
+        prefix = f"rewards.{name}."
+        domain = ("domains", name)
         if interleaves:
             translation.write((*domain, "probability"), translation.read(shares + name, 0), shares + name)
         translation.write((*domain, "tags"), translation.read(prefix + "tag_included", []), prefix + "tag_included")
@@ -253,7 +257,8 @@ def _optimizer(translation: Translation) -> None:
     keys = "max_grad_norm", TRAINING + "max_grad_norm"
     norm = translation.read(keys[0], translation.read(keys[1], 1.0), positive_or_off)
     translation.write("train.max_grad_norm", norm, *keys)
-    steps_key, share_key = TRAINING + "warmup_steps", TRAINING + "warmup_ratio"
+    steps_key = TRAINING + "warmup_steps"
+    share_key = TRAINING + "warmup_ratio"
     steps = shared.in_steps(translation, translation.read(steps_key, 0, whole), steps_key)
     share = translation.read(share_key, 0, number)
     shared.write_warmup(translation, steps, share, translation.value("train.steps", None), steps_key, share_key)
@@ -261,7 +266,8 @@ def _optimizer(translation: Translation) -> None:
 
 def _place(translation: Translation, section: str, role: str) -> int:
     """Whether a role shares the trainer's devices. Returns how many it has."""
-    trainer, key = translation.require("actor_train.device_mapping", devices), f"{role}.device_mapping"
+    trainer = translation.require("actor_train.device_mapping", devices)
+    key = f"{role}.device_mapping"
     taken = translation.read(key, None, devices) or trainer
     if taken & trainer and taken - trainer:
         raise UserError(f"{key}: vlrl takes devices that are all among actor_train's, or all apart from them")
@@ -291,7 +297,8 @@ def _teacher(translation: Translation, is_pure: bool) -> None:
 
 def _frozen_model(translation: Translation, role: str) -> None:
     """vlrl's `reference` section places the reference and the teacher alike."""
-    key, prefix = f"{role}.strategy_args.strategy_name", f"{role}.strategy_args.strategy_config"
+    key = f"{role}.strategy_args.strategy_name"
+    prefix = f"{role}.strategy_args.strategy_config"
     translation.write("reference.backend", backend := translation.read(key, "hf_infer", REFERENCES), key)
     if backend == "megatron":
         shared.write_parallel(translation, "reference", f"{prefix}.")

@@ -177,14 +177,16 @@ def write_offload(translation: Translation, weights_key: str, optimizer_key: str
 
 
 def write_betas(translation: Translation, prefix: str, usual: Sequence[float]) -> None:
-    first, second = f"{prefix}adam_beta1", f"{prefix}adam_beta2"
+    first = f"{prefix}adam_beta1"
+    second = f"{prefix}adam_beta2"
     betas = [translation.read(first, usual[0]), translation.read(second, usual[1])]
     translation.write("train.betas", betas, first, second)
 
 
 def write_sizes(translation: Translation, rollout_key: str, update_key: str) -> None:
     """verl and EasyR1 name their devices alike, and count their batches in prompts."""
-    nodes, per_node = "trainer.nnodes", "trainer.n_gpus_per_node"
+    nodes = "trainer.nnodes"
+    per_node = "trainer.n_gpus_per_node"
     ranks = translation.read(nodes, 1, count) * translation.read(per_node, 8, count)
     translation.write("train.ranks", ranks, nodes, per_node)
     prompts = translation.value("rollout.prompts_per_step")

@@ -202,7 +202,8 @@ def _has_system(row: dict[str, Any]) -> bool:
 
 
 def _rewards(translation: Translation) -> None:
-    target, keys = "domains.all.rewards", ("--reward_funcs", "--reward_weights", "--external_plugins")
+    target = "domains.all.rewards"
+    keys = ("--reward_funcs", "--reward_weights", "--external_plugins")
     teaches = translation.read("--teacher_model")
     given = translation.read(keys[0], [], listed) if teaches else translation.require(keys[0], listed)
     names = [str(name) for name in given]
@@ -286,7 +287,8 @@ def _transformers_batches(translation: Translation) -> None:
 
 
 def _write_batches(translation: Translation, per_rollout: int, per_update: int, keys: Sequence[str]) -> None:
-    size, group = f"the completions of a rollout, by {', '.join(keys)}", "--num_generations"
+    size = f"the completions of a rollout, by {', '.join(keys)}"
+    group = "--num_generations"
     updates = shared.divide(per_rollout, per_update, size, "those of an update")
     translation.write("train.updates_per_step", updates, *keys)
     prompts = shared.divide(per_rollout, translation.value("rollout.completions_per_prompt"), size, group)
@@ -374,7 +376,9 @@ def _engine(translation: Translation, is_megatron: bool) -> None:
 def _server(translation: Translation) -> None:
     translation.write("rollout.engine", "vllm_server", "--use_vllm", "--vllm_mode")
     translation.apply(swift_keys.SERVED)
-    url_key, host_key, port_key = "--vllm_server_base_url", "--vllm_server_host", "--vllm_server_port"
+    url_key = "--vllm_server_base_url"
+    host_key = "--vllm_server_host"
+    port_key = "--vllm_server_port"
     hosts = translation.read(host_key, "127.0.0.1", listed)
     ports = translation.read(port_key, 8000, listed)
     urls = translation.read(url_key, [f"http://{host}:{port}" for host in hosts for port in ports], listed)

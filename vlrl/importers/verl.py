@@ -124,7 +124,8 @@ def _custom_reward(translation: Translation) -> bool:
     for prefix in ("reward.custom_reward_function.", "custom_reward_function."):
         if path := translation.read(prefix + "path", None, str):
             where = re.sub(r"^file://", "", path) if "pkg://" not in path else path[6:].replace("/", ".")
-            name, target = translation.read(prefix + "name", "compute_score", str), "domains.all.rewards"
+            name = translation.read(prefix + "name", "compute_score", str)
+            target = "domains.all.rewards"
             options, keys = translation.subtree(prefix + "reward_kwargs.")
             reward = shared.adapted_reward(translation, target, "verl", where, name)
             reward |= {"reward_kwargs": options} if options else {}
@@ -265,16 +266,19 @@ def _length(translation: Translation) -> None:
         translation.write("train.steps", steps, *limits)
     else:  # verl stops at whichever comes first
         translation.write("train.epochs", epochs, *limits)
-    steps_key, share_key = OPTIMIZER + "lr_warmup_steps", OPTIMIZER + "lr_warmup_steps_ratio"
+    steps_key = OPTIMIZER + "lr_warmup_steps"
+    share_key = OPTIMIZER + "lr_warmup_steps_ratio"
     share = translation.read(share_key, 0, number)
     shared.write_warmup(translation, translation.read(steps_key, 0, whole), share, steps, steps_key, share_key)
 
 
 def _kl(translation: Translation) -> None:
-    switch, weight = ACTOR + "use_kl_loss", ACTOR + "kl_loss_coef"
+    switch = ACTOR + "use_kl_loss"
+    weight = ACTOR + "kl_loss_coef"
     in_loss = translation.read(switch, False, flag)
     translation.write("grpo.kl_coef", translation.read(weight, 0.001) if in_loss else 0.0, switch, weight)
-    switch, weight = "algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef"
+    switch = "algorithm.use_kl_in_reward"
+    weight = "algorithm.kl_ctrl.kl_coef"
     if not in_loss and translation.read(weight) and translation.read(switch) is None:
         translation.refuse(weight, f"{common.BY_RELEASE}set {switch} too")
     # RLOO and REINFORCE++ are published with KL in the reward. Under GRPO that is a choice, and is refused.
@@ -322,7 +326,8 @@ def _loss(translation: Translation) -> None:
     shared.write_loss(translation, loss, key, {name: ACTOR + name for name in ("tau_pos", "tau_neg")})
     if loss in ("gspo", "sapo"):
         translation.write("grpo.aggregation", "seq_mean_token_mean", key)
-    level, threshold = CORRECTION + "rollout_is", CORRECTION + "rollout_is_threshold"
+    level = CORRECTION + "rollout_is"
+    threshold = CORRECTION + "rollout_is_threshold"
     if translation.read(level, None, same("token")):
         translation.write("grpo.importance_cap", translation.read(threshold, 2.0, number), level, threshold)
     key = ACTOR + "tis_imp_ratio_cap"
@@ -350,12 +355,14 @@ def _redraws(translation: Translation) -> None:
 
 def _lora(translation: Translation) -> None:
     if translation.read(MODEL + "lora.rank", 0):  # Megatron's keys
-        keys, alpha = under(MODEL + "lora.", "rank", "alpha", "target_modules", "exclude_modules"), 32
+        keys = under(MODEL + "lora.", "rank", "alpha", "target_modules", "exclude_modules")
+        alpha = 32
         if translation.read(key := MODEL + "lora.freeze_vision_model", True, flag):
             translation.write("model.freeze_vision", True, key)
         translation.ignore(common.FEATURE_IS_OFF, MODEL + "lora_rank", MODEL + "lora_alpha", MODEL + "target_modules")
     else:
-        keys, alpha = under(MODEL, "lora_rank", "lora_alpha", "target_modules", "exclude_modules"), 16
+        keys = under(MODEL, "lora_rank", "lora_alpha", "target_modules", "exclude_modules")
+        alpha = 16
     shared.write_lora(translation, keys, translation.read(keys[0], 0, whole), translation.read(keys[1], alpha))
 
 

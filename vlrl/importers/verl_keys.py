@@ -5,7 +5,8 @@ from vlrl.importers.translation import Table, To, count, number, positive_or_off
 
 RELEASE = "0.9"
 MODEL, ACTOR, ROLLOUT, REFERENCE = under("actor_rollout_ref.", "model.", "actor.", "rollout.", "ref.")
-OPTIMIZER, VALIDATION = ACTOR + "optim.", ROLLOUT + "val_kwargs."
+OPTIMIZER = ACTOR + "optim."
+VALIDATION = ROLLOUT + "val_kwargs."
 CORRECTION = "algorithm.rollout_correction."
 OVERRIDES = OPTIMIZER + "override_optimizer_config."
 _BY_TOKEN = {True: "token_mean", False: "seq_mean_token_mean"}

@@ -38,10 +38,12 @@ class ActivationSizer:
         if self.recompute == "full":
             running = max(mixer.kept + max(mlp.backward, mixer.backward) for mixer in mixers)
             return (len(mixers) + 2) * states + rest + running
-        kept, running = 2 * states, mlp.backward
+        kept = 2 * states
+        running = mlp.backward
         for mixer in mixers:
             dropped = mixer.recomputable * (self.recompute == "selective")
-            kept, running = kept + rest + mixer.kept - dropped, max(running, dropped + mixer.backward)
+            kept = kept + rest + mixer.kept - dropped
+            running = max(running, dropped + mixer.backward)
         return kept + running
 
     def attention(
@@ -55,16 +57,20 @@ class ActivationSizer:
     ) -> PartBytes:
         """A prompt's keys and values are gathered once more for each completion: those are `repeated_tokens`."""
         size = self.dtype.itemsize
-        queries, repeated = tokens * query_width * size, 2 * repeated_tokens * key_width * size
+        queries = tokens * query_width * size
+        repeated = 2 * repeated_tokens * key_width * size
         # Without the flash kernel the output is gathered too, and Megatron keeps its fused projection's.
         copies = 2 + (not has_flash_kernel(self.device_type, self.dtype)) + self.on_megatron + 3 * gated
         kept = copies * queries + 2 * tokens * key_width * size + repeated
         return PartBytes(kept + normed * self._norm(tokens * (query_width + key_width)), repeated, repeated, repeated)
 
     def recurrence(self, tokens: float, sequences: int, text: Any) -> PartBytes:
-        size, heads = self.dtype.itemsize, text.linear_num_value_heads
-        keys, values = text.linear_num_key_heads * text.linear_key_head_dim, heads * text.linear_value_head_dim
-        scores, state = heads * CHUNK_TOKENS, values * text.linear_key_head_dim
+        size = self.dtype.itemsize
+        heads = text.linear_num_value_heads
+        keys = text.linear_num_key_heads * text.linear_key_head_dim
+        values = heads * text.linear_value_head_dim
+        scores = heads * CHUNK_TOKENS
+        state = values * text.linear_key_head_dim
         convolution = tokens * size * 3 * (2 * keys + values)
         gate = tokens * values * (3 * size if self.compiles else 3 * size + 12)
         if uses_fla(self.device_type, self.dtype):
@@ -82,7 +88,8 @@ class ActivationSizer:
 
     def experts(self, tokens: float, text: Any) -> PartBytes:
         """Each token is copied for each of its experts, on the way in and on the way out."""
-        chosen, shared = text.num_experts_per_tok, getattr(text, "shared_expert_intermediate_size", 0)
+        chosen = text.num_experts_per_tok
+        shared = getattr(text, "shared_expert_intermediate_size", 0)
         inner = self.mlp(tokens, chosen * text.moe_intermediate_size + shared)
         copies = tokens * text.hidden_size * self.dtype.itemsize * (2 * chosen + bool(shared))
         router = 4 * tokens * text.num_experts

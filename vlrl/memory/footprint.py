@@ -64,8 +64,10 @@ def _count_weights(family: Family, frozen_tower: bool, lora_json: str | None) ->
     model = empty_model(family, torch.bfloat16)
     sizes = {name: weight.numel() for name, weight in model.named_parameters()}
     tower = sum(size for name, size in sizes.items() if family.is_vision(name))
-    embedding, head = sizes[f"{family.decoder_name}.embed_tokens.weight"], sizes.get("lm_head.weight", 0)
-    adapters, trains_tower = 0, bool(tower and not frozen_tower)
+    embedding = sizes[f"{family.decoder_name}.embed_tokens.weight"]
+    head = sizes.get("lm_head.weight", 0)
+    adapters = 0
+    trains_tower = bool(tower and not frozen_tower)
     if lora_json:
         lora = LoraConfig.model_validate_json(lora_json)
         targets = target_layers(model, family, lora, frozen_tower)
@@ -77,7 +79,8 @@ def _count_weights(family: Family, frozen_tower: bool, lora_json: str | None) ->
 
 def longest_piece(config: Config, family: Family, completions: int = 1) -> PieceSize:
     """The most that the config allows: every length at its limit, and a prompt that is all image."""
-    data, pixels = config.data, 0
+    data = config.data
+    pixels = 0
     if isinstance(family, VisionFamily):
         per_image = data.max_pixels or data.max_prompt_tokens * family.token_side**2
         pixels = min(data.max_prompt_tokens * family.token_side**2, data.max_images_per_prompt * per_image)
@@ -103,7 +106,8 @@ class Footprint:
         return _count_weights(self.family, model.freeze_vision or not self.trains, lora)
 
     def weight_bytes(self, compensated: bool) -> float:
-        counts, size = self.counts, self.dtype.itemsize
+        counts = self.counts
+        size = self.dtype.itemsize
         if self._on_megatron:
             return size * (self._megatron_decoder_weights + counts.tower)
         whole = 0 if counts.trains_tower else counts.tower
@@ -129,7 +133,9 @@ class Footprint:
 
     def workspace_bytes(self, learning: bool, pack_tokens: int) -> float:
         """What a pass takes besides its activations: logits, one pack's new gradients, and FSDP's gathered weights."""
-        counts, text, size = self.counts, self.family.text, self.dtype.itemsize
+        counts = self.counts
+        text = self.family.text
+        size = self.dtype.itemsize
         tensor = self.parallel.tensor
         cells = min(CHUNK_CELLS[self.device_type], pack_tokens * text.vocab_size / tensor / self.parallel.context)
         # Compiled, a chunk has its logits and their gradient. Otherwise it also has float32 copies of them.
@@ -146,12 +152,16 @@ class Footprint:
 
     def activation_bytes(self, piece: PieceSize, learning: bool) -> float:
         """With `learning`, for a pass that keeps what its backward pass needs."""
-        family, text, size, parallel = self.family, self.family.text, self.dtype.itemsize, self.parallel
+        family = self.family
+        text = self.family.text
+        size = self.dtype.itemsize
+        parallel = self.parallel
         tokens, width = (
             piece.tokens / parallel.context,
             text.hidden_size / (parallel.tensor if parallel.sequence else 1),
         )
-        sizer, heads = self._sizer, family.head_size / parallel.tensor
+        sizer = self._sizer
+        heads = family.head_size / parallel.tensor
         attention = sizer.attention(
             tokens,
             text.num_attention_heads * heads,
@@ -179,7 +189,8 @@ class Footprint:
 
     def compensates(self, card_bytes: float | None) -> bool:
         """`auto` keeps float32 master weights if they leave room for a pack of a good size. A CPU has no card."""
-        choice, config = self.config.train.master_weights, self.config
+        choice = self.config.train.master_weights
+        config = self.config
         if self._on_megatron or self.dtype == torch.float32 or not self.trains:
             return False
         if choice != "auto" or card_bytes is None:
@@ -220,7 +231,8 @@ class Footprint:
 
     @property
     def _megatron_decoder_weights(self) -> float:
-        counts, parallel = self.counts, self.parallel
+        counts = self.counts
+        parallel = self.parallel
         return (
             counts.layers / parallel.pipeline + counts.embedding + counts.head * (parallel.pipeline == 1)
         ) / parallel.tensor
@@ -243,10 +255,13 @@ class Footprint:
     def _tower_bytes(self, pixels: int, learning: bool) -> float:
         if not pixels:
             return 0
-        tower, parallel = self.family.config.vision_config, self.parallel
+        tower = self.family.config.vision_config
+        parallel = self.parallel
         depth = getattr(tower, "depth", None) or tower.num_hidden_layers
         pixels_here = pixels / (parallel.tensor * parallel.context)
-        patches, width, sizer = pixels_here / tower.patch_size**2, tower.hidden_size, self._sizer
+        patches = pixels_here / tower.patch_size**2
+        width = tower.hidden_size
+        sizer = self._sizer
         if learning and not self.counts.trains_tower:
             return 0  # a frozen tower's tensors are gone before the decoder's peak
         mixers = [sizer.attention(patches, width, width)] * depth * parallel.pipeline

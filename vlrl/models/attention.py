@@ -45,8 +45,11 @@ class AttentionPlan:
         causal: bool,
         device: torch.device,
     ) -> None:
-        self.query_counts, self.key_counts, self.key_index = query_counts, key_counts, key_index
-        self.causal, self.device = causal, device
+        self.query_counts = query_counts
+        self.key_counts = key_counts
+        self.key_index = key_index
+        self.causal = causal
+        self.device = device
 
     @classmethod
     def windows(cls, sizes: NDArray[Any], device: torch.device) -> "AttentionPlan":
@@ -62,10 +65,12 @@ class AttentionPlan:
         key_places: NDArray[Any] | None = None,
     ) -> "AttentionPlan":
         """Under context parallelism a rank holds `query_ranges`, and token t's key lies at `key_places[t]`."""
-        query_counts, keys = [], []
+        query_counts = []
+        keys = []
         for held in query_ranges or [range(segments[-1].tokens.stop)]:
             for segment in segments:
-                start, stop = max(held.start, segment.tokens.start), min(held.stop, segment.tokens.stop)
+                start = max(held.start, segment.tokens.start)
+                stop = min(held.stop, segment.tokens.stop)
                 if start < stop:
                     query_counts.append(stop - start)
                     prefix = np.arange(segment.prefix.start, segment.prefix.stop)
@@ -86,11 +91,16 @@ class AttentionPlan:
     @cached_property
     def batches(self) -> tuple[list[_Batch], Tensor]:
         """The padded batches, and each query's row in their concatenated outputs."""
-        query_starts, key_starts = _bounds(self.query_counts), _bounds(self.key_counts)
-        batches, rows, offset = [], np.empty(query_starts[-1], np.int64), 0
+        query_starts = _bounds(self.query_counts)
+        key_starts = _bounds(self.key_counts)
+        batches = []
+        rows = np.empty(query_starts[-1], np.int64)
+        offset = 0
         for members in self._like_sized():
-            query_counts, key_counts = self.query_counts[members, None], self.key_counts[members, None]
-            query_steps, key_steps = np.arange(query_counts.max()), np.arange(key_counts.max())
+            query_counts = self.query_counts[members, None]
+            key_counts = self.key_counts[members, None]
+            query_steps = np.arange(query_counts.max())
+            key_steps = np.arange(key_counts.max())
             queries = query_starts[members, None] + np.minimum(query_steps, query_counts - 1)
             keys = key_starts[members, None] + np.minimum(key_steps, key_counts - 1)
             real = query_steps < query_counts
@@ -109,13 +119,19 @@ class AttentionPlan:
         members: list[int] = []
         cells = most_queries = most_keys = 0
         for index in np.lexsort((self.key_counts, self.query_counts)).tolist():
-            queries, keys = int(self.query_counts[index]), int(self.key_counts[index])
+            queries = int(self.query_counts[index])
+            keys = int(self.key_counts[index])
             padded = (len(members) + 1) * max(most_queries, queries) * max(most_keys, keys)
             if members and padded > min(_MAX_CELLS, _PADDING_FACTOR * (cells + queries * keys) + _FREE_CELLS):
                 yield members
-                members, cells, most_queries, most_keys = [], 0, 0, 0
+                members = []
+                cells = 0
+                most_queries = 0
+                most_keys = 0
             members.append(index)
-            cells, most_queries, most_keys = cells + queries * keys, max(most_queries, queries), max(most_keys, keys)
+            cells = cells + queries * keys
+            most_queries = max(most_queries, queries)
+            most_keys = max(most_keys, keys)
         yield members
 
 
@@ -132,7 +148,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Te
     if has_flash_kernel(query.device.type, query.dtype):
         index, *bounds = plan.flash_arguments
         if index is not None:
-            key, value = key.index_select(0, index), value.index_select(0, index)
+            key = key.index_select(0, index)
+            value = value.index_select(0, index)
         return torch.ops.aten._flash_attention_forward(query, key, value, *bounds, 0.0, plan.causal, False)[0]
 
     def gathered(tensor: Tensor, index: Tensor) -> Tensor:

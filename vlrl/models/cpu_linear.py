@@ -47,12 +47,12 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), (for_inputs, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            _product(gradient, weight.T) if for_inputs else None,
-            _weight_gradient(gradient, inputs) if for_weight else None,
-            gradient.sum(0) if for_bias else None,
-        )
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        of_inputs = _product(gradient, weight.T) if for_inputs else None
+        of_weight = _weight_gradient(gradient, inputs) if for_weight else None
+        of_bias = gradient.sum(0) if for_bias else None
+        return of_inputs, of_weight, of_bias
 
 
 class CpuLinears:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 _ONE_EXPERTS_MATRIX = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-_GATE_UP, _DOWN = ".experts.gate_up_proj", ".experts.down_proj"
+_GATE_UP = ".experts.gate_up_proj"
+_DOWN = ".experts.down_proj"
 
 
 def is_fused(name: str) -> bool:

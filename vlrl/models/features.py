@@ -32,7 +32,8 @@ class FeatureCache:
     """One frozen tower's features by image content, in host RAM. The least recently used go first."""
 
     def __init__(self, max_bytes: float) -> None:
-        self.max_bytes, self.held_bytes = max_bytes, 0
+        self.max_bytes = max_bytes
+        self.held_bytes = 0
         self._features: OrderedDict[bytes, Tensor] = OrderedDict()
 
     def clear(self) -> None:
@@ -43,7 +44,8 @@ class FeatureCache:
     def encode(self, family: Family, model: nn.Module, images: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
         """What `encode_images` gives, with the tower run only on images that it has not seen."""
         assert isinstance(family, VisionFamily)
-        digests, rule = [image_digest(image) for image in images], family.pixel_rule(None, None)
+        digests = [image_digest(image) for image in images]
+        rule = family.pixel_rule(None, None)
         found = {digest: self._features[digest] for digest in digests if digest in self._features}
         unseen = {digest: image for digest, image in zip(digests, images, strict=True) if digest not in found}
         # A GPU needs a batch to be busy. A CPU does not, and there a resumed run, whose cache starts empty, must

@@ -23,7 +23,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
     except ValueError as error:
-        raise UserError(f"{path}: not valid JSON: {error}") from None
+        raise UserError(f"{path}: not valid JSON: {error}") from error
 
 
 class _Stored(NamedTuple):
@@ -54,7 +54,7 @@ class StoredWeights:
                         part = _Stored(place_in_fused(name), path, name, file.get_slice(name).get_shape())
                         self._parts.setdefault(module_name(name), []).append(part)
             except (OSError, SafetensorError) as error:
-                raise UserError(f"{path}: cannot be read as safetensors weights: {error}") from None
+                raise UserError(f"{path}: cannot be read as safetensors weights: {error}") from error
         for parts in self._parts.values():
             parts.sort(key=lambda part: part.place or ())
         self.count = sum(math.prod(part.shape) for parts in self._parts.values() for part in parts)  # single weights
@@ -114,7 +114,8 @@ def buckets(weights: NamedTensors, max_bytes: int) -> Iterator[dict[str, torch.T
     for name, tensor in weights:
         if bucket and size_bytes + tensor.nbytes > max_bytes:
             yield bucket
-            bucket, size_bytes = {}, 0
+            bucket = {}
+            size_bytes = 0
         bucket[name] = tensor
         size_bytes += tensor.nbytes
     if bucket:
@@ -125,7 +126,7 @@ def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
     try:
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:  # a full disk arrives as this type
-        raise OSError(f"{path}: {error}") from None
+        raise OSError(f"{path}: {error}") from error
 
 
 def write_weights(weights: NamedTensors, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:

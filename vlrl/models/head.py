@@ -89,7 +89,8 @@ class _Scores(torch.autograd.Function):
             shards = [torch.empty_like(statistics) for _ in range(head.group.size())]
             dist.all_gather(shards, statistics, head.group)
         picks, log_totals, means = torch.stack(shards, dim=1)
-        picked, log_total = picks.sum(0), log_totals.logsumexp(0)
+        picked = picks.sum(0)
+        log_total = log_totals.logsumexp(0)
         mean = ((log_totals - log_total).exp() * means).sum(0)
         logprobs = picked / head.temperature - log_total
         sampling_logprobs = logprobs - log_kept

@@ -95,13 +95,15 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    attention, normed = layer.self_attn, layer.input_layernorm(hidden)
+    attention = layer.self_attn
+    normed = layer.input_layernorm(hidden)
     query, key, value = (
         project(normed).unflatten(1, (-1, attention.head_dim))
         for project in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
     if hasattr(attention, "q_norm"):
-        query, key = attention.q_norm(query), attention.k_norm(key)
+        query = attention.q_norm(query)
+        key = attention.k_norm(key)
     return rotate(query, cos, sin), rotate(key, cos, sin), value
 
 

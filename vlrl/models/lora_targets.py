@@ -18,20 +18,20 @@ def target_layers(model: nn.Module, family: Family, lora: LoraConfig, frozen_tow
         if isinstance(module, nn.Linear) and name != "lm_head" and not (frozen_tower and family.is_vision(name))
     ]
     # A target is the end of a name. Experts answer to the names of the dense layers that they stand for too.
-    names = {name: [name] for name in linears} | {
-        name: [name, *(name.replace("gate_up_proj", part) for part in ("gate_proj", "up_proj"))]
-        for name, _ in model.named_parameters()
-        if is_fused(name)
-    }
+    aliases = {name: [name] for name in linears}
+    for name, _ in model.named_parameters():
+        if is_fused(name):
+            aliases[name] = [name, name.replace("gate_up_proj", "gate_proj"), name.replace("gate_up_proj", "up_proj")]
     if lora.targets == "all-linear":
-        return list(names)
+        return list(aliases)
     chosen: set[str] = set()
     for target in lora.targets:
-        if not (found := {name for name in names if any(f".{alias}".endswith(f".{target}") for alias in names[name])}):
-            fix = suggest(target, {name.rpartition(".")[2] for name in names})
+        matching = {name for name in aliases if any(f".{alias}".endswith(f".{target}") for alias in aliases[name])}
+        if not matching:
+            fix = suggest(target, {name.rpartition(".")[2] for name in aliases})
             raise UserError(f"model.lora.targets: no trainable linear layer is called {target}; {fix}")
-        chosen |= found
-    return [name for name in names if name in chosen]
+        chosen |= matching
+    return [name for name in aliases if name in chosen]
 
 
 def adapter_weight_count(model: nn.Module, target: str, rank: int) -> int:

@@ -55,7 +55,10 @@ class Network(nn.Module):
 
     def __init__(self, family: Family, model: Any, runner: LayerRunner, device: torch.device) -> None:
         super().__init__()
-        self.family, self.model, self.runner, self.device = family, model, runner, device
+        self.family = family
+        self.model = model
+        self.runner = runner
+        self.device = device
         self.frozen_features: FeatureCache | None = None
         self.always_run_tower = False  # where ranks share the tower's collectives, one with no image must join in
         for layer in self.decoder.layers:
@@ -84,7 +87,8 @@ class Network(nn.Module):
         return self.model.get_submodule(self.family.decoder_name)
 
     def forward(self, pack: Pack, head: Head) -> TokenScores:
-        plan, runs = AttentionPlan.prefixed(pack.segments, self.device), RecurrencePlan(pack.segments, self.device)
+        plan = AttentionPlan.prefixed(pack.segments, self.device)
+        runs = RecurrencePlan(pack.segments, self.device)
         mixing = Mixing(
             lambda _, query, key, value: attend(query, key, value, plan),
             lambda _, mixer, inputs, log_decay, beta: recur(mixer, inputs, log_decay, beta, runs, self.runner.fused)[0],

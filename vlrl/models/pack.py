@@ -32,7 +32,11 @@ def build_pack(
 ) -> Pack:
     """Lay out prompts with their completions, padded to a multiple of `multiple` tokens."""
     nothing = np.zeros(0, np.int64)
-    ids, positions, slots, sources, targets = [], [], [nothing], [nothing], [nothing]
+    ids = []
+    positions = []
+    slots = [nothing]
+    sources = [nothing]
+    targets = [nothing]
     segments: list[Segment] = []
     images: tuple[NDArray[Any], ...] = ()
 
@@ -50,7 +54,8 @@ def build_pack(
             images += prompt.images
             slots.append(prefix.start + np.flatnonzero(prompt.token_ids == family.config.image_token_id))
         for completion in completions:
-            tokens, sampled = completion.token_ids, completion.sampled
+            tokens = completion.token_ids
+            sampled = completion.sampled
             # The last token predicts nothing, so it is only a target.
             span = append(tokens[:-1], following + family.positions(completion)[:, :-1], prefix)
             sources.append(np.append(prefix.stop - 1, np.arange(span.start, span.stop))[sampled])

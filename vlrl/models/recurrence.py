@@ -32,7 +32,8 @@ class _Runs:
     """Segments that advance side by side, and their tokens' places in the layouts that the kernels take."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self.lengths, self._device = np.array([len(segment.tokens) for segment in segments]), device
+        self.lengths = np.array([len(segment.tokens) for segment in segments])
+        self._device = device
         self.tokens = np.concatenate([np.arange(s.tokens.start, s.tokens.stop) for s in segments])
         self.index = self._tensor(self.tokens)
         self.bounds = self._tensor(np.concatenate([[0], np.cumsum(self.lengths)]))
@@ -44,11 +45,14 @@ class _Runs:
         The stream's rows among all tails followed by the pack, each token's row in the output, and the new tails' rows.
         """
         if tail_tokens not in self._streams:
-            count, ends = len(self.lengths), np.cumsum(self.lengths + tail_tokens)
+            count = len(self.lengths)
+            ends = np.cumsum(self.lengths + tail_tokens)
             outputs = np.arange(len(self.tokens)) + tail_tokens * np.repeat(np.arange(count), self.lengths)
-            rows, is_token = np.empty(ends[-1], np.int64), np.zeros(ends[-1], bool)
+            rows = np.empty(ends[-1], np.int64)
+            is_token = np.zeros(ends[-1], bool)
             is_token[outputs + tail_tokens] = True
-            rows[is_token], rows[~is_token] = count * tail_tokens + self.tokens, np.arange(count * tail_tokens)
+            rows[is_token] = count * tail_tokens + self.tokens
+            rows[~is_token] = np.arange(count * tail_tokens)
             tails = ends[:, None] - np.arange(tail_tokens, 0, -1)
             self._streams[tail_tokens] = [self._tensor(array) for array in (rows, outputs, tails)]
         return self._streams[tail_tokens]
@@ -61,7 +65,8 @@ class _Runs:
         segments have a first chunk, a second, and so on.
         """
         order = np.argsort(-self.lengths, kind="stable")
-        lengths, starts = self.lengths[order], (np.cumsum(self.lengths) - self.lengths)[order]
+        lengths = self.lengths[order]
+        starts = (np.cumsum(self.lengths) - self.lengths)[order]
         offsets = np.arange(0, lengths[0], CHUNK_TOKENS)
         number, segment = np.nonzero(offsets[:, None] < lengths)
         steps = offsets[number, None] + np.arange(CHUNK_TOKENS)
@@ -77,7 +82,8 @@ class RecurrencePlan:
     """A pack's roots, which have no prefix, and then its forks, which each go on from a root."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments, self._device = [segment for segment in segments if segment.tokens], device
+        self._segments = [segment for segment in segments if segment.tokens]
+        self._device = device
 
     @cached_property
     def roots(self) -> _Runs:
@@ -96,7 +102,9 @@ class RecurrencePlan:
 
 def carry_shapes(text: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of one sequence's tail and state in one layer, from the decoder's config."""
-    heads, key_size, value_size = text.linear_num_value_heads, text.linear_key_head_dim, text.linear_value_head_dim
+    heads = text.linear_num_value_heads
+    key_size = text.linear_key_head_dim
+    value_size = text.linear_value_head_dim
     channels = 2 * text.linear_num_key_heads * key_size + heads * value_size
     return (text.linear_conv_kernel_dim - 1, channels), (heads, key_size, value_size)
 
@@ -149,7 +157,8 @@ def _advance(
     stream = torch.cat([start.tails.flatten(0, 1), inputs]).index_select(0, rows)
     heads = _heads(mixer, fused(_convolved)(stream, mixer.conv1d.weight, outputs))
     rule = _fla_delta_rule if uses_fla(inputs.device.type, inputs.dtype) else _delta_rule
-    log_decay, beta = log_decay.index_select(0, runs.index), beta.index_select(0, runs.index)
+    log_decay = log_decay.index_select(0, runs.index)
+    beta = beta.index_select(0, runs.index)
     output, states = rule(*heads, log_decay, beta, start.states, runs)
     return output, Carry(stream[tails], states)
 
@@ -201,7 +210,8 @@ def _delta_rule(
     Within a chunk those corrections solve a triangular system, so only the states between chunks need a loop.
     """
     tokens, cells, order, counts = runs.chunks
-    dtype, (query, key) = value.dtype, _unit_heads(query, key, value.shape[1])
+    dtype = value.dtype
+    query, key = _unit_heads(query, key, value.shape[1])
 
     def chunked(x: Tensor) -> Tensor:
         """Chunks x heads x tokens x size. Padding is zero, which leaves a state as it is."""
@@ -212,11 +222,14 @@ def _delta_rule(
     so_far = log_decay.cumsum(2)
     later = torch.ones(CHUNK_TOKENS, CHUNK_TOKENS, dtype=torch.bool, device=key.device).triu(1)
     between = (so_far - so_far.mT).masked_fill(later, -torch.inf).exp()
-    system, identity = key @ key.mT * between * beta, torch.eye(CHUNK_TOKENS, device=key.device)
+    system = key @ key.mT * between * beta
+    identity = torch.eye(CHUNK_TOKENS, device=key.device)
     solution = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True) * beta.mT
     parts = solution, query @ key.mT * between, query, key, value, so_far.exp(), (so_far[:, :, -1:] - so_far).exp()
 
-    outputs, ended, states = [], [], states.index_select(0, order)
+    outputs = []
+    ended = []
+    states = states.index_select(0, order)
     for solve, scores, query, key, value, from_start, to_end in zip(*(x.split(counts) for x in parts), strict=True):
         if len(key) < len(states):
             states, done = states.split([len(key), len(states) - len(key)])

@@ -71,11 +71,12 @@ def _sampling_metrics(step: int, drawn: Sequence[ScoredGroup]) -> dict[str, floa
             if completion.sampled_count:
                 surprisals[group.prompt.domain].append(-completion.logprobs)
     entropies = {f"entropy/{name}": float(np.concatenate(surprisals[name]).mean()) for name in sorted(surprisals)}
+    tools = {f"tools/{name}": count for name, count in tool_counts(drawn).items()}
     return {
         "length/truncated_share": fmean(completion.finish_reason == "length" for completion in completions),
         "turns/mean": fmean(len(completion.turns) for completion in completions),
         **entropies,
-        **{f"tools/{name}": count for name, count in tool_counts(drawn).items()},
+        **tools,
         "groups/drawn": len(drawn),
         "lag_steps": step - 1 - min(versions, default=step - 1),
     }

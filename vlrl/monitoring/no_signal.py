@@ -37,7 +37,8 @@ class NoSignalWatch:
 
 def _explanation(groups: Sequence[ScoredGroup], steps: int) -> str:
     group = next((group for group in groups if not group.outcomes[0].correct), groups[0])
-    prompt, outcome = group.prompt, group.outcomes[0]
+    prompt = group.prompt
+    outcome = group.outcomes[0]
     if len(group.outcomes) == 1:
         advice = "A group of one has nothing to compare; raise rollout.completions_per_prompt."
     elif outcome.error or outcome.masked:

@@ -52,7 +52,8 @@ class Records:
         drawn: Sequence[ScoredGroup] = (),
     ) -> None:
         """Record a step. A `drawn` group that dynamic sampling dropped is recorded only if it has a reward error."""
-        step, wanted = int(metrics["step"]), self._config.tracking.rollout_groups_per_step
+        step = int(metrics["step"])
+        wanted = self._config.tracking.rollout_groups_per_step
         groups = [*groups, *(group for group in drawn if _has_error(group) and group not in groups)]
         records = []
         for number in _recording_order(groups)[: None if wanted == "all" else wanted]:

@@ -125,7 +125,8 @@ class Wandb:
 
     def _send_table(self) -> None:
         if self._unsent:
-            (step, completions), self._unsent = self._unsent, None
+            step, completions = self._unsent
+            self._unsent = None
             rows = [[step, *(_utf8(line[column]) for column in _COLUMNS)] for line in completions]
             self._run.log({"step": step, "completions": self._table(columns=["step", *_COLUMNS], data=rows)})
             self._table_due = time.monotonic() + WANDB_TABLE_SECONDS
@@ -135,7 +136,9 @@ class Trackers:
     """The trackers that the config turns on, as one."""
 
     def __init__(self, config: Config, folder: Path, finished_steps: int) -> None:
-        self._config, self._folder, self._finished_steps = config, folder, finished_steps
+        self._config = config
+        self._folder = folder
+        self._finished_steps = finished_steps
         self._open: dict[str, Tracker] = {}
 
     def open(self) -> None:

@@ -27,7 +27,7 @@ def find_function(
     try:
         inspect.signature(function).bind(None, **options)
     except TypeError as error:
-        raise UserError(f"{key}: {named} cannot be called with one argument and {dict(options)}: {error}") from None
+        raise UserError(f"{key}: {named} cannot be called with one argument and {dict(options)}: {error}") from error
     return partial(function, **options)
 
 
@@ -38,7 +38,7 @@ def _load(key: str, named: str) -> Any:
         try:
             check_named(named)
         except ValueError as reason:
-            raise UserError(f"{key}: {reason}") from None
+            raise UserError(f"{key}: {reason}") from reason
         raise
 
 
@@ -51,4 +51,4 @@ def call_checked(label: str, function: Callable[[Any], Any], argument: Any) -> A
         frames = error.__traceback__ and error.__traceback__.tb_next
         raise UserError(
             f"{label} failed:\n{''.join(traceback.format_exception(None, error, frames)).strip()}"
-        ) from None
+        ) from error

@@ -23,7 +23,8 @@ class Tokens:
 
 def importance_ratio(tokens: Tokens, level: str) -> Tensor:
     """The new policy's probability over the old one's. At `sequence`, GSPO's geometric mean over the completion."""
-    log_ratio, completion = tokens.logprobs - tokens.old_logprobs, tokens.completion
+    log_ratio = tokens.logprobs - tokens.old_logprobs
+    completion = tokens.completion
     if level == "sequence":
         counts = torch.bincount(completion)
         means = log_ratio.new_zeros(len(counts)).index_add(0, completion, log_ratio) / counts.clamp(min=1)
@@ -33,7 +34,8 @@ def importance_ratio(tokens: Tokens, level: str) -> Tensor:
 
 def clip(tokens: Tokens, *, ratio_level: str, clip_low: float, clip_high: float, dual_clip: float | None) -> Tensor:
     """PPO's clipped surrogate."""
-    ratio, advantages = importance_ratio(tokens, ratio_level), tokens.advantages
+    ratio = importance_ratio(tokens, ratio_level)
+    advantages = tokens.advantages
     loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
     if dual_clip is not None:
         loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)

@@ -44,7 +44,8 @@ def learns_without_advantage(config: GrpoConfig) -> bool:
 
 
 def token_losses(tokens: Tokens, config: GrpoConfig, importance: Tensor | float = 1.0) -> TokenLosses:
-    function, name = loss_function(config, reload=False), config.loss.type
+    function = loss_function(config, reload=False)
+    name = config.loss.type
     loss = function(tokens) if name in _BUILT_INS else _checked(f"grpo.loss: {name}", function, tokens)
     with torch.no_grad():
         clip = _configured(losses.clip, config, config.loss.options if name == "clip" else {})

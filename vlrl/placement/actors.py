@@ -77,7 +77,7 @@ class ProbeActor:
             check_gpu(config)
             check_compiler(config, "cuda")
         except UserError as error:
-            raise UserError(f"the node at {ray.util.get_node_ip_address()}: {error}") from None
+            raise UserError(f"the node at {ray.util.get_node_ip_address()}: {error}") from error
 
 
 class HostActor:

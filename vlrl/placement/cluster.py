@@ -64,7 +64,7 @@ class ActorWatch:
                 try:
                     ray.get(handle)
                 except RayError as error:
-                    raise self.explained(error) from None
+                    raise self.explained(error) from error
                 done.append(pending.pop(handle))
         return done
 
@@ -91,7 +91,7 @@ class ActorWatch:
                 except GetTimeoutError:
                     continue  # busy; the ping fails if it dies meanwhile
                 except RayError as error:
-                    raise ProcessDied(f"{name} died: {error}") from None
+                    raise ProcessDied(f"{name} died: {error}") from error
                 self._pings[name] = actor.ping.remote()
 
 
@@ -99,8 +99,11 @@ class RayTeam(Team[Part]):
     """A part in Ray actors. The driver waits on a call's receipt, and reads its result only to `fetch` it."""
 
     def __init__(self, actors: Sequence[Any], name: str, serializer: Serializer, watch: ActorWatch) -> None:
-        self.size, self._actors, self._name = len(actors), actors, name
-        self._serializer, self._watch = serializer, watch
+        self.size = len(actors)
+        self._actors = actors
+        self._name = name
+        self._serializer = serializer
+        self._watch = watch
 
     def submit(self, rank: int, method: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Handle[Result]:
         message = self._serializer.pack((self._name, method.__name__, args, kwargs))
@@ -122,7 +125,8 @@ class RayRouter:
     """Each domain's reward workers, spread over the run's nodes. Groups go round in proportion to the workers."""
 
     def __init__(self, actors: Sequence[Any], turns: dict[str, list[Any]], watch: ActorWatch) -> None:
-        self._actors, self._watch = actors, watch
+        self._actors = actors
+        self._watch = watch
         self._turns = {domain: itertools.cycle(routers) for domain, routers in turns.items()}
 
     def wait_ready(self) -> None:
@@ -179,7 +183,7 @@ def _join(address: str) -> None:
             socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError) as error:
-        raise UserError(f"placement.ray_address: no Ray cluster at {address} (auto, or host:port): {error}") from None
+        raise UserError(f"placement.ray_address: no Ray cluster at {address} (auto, or host:port): {error}") from error
 
 
 def check_cluster(config: Config, layout: Layout) -> None:
@@ -196,8 +200,11 @@ class RayPlacement(Placement):
     """Reserves the layout's devices, and starts an actor for each rank and replica."""
 
     def __init__(self, config: Config, layout: Layout, shared_paths: Sequence[Path]) -> None:
-        self._config, self._layout = config, layout
-        self._serializer, self._watch, self._driver = Serializer(), ActorWatch(), Host()
+        self._config = config
+        self._layout = layout
+        self._serializer = Serializer()
+        self._watch = ActorWatch()
+        self._driver = Host()
         self._environment = DriverEnvironment.here()
         self._hosts: dict[str, list[Any]] = {}
         self._group: Any = None
@@ -259,7 +266,8 @@ class RayPlacement(Placement):
 
     def _reserve(self, shared_paths: Sequence[Path]) -> list[Device]:
         """Reserve devices, sorted by node and GPU, so that neighbouring ranks, which talk most, share a machine."""
-        layout, kind = self._layout, "GPU" if self._layout.device_type == "cuda" else "CPU"
+        layout = self._layout
+        kind = "GPU" if self._layout.device_type == "cuda" else "CPU"
         self._group = placement_group([{kind: 1}] * layout.device_count, strategy="PACK")
         if not self._group.wait(seconds := self._config.placement.timeout_seconds):
             raise RunError(
@@ -292,7 +300,8 @@ class RayPlacement(Placement):
         return self._watch.actors[name]
 
     def _start_hosts(self) -> None:
-        on_gpu, seconds = self._layout.device_type == "cuda", self._config.placement.timeout_seconds
+        on_gpu = self._layout.device_type == "cuda"
+        seconds = self._config.placement.timeout_seconds
         starts_vllm = self._config.engine_role.kind.runs_in == "child"
         for role, spans in self._layout.hosts.items():
             self._hosts[role] = []

@@ -40,9 +40,11 @@ def check_compiler(config: Config, device_type: str) -> None:
     """Require a compiler and Python's headers where torch.compile or vLLM will build an extension."""
     on_gpu = device_type == "cuda"
     if on_gpu and config.engine_role.kind.needs_compiler:
-        needed_by, other_fix = "vLLM", ""
+        needed_by = "vLLM"
+        other_fix = ""
     elif config.train.compiles_on(device_type):
-        needed_by, other_fix = "torch.compile", ", or set train.compile: false"
+        needed_by = "torch.compile"
+        other_fix = ", or set train.compile: false"
     else:
         return
     variable, defaults = ("CC", ["gcc", "clang"]) if on_gpu else ("CXX", ["g++", "clang++"])

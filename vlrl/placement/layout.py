@@ -32,7 +32,8 @@ class Layout:
     def describe(self) -> str:
         rows = []
         for role, hosts in self.hosts.items():
-            first, last = hosts[0].start, hosts[-1].stop - 1
+            first = hosts[0].start
+            last = hosts[-1].stop - 1
             devices = f"{self.device_type} {first}" + (f"-{last}" if last > first else "")
             rows.append(["", role, f"{devices}: {len(hosts)} process(es) with {len(hosts[0])} device(s) each"])
         rows += [["", role, f"inside the {host}"] for role, host in self.guests.items()]
@@ -42,7 +43,9 @@ class Layout:
 def plan_layout(config: Config, trains: bool) -> Layout:
     hosts: dict[str, list[range]] = {}
     guests: dict[str, str] = {}
-    policy, reference, engine = config.policy_role, config.reference_role, config.engine_role
+    policy = config.policy_role
+    reference = config.reference_role
+    engine = config.engine_role
     if trains:
         hosts["policy"] = _spans(0, policy.ranks)
 
@@ -94,7 +97,8 @@ def check_devices(config: Config, layout: Layout) -> None:
                 check_gpu(config)
             require_gpus(layout, torch.cuda.device_count(), "this machine")
         check_compiler(config, layout.device_type)
-        processes, memory = sum(map(len, layout.hosts.values())), psutil.virtual_memory().total
+        processes = sum(map(len, layout.hosts.values()))
+        memory = psutil.virtual_memory().total
         if layout.device_type == "cpu" and processes * _CPU_PROCESS_BYTES > memory:
             raise UserError(
                 f"this layout needs {processes} CPU processes x {_CPU_PROCESS_BYTES / 2**30:.1f} GiB, and this "
@@ -127,7 +131,9 @@ def check_frozen_model_fits(config: Config, family: Family) -> None:
 
 
 def _check_vllm(config: Config, family: Family) -> None:
-    key, tensor, text = "rollout.parallel.tensor", config.rollout.parallel.tensor, family.text
+    key = "rollout.parallel.tensor"
+    tensor = config.rollout.parallel.tensor
+    text = family.text
     _require_division(key, tensor, "attention heads", text.num_attention_heads)
     for what, setting in (
         ("MLP columns", "intermediate_size"),

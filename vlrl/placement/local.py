@@ -31,7 +31,8 @@ class LocalTeam(Team[Part]):
     size = 1
 
     def __init__(self, host: Host, name: str) -> None:
-        self._host, self._name = host, name
+        self._host = host
+        self._name = name
 
     def submit(self, rank: int, method: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Handle[Result]:
         return Handle(self._host.call(self._name, method.__name__, args, kwargs))

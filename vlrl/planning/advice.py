@@ -51,10 +51,12 @@ def advise(start: Estimate, estimate: Callable[[Config], Estimate]) -> list[str]
     current = start
     for changes, effect in _remedies(start.config):
         if not current.fits and (found := tried(current, changes)) and found.shortfall_bytes < current.shortfall_bytes:
-            chosen, current = [*chosen, (changes, effect)], found
+            chosen = [*chosen, (changes, effect)]
+            current = found
     for remedy in chosen[-2::-1] if current.fits else ():  # a later change may have made an earlier one needless
         rest = [other for other in chosen if other is not remedy]
-        if (found := tried(start, {k: v for changes, _ in rest for k, v in changes.items()})) and found.fits:
+        without = tried(start, {key: value for changes, _ in rest for key, value in changes.items()})
+        if without and without.fits:
             chosen = rest
     advice = [f"{_overrides(start.config, changes)}: {effect}" for changes, effect in chosen if current.fits]
 

@@ -50,9 +50,13 @@ class Estimate:
     def __init__(
         self, config: Config, family: Family, card_bytes: float, frozen_families: Sequence[Family] = ()
     ) -> None:
-        self.config, self.card_bytes, self._usable = config, card_bytes, usable_bytes(card_bytes)
-        self._family, self._dtype = family, torch.float32 if config.model.dtype == "float32" else torch.bfloat16
-        self._layout, self._trains = plan_layout(config, trains(config)), trains(config)
+        self.config = config
+        self.card_bytes = card_bytes
+        self._usable = usable_bytes(card_bytes)
+        self._family = family
+        self._dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
+        self._layout = plan_layout(config, trains(config))
+        self._trains = trains(config)
         self._policy = Footprint(config, family, self._dtype, "cuda")
         frozen = [Footprint(config, each, self._dtype, "cuda", trains=False) for each in frozen_families or [family]]
         self._reference = max(frozen, key=lambda footprint: footprint.weight_bytes(False))  # a teacher, if larger
@@ -86,7 +90,8 @@ class Estimate:
 
     def _trainer_parts(self, generating: bool) -> Parts:
         """What the policy and the reference keep on the policy's GPU."""
-        config, policy = self.config, self._policy
+        config = self.config
+        policy = self._policy
         offload = config.policy_role.offload if generating else "none"
         keeps_gradients = not generating or (config.train.backend == "megatron" and offload == "none")
         beside = config.has_reference_model and config.reference.colocate and not config.reference_role.offloads_weights
@@ -118,7 +123,8 @@ class Estimate:
             yield self._pass(role, "reference pass", self._reference, parts, config.rollout.prompts_per_step)
 
     def _pass(self, role: str, name: str, footprint: Footprint, held: Parts, groups: int) -> Phase:
-        config, learning = self.config, footprint.trains
+        config = self.config
+        learning = footprint.trains
         limit = footprint.role.max_tokens_per_pack
         sequence, group = (longest_piece(config, self._family, n) for n in (1, config.rollout.completions_per_prompt))
         groups = -(-groups * footprint.parallel.ranks_per_model // footprint.ranks)  # on one rank
@@ -137,7 +143,9 @@ class Estimate:
         return self._phase(role, name, parts, activations - least)
 
     def _rollout_phase(self) -> Phase:
-        config, rollout, tensor = self.config, self.config.rollout, self.config.rollout.parallel.tensor
+        config = self.config
+        rollout = self.config.rollout
+        tensor = self.config.rollout.parallel.tensor
         shared_gpu = self._trains and config.engine_role.on_trainer_devices
         role, trainer = ("policy", self._trainer_parts(generating=True)) if shared_gpu else ("engine", {})
         prompt = longest_piece(config, self._family, 0)
@@ -176,7 +184,9 @@ class Estimate:
         return self._trains and shares_weights(self.config)
 
     def _cache_shape(self) -> CacheShape:
-        config, rollout, states = self.config, self.config.rollout, state_tokens(self._family, self._dtype)
+        config = self.config
+        rollout = self.config.rollout
+        states = state_tokens(self._family, self._dtype)
         if not self._trains:
             return CacheShape(
                 MAX_SEQUENCES, config.data.max_prompt_tokens, MAX_SEQUENCES, config.eval_completion_tokens, states
@@ -193,7 +203,9 @@ class Estimate:
 
     def _host_parts(self) -> Parts:
         """Of the first machine, which also has the driver."""
-        config, rollout, policy = self.config, self.config.rollout, self._policy
+        config = self.config
+        rollout = self.config.rollout
+        policy = self._policy
         here = {
             role: sum(span.start < GPUS_PER_MACHINE for span in spans) for role, spans in self._layout.hosts.items()
         }

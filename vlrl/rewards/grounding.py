@@ -18,7 +18,8 @@ class Grounding(BoxReward):
             require_fraction("iou_threshold", self.iou_threshold)
 
     def __call__(self, sample: Sample) -> Score:
-        ((_, true),), written = self._truth(sample), read_one_box(sample.response)
+        ((_, true),) = self._truth(sample)
+        written = read_one_box(sample.response)
         overlap = max((iou(true, corners) for _, corners in self._in_truth_frame(written, sample)), default=0.0)
         threshold = CORRECT_IOU if self.iou_threshold is None else self.iou_threshold
         correct = overlap > 0 and overlap >= threshold - 1e-9  # a change of frame rounds

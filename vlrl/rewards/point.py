@@ -10,7 +10,8 @@ from vlrl.types import Sample, Score
 @dataclass(frozen=True)
 class Point(BoxReward):
     def __call__(self, sample: Sample) -> Score:
-        ((_, (x1, y1, x2, y2)),), written = self._truth(sample), read_one_point(sample.response)
+        ((_, (x1, y1, x2, y2)),) = self._truth(sample)
+        written = read_one_point(sample.response)
         inside = any(x1 <= x <= x2 and y1 <= y <= y2 for _, (x, y, _, _) in self._in_truth_frame(written, sample))
         return Score(float(inside), {}, inside, self.true_boxes(sample), on_grid(written, model_frame(sample)))
 

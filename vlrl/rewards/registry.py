@@ -86,7 +86,7 @@ def check_rewards(config: Config) -> None:
             try:
                 _check(reward)
             except ValueError as error:
-                raise UserError(f"domains.{name}.rewards.{index}.{error}") from None
+                raise UserError(f"domains.{name}.rewards.{index}.{error}") from error
         if not domain.environment and any(reward.type == "environment" for reward in domain.rewards):
             raise UserError(f"domains.{name}.rewards: the environment reward needs domains.{name}.environment")
         conditional = [reward.label for reward in domain.rewards if reward.only_if_correct]
@@ -154,7 +154,7 @@ def _check_named(key: str, named: str, registered: bool = False) -> None:
     try:
         check_named(named, registered)
     except ValueError as error:
-        raise ValueError(f"{key}: {error}") from None
+        raise ValueError(f"{key}: {error}") from error
 
 
 def _check_built_in(reward: RewardConfig) -> None:
@@ -178,12 +178,13 @@ def load_reward(kind: str, options: Mapping[str, Any]) -> Callable[[Any], Any]:
         return ADAPTERS[kind](**options).reward()
     target = load_named(kind) if ":" in kind else _entry_points(tuple(sys.path))[kind].load()
     if inspect.isclass(target):
-        target, options = target(**options), {}
+        target = target(**options)
+        options = {}
     try:
         inspect.signature(target, follow_wrapped=False).bind(None, **options)
     except TypeError as error:
         call = ", ".join(["sample", *(f"{key}=…" for key in options)])
-        raise UserError(f"it cannot be called as {kind.rpartition(':')[2]}({call}): {error}") from None
+        raise UserError(f"it cannot be called as {kind.rpartition(':')[2]}({call}): {error}") from error
     return functools.partial(target if inspect.isroutine(target) else target.__call__, **options)
 
 

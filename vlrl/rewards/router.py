@@ -37,7 +37,8 @@ class Router:
 
     def __init__(self, domains: Mapping[str, DomainConfig], cluster: Scorer | None = None) -> None:
         """Domains with `workers: 0` run here. The others go to `cluster`, if there is one."""
-        self._domains, self._cluster = dict(domains), cluster
+        self._domains = dict(domains)
+        self._cluster = cluster
         specs = {
             name: PoolSpec(f"domains.{name}.rewards", Limits.of(domain), _rewards_of(domain))
             for name, domain in domains.items()
@@ -61,7 +62,8 @@ class Router:
         """Score one group, from any thread. A reward's faults come back as `Outcome.error`."""
         if domain not in self._domains:
             raise ValueError(f"there is no domain {domain}; {suggest(domain, self._domains)}")
-        config, samples = self._domains[domain], list(samples)
+        config = self._domains[domain]
+        samples = list(samples)
         if self._cluster and config.workers:
             return self._cluster.submit(domain, samples)
         calls: list[tuple[int, Any]] = []

@@ -31,7 +31,8 @@ class Dispatcher:
     """Calls run in order, between polls, so a sync or a new request waits for one poll and not for a rollout."""
 
     def __init__(self, engines: Engines, stop: threading.Event) -> None:
-        self._engines, self._stop = engines, stop
+        self._engines = engines
+        self._stop = stop
         self._thread = ThreadPoolExecutor(1, "vlrl-engine")
         self._tickets = itertools.count()  # the engines' slots, since those of two steps would clash
         self._owed: dict[int, tuple[int, Future[Group]]] = {}  # by ticket: the caller's slot, and its future

@@ -51,7 +51,8 @@ def checkpoints_folder(config: Config) -> Path:
 
 def check_free_space(config: Config, output: Path, weight_count: int, bytes_per_weight: int) -> None:
     """An old checkpoint goes only when the new one is whole, so `keep` + 1 must fit, and then the final model."""
-    saving, folder = config.checkpoint, checkpoints_folder(config)
+    saving = config.checkpoint
+    folder = checkpoints_folder(config)
     model_bytes = weight_count * bytes_per_weight
     optimizer_bytes = 0 if config.model.lora else 12 * weight_count  # two moments and the exact weight, in float32
     each = model_bytes + (optimizer_bytes if saving.optimizer else 0)
@@ -94,13 +95,16 @@ class Saver:
         total_steps: int,
     ) -> None:
         """`model_files` is all of a model folder but the weights, by path within it."""
-        self._config, self._policy, self._model_files = config, policy, model_files
+        self._config = config
+        self._policy = policy
+        self._model_files = model_files
         self._state = {"format_version": FORMAT_VERSION, "run_id": run_id, "settings": settings}
         self._total_steps = total_steps
 
     def checkpoint(self, step: int) -> Path | None:
         """Save the state after `step`, unless it is saved or checkpoints are off. Returns the checkpoint."""
-        saving, folder = self._config.checkpoint, checkpoints_folder(self._config)
+        saving = self._config.checkpoint
+        folder = checkpoints_folder(self._config)
         if saving.every_steps == 0 or not step:
             return None
         if not (target := folder / step_name(step)).exists():

@@ -19,7 +19,8 @@ OWNER_FILE = ".run-folder"
 
 def original_of(place: Path, folder: Path, run_id: str) -> Path | None:
     """If this run's folder is a copy, the original folder that the checkpoints in `place` belong to."""
-    place, folder = place.resolve(), folder.resolve()
+    place = place.resolve()
+    folder = folder.resolve()
     if place.is_relative_to(folder) or not any(place.glob("*/state.json")):
         return None
     if (place / OWNER_FILE).is_file():

@@ -74,7 +74,8 @@ def _remove_own_leftovers(folder: Path) -> None:
 
 def earlier_defaults(config: Config) -> dict[str, Any]:
     """The defaults that have changed since the run that this config continues began. Empty for a new run."""
-    folder, resume = output_folder(config), config.checkpoint.resume
+    folder = output_folder(config)
+    resume = config.checkpoint.resume
     settings: Settings = {}
     if (folder / "run.json").exists():
         run = read_versioned(folder / "run.json")
@@ -131,7 +132,8 @@ def training_folder(
     config: Config, settings: Settings, total_steps: int, data_modified: Callable[[], float], restarted: bool = False
 ) -> Iterator[tuple[Path, str, Checkpoint | None]]:
     """Yields the folder, the run's id, and the checkpoint to continue from."""
-    folder, saving = output_folder(config), config.checkpoint
+    folder = output_folder(config)
+    saving = config.checkpoint
 
     def changed_since(stored: Settings, saved: Path, only_fixed: bool = False) -> list[str]:
         stored = as_read_today(stored, saved, settings, config, data_modified)
@@ -153,7 +155,8 @@ def training_folder(
         if saving.resume not in ("auto", "never"):
             origin = Path(saving.resume).expanduser().absolute()
             if not latest or run["origin"] != str(origin):  # a branch that has saved goes on from its own checkpoint
-                start, run["origin"] = _named_checkpoint(origin, latest, changed_since), str(origin)
+                start = _named_checkpoint(origin, latest, changed_since)
+                run["origin"] = str(origin)
         if start and start.step > total_steps:
             raise UserError(f"{start.folder} is at step {start.step}, past train.steps ({total_steps})")
         if start:
@@ -179,7 +182,8 @@ def _checkpoint_places(config: Config, run: RunFile) -> list[Path]:
 
 
 def _latest_checkpoint(config: Config, run: RunFile) -> Checkpoint | None:
-    folder, current = output_folder(config), checkpoints_folder(config)
+    folder = output_folder(config)
+    current = checkpoints_folder(config)
     inside = folder / "checkpoints"
     found: list[Checkpoint] = []
     borrowed: list[Checkpoint] = []

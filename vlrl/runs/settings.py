@@ -119,12 +119,15 @@ def run_settings(
         del settings["data.taught_turns"]
     if earlier_defaults:
         settings[EARLIER_DEFAULTS_KEY] = dict(earlier_defaults)
+    if config.reference.path:
+        settings["reference.path"] = weights_digest(frozen.get("reference", model))
+    else:
+        settings["reference.path"] = None
     return settings | {
         "model.path": weights_digest(model),
         "model.path's chat template": _digest(json.dumps(tokenizer.chat_template).encode()),
         "model.path's vocabulary": _digest(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()),
         "model.dtype": dtype,
-        "reference.path": weights_digest(frozen.get("reference", model)) if config.reference.path else None,
         "grpo.distill": config.grpo.distill and [weights_digest(frozen["teacher"]), config.grpo.distill.coef],
         "data.train": f"rows {data_fingerprint[:12]}",
         READER_KEY: reader_version,

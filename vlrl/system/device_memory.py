@@ -64,7 +64,8 @@ class Parking:
 
 def _host_places(sizes: list[int], pinned: bool) -> Iterator[list[Tensor]]:
     """For each size in bytes, the pieces of blocks that together hold it."""
-    unplaced, block = sum(sizes), torch.empty(0)
+    unplaced = sum(sizes)
+    block = torch.empty(0)
     for size in sizes:
         places = []
         while size:
@@ -72,7 +73,9 @@ def _host_places(sizes: list[int], pinned: bool) -> Iterator[list[Tensor]]:
                 block = torch.empty(min(PARKING_BLOCK_BYTES, unplaced), dtype=torch.uint8, pin_memory=pinned)
             taken = min(size, len(block))
             places.append(block[:taken])
-            block, size, unplaced = block[taken:], size - taken, unplaced - taken
+            block = block[taken:]
+            size = size - taken
+            unplaced = unplaced - taken
         yield places
 
 

@@ -74,7 +74,8 @@ async def awaited(future: Future[T]) -> T:
     """Wait for another thread's future, on this event loop."""
     if future.done():
         return future.result()
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
 
     def wake(_: object) -> None:
         with suppress(RuntimeError):  # the loop has closed

@@ -81,10 +81,13 @@ class Backend(ABC):
     reports = True  # whether this rank speaks for its data-parallel share, which several ranks may hold
 
     def __init__(self, spec: BackendSpec) -> None:
-        self.spec, self.family, self.device = spec, spec.model.family, spec.model.device
+        self.spec = spec
+        self.family = spec.model.family
+        self.device = spec.model.device
         self.rank = dist.get_rank() if spec.ranks > 1 else 0
         self.footprint = Footprint(spec.config, self.family, spec.model.dtype, spec.model.device_type, spec.trains)
-        self._parked_weights, self._parked_optimizer = Parking(), Parking()
+        self._parked_weights = Parking()
+        self._parked_optimizer = Parking()
         self._pack_ceilings: dict[bool, int] = {}  # in tokens, since memory ran out; by whether gradients were on
 
     def logprobs(self, work: Sequence[Work]) -> Logprobs:
@@ -169,7 +172,7 @@ class Backend(ABC):
         try:
             self._save_optimizer(folder)
         except CheckpointException as error:  # not an Exception, so nothing above would catch it
-            raise OSError(str(next(iter(error.failures.values()))[0])) from None
+            raise OSError(str(next(iter(error.failures.values()))[0])) from error
 
     def load_optimizer(self, folder: Path) -> None:
         from torch.distributed.checkpoint import CheckpointException
@@ -184,7 +187,7 @@ class Backend(ABC):
             raise UserError(
                 f"{folder} cannot be read ({type(cause).__name__}: {cause}). If it is damaged, move that checkpoint "
                 "away to resume from the one before, or remove this folder to go on without optimizer state"
-            ) from None
+            ) from error
 
     def offload_optimizer(self) -> None:
         self._parked_optimizer.park(self._optimizer_tensors())
@@ -282,13 +285,16 @@ class Backend(ABC):
 
     def tokens_that_fit(self, work: Sequence[Work], free: int) -> int:
         """A size at which each of the work's packs fits into `free` bytes, by the model of memory."""
-        footprint, learning = self.footprint, torch.is_grad_enabled()
+        footprint = self.footprint
+        learning = torch.is_grad_enabled()
         budget = footprint.pack_bytes(free - learning * self._pending_gradient_bytes(), learning)
         limit = footprint.max_auto_pack_tokens
         while budget > 0:
-            packs = [pack for pack in plan_packs(work, limit) if len(_responses(pack)) > 1]
-            sizes = ([piece.size for piece in pack] for pack in packs)
-            loads = [(sum(footprint.activation_bytes(p, learning) for p in s), sum(p.tokens for p in s)) for s in sizes]
+            loads = []  # Each is the bytes and the tokens of a pack that could be made smaller.
+            for pack in plan_packs(work, limit):
+                if len(_responses(pack)) > 1:
+                    pack_bytes = sum(footprint.activation_bytes(piece.size, learning) for piece in pack)
+                    loads.append((pack_bytes, sum(piece.size.tokens for piece in pack)))
             needed, tokens = max(loads, default=(0, 0))
             if needed <= budget:
                 return limit

@@ -29,7 +29,9 @@ class _Counted:
     """One kind of collective, in the form that FSDP takes."""
 
     def __init__(self, default: Any, make: Callable[[Callable[[], Any]], Any]) -> None:
-        self._default, self._make, self.allocate = default, make, default.allocate
+        self._default = default
+        self._make = make
+        self.allocate = default.allocate
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self._make(lambda: self._default(*arguments, **options))

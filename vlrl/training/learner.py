@@ -50,8 +50,11 @@ class Learner:
         teacher: Team[Backend] | None = None,
     ) -> None:
         """Under LoRA, `reference` is `policy` itself."""
-        self._config, self._policy, self._total_steps = config, policy, total_steps
-        self._reference, self._teacher = reference, teacher
+        self._config = config
+        self._policy = policy
+        self._reference = reference
+        self._teacher = teacher
+        self._total_steps = total_steps
         self._data_ranks = {team: team.call(Backend.data_rank) for team in (policy, reference, teacher) if team}
         cap = config.grpo.importance_cap
         if cap == "auto":
@@ -63,33 +66,37 @@ class Learner:
         """Take a step's updates. Returns its metrics and each completion's advantage."""
         train = self._config.train
         work = self._with_advantages(groups)
-        order = np.random.default_rng([self._config.seed, step]).permutation(len(work))
-        parts = [self._weighted([work[i] for i in part]) for part in np.array_split(order, train.updates_per_step)]
-        everything = [group for part in parts for group in part]
+        minibatches = self._minibatches(work, step)
+        whole_step = [group for minibatch in minibatches for group in minibatch]
 
         started = time.perf_counter()
-        reference, teacher = (self._frozen_logprobs(team, everything) for team in (self._reference, self._teacher))
+        reference = self._frozen_logprobs(self._reference, whole_step)
+        teacher = self._frozen_logprobs(self._teacher, whole_step)
         referenced = time.perf_counter()
-        # The first update's own pass gives its old log-probs for nothing, unless they are needed again.
-        later = everything if train.passes_per_step > 1 else everything[len(parts[0]) :]
-        old = self._policy.forward(self._start(self._policy, Backend.logprobs, later)) if later else []
 
-        updates = parts * train.passes_per_step
+        # The first update's own pass gives its old log-probs for nothing, unless a later pass needs them again.
+        needs_old = whole_step if train.passes_per_step > 1 else whole_step[len(minibatches[0]) :]
+        old = []
+        if needs_old:
+            old = self._policy.forward(self._start(self._policy, Backend.logprobs, needs_old))
+
+        updates = minibatches * train.passes_per_step
         results = []
-        for index, part in enumerate(updates):
+        for index, minibatch in enumerate(updates):
             loss = GrpoLoss(self._config.grpo, self._importance_cap, old if index else [], reference, teacher)
             rate = learning_rate(train, (step - 1) * len(updates) + index, self._total_steps)
-            results.append(self._update(part, loss, rate, step))
-        metrics = _summarise(results) | {
-            "memory/peak_gib": max(self._policy.call(Backend.end_step)) / 2**30,
-            "time/reference": referenced - started,
-            "time/update": time.perf_counter() - referenced,
-        }
+            results.append(self._update(minibatch, loss, rate, step))
+
+        metrics = _summarise(results)
+        metrics["memory/peak_gib"] = max(self._policy.call(Backend.end_step)) / 2**30
+        metrics["time/reference"] = referenced - started
+        metrics["time/update"] = time.perf_counter() - referenced
         metrics |= load_metrics(self._policy.call(Backend.expert_load))
         for team in (self._reference, self._teacher):
             if team and team is not self._policy:
                 team.call(Backend.end_step)
-        return metrics, {response.key: response.advantage for group in work for response in group.responses}
+        advantages = {response.key: response.advantage for group in work for response in group.responses}
+        return metrics, advantages
 
     def summed_loss(self, groups: Sequence[Group]) -> tuple[float, float]:
         """The policy's weighted cross-entropy on these groups' completions, and the sum of their tokens' weights."""
@@ -110,59 +117,93 @@ class Learner:
 
     def _with_advantages(self, groups: Sequence[ScoredGroup]) -> list[Work]:
         """A completion whose reward error is masked leaves its group here, before any statistic."""
-        kept = [[i for i, outcome in enumerate(group.outcomes) if not outcome.masked] for group in groups]
-        pairs = list(zip(groups, kept, strict=True))
-        advantages = group_advantages([self._scores(*pair) for pair in pairs], self._config.grpo.advantage)
+        members_by_group = []
+        scores = []
+        for group in groups:
+            members = [member for member, outcome in enumerate(group.outcomes) if not outcome.masked]
+            members_by_group.append(members)
+            scores.append(self._scores(group, members))
+        advantages_by_group = group_advantages(scores, self._config.grpo.advantage)
+
         work = []
-        for number, ((group, members), values) in enumerate(zip(pairs, advantages, strict=True)):
-            found = zip(members, values.tolist(), strict=True)
-            work.append(Work(group.prompt, tuple(Response((number, i), group.completions[i], a) for i, a in found)))
+        for number, group in enumerate(groups):
+            responses = []
+            for member, advantage in zip(members_by_group[number], advantages_by_group[number].tolist(), strict=True):
+                responses.append(Response((number, member), group.completions[member], advantage))
+            work.append(Work(group.prompt, tuple(responses)))
         return work
 
     def _scores(self, group: ScoredGroup, members: Sequence[int]) -> GroupScores:
-        outcomes, domain = [group.outcomes[i] for i in members], group.prompt.domain
-        names = dict.fromkeys(name for outcome in outcomes for name in outcome.parts)
+        domain = group.prompt.domain
+        outcomes = [group.outcomes[member] for member in members]
+        parts = {}
+        has_part = {}
+        for name in dict.fromkeys(name for outcome in outcomes for name in outcome.parts):
+            parts[name] = np.array([outcome.parts.get(name, 0) for outcome in outcomes], np.float64)
+            has_part[name] = np.array([name in outcome.parts for outcome in outcomes])
         weights = {"overlong": 1.0} | {reward.label: reward.weight for reward in self._config.domains[domain].rewards}
+        token_counts = [group.completions[member].sampled_count for member in members]
         return GroupScores(
             rewards=np.array([outcome.reward for outcome in outcomes], np.float64),
-            token_counts=np.array([group.completions[i].sampled_count for i in members], np.int64),
-            parts={name: np.array([o.parts.get(name, 0) for o in outcomes], np.float64) for name in names},
-            weights={name: weight for name, weight in weights.items() if name in names},
+            token_counts=np.array(token_counts, np.int64),
+            parts=parts,
+            weights={name: weight for name, weight in weights.items() if name in parts},
             domain=domain,
-            has_part={name: np.array([name in outcome.parts for outcome in outcomes]) for name in names},
+            has_part=has_part,
         )
 
-    def _weighted(self, part: Sequence[Work]) -> list[Work]:
+    def _minibatches(self, work: Sequence[Work], step: int) -> list[list[Work]]:
+        """The step's groups in a seeded order, divided among its updates."""
+        order = np.random.default_rng([self._config.seed, step]).permutation(len(work))
+        minibatches = []
+        for indices in np.array_split(order, self._config.train.updates_per_step):
+            minibatches.append(self._weighted([work[index] for index in indices]))
+        return minibatches
+
+    def _weighted(self, minibatch: Sequence[Work]) -> list[Work]:
         """One update's work, with its denominators, and without the completions that carry no gradient."""
         config = self._config.grpo
-        responses = [response for group in part for response in group.responses]
-        weights = loss_weights(
-            torch.tensor([response.token_count for response in responses]),
-            torch.tensor([response.completion.finish_reason == "length" for response in responses], dtype=torch.bool),
-            config,
-            self._config.rollout.max_completion_tokens,
-        )
-        weighted = {r.key: replace(r, weight=weight) for r, weight in zip(responses, weights.tolist(), strict=True)}
-        regularised = learns_without_advantage(config)
-        needed = {key for key, r in weighted.items() if r.weight and (r.advantage or regularised)}
-        if not needed and weighted:  # pass one all the same: it measures logprob_gap, and Adam steps on momentum
-            needed = {max(weighted, key=lambda key: weighted[key].weight)}
-        kept = (Work(g.prompt, tuple(weighted[r.key] for r in g.responses if r.key in needed)) for g in part)
-        return [group for group in kept if group.responses]
+        responses = [response for group in minibatch for response in group.responses]
+        token_counts = torch.tensor([response.token_count for response in responses])
+        was_cut = [response.completion.finish_reason == "length" for response in responses]
+        max_tokens = self._config.rollout.max_completion_tokens
+        weights = loss_weights(token_counts, torch.tensor(was_cut, dtype=torch.bool), config, max_tokens).tolist()
+        weighted = [replace(response, weight=weight) for response, weight in zip(responses, weights, strict=True)]
 
-    def _update(self, part: Sequence[Work], loss: GrpoLoss, rate: float, step: int) -> dict[str, float]:
+        is_regularised = learns_without_advantage(config)
+        needed = {}
+        for response in weighted:
+            if response.weight and (response.advantage or is_regularised):
+                needed[response.key] = response
+        if weighted and not needed:
+            # One is passed all the same, since it measures logprob_gap, and Adam steps on its momentum.
+            heaviest = max(weighted, key=lambda response: response.weight)
+            needed[heaviest.key] = heaviest
+
+        kept = []
+        for group in minibatch:
+            own = tuple(needed[response.key] for response in group.responses if response.key in needed)
+            if own:
+                kept.append(Work(group.prompt, own))
+        return kept
+
+    def _update(self, minibatch: Sequence[Work], loss: GrpoLoss, rate: float, step: int) -> dict[str, float]:
         sums: dict[str, float] = defaultdict(float)
-        for reported in self._policy.fetch(self._start(self._policy, Backend.forward_backward, part, loss)):
+        for reported in self._policy.fetch(self._start(self._policy, Backend.forward_backward, minibatch, loss)):
             for name, value in reported.items():
                 sums[name] += value
         sums["learning_rate"] = rate
-        sums["unshared_tokens"] = sum(group.unshared_token_count for group in part)
-        if not any(response.weight for group in part for response in group.responses):
+        sums["unshared_tokens"] = sum(group.unshared_token_count for group in minibatch)
+
+        if not any(response.weight for group in minibatch for response in group.responses):
             log.warning("step %d: skipped an update in which every completion is masked", step)
             self._policy.call(Backend.discard_gradient)
             sums["empty"] = 1
-        elif math.isfinite(norm := self._policy.call(Backend.step, rate)[0]):
-            sums["applied"], sums["grad_norm"] = 1, norm
+            return sums
+        gradient_norm = self._policy.call(Backend.step, rate)[0]
+        if math.isfinite(gradient_norm):
+            sums["applied"] = 1
+            sums["grad_norm"] = gradient_norm
         else:
             log.warning("step %d: skipped an update whose gradient is not finite", step)
             sums["non_finite"] = 1
@@ -183,17 +224,25 @@ class Learner:
 
 
 def _summarise(updates: Sequence[dict[str, float]]) -> dict[str, float]:
-    def total(name: str) -> float:
-        return sum(update[name] for update in updates if name == "non_finite" or not update["non_finite"])
+    """The step's metrics. An update whose gradient was not finite counts in none but its own."""
+    finite_updates = [update for update in updates if not update["non_finite"]]
 
-    applied, tokens = max(1, total("applied")), max(1, total("tokens"))
-    unshared = total("unshared_tokens")
-    return {
-        **{name: total(name) / applied for name in ("loss", "grad_norm")},
-        **{name: total(name) / tokens for name in ("kl", "entropy", "clip_share", "logprob_gap")},
-        **({"teacher_kl": total("teacher_kl") / tokens} if any("teacher_kl" in update for update in updates) else {}),
-        **{f"updates/{name}": int(total(name)) for name in ("applied", "empty", "non_finite")},
-        "learning_rate": updates[-1]["learning_rate"],
-        "tokens/trained": int(total("packed_tokens")),
-        "tokens/saved_share": 1 - total("packed_tokens") / unshared if unshared else 0.0,
-    }
+    def total(name: str) -> float:
+        return sum(update[name] for update in finite_updates)
+
+    per_token = ["kl", "entropy", "clip_share", "logprob_gap"]
+    if any("teacher_kl" in update for update in updates):
+        per_token.append("teacher_kl")
+    metrics = {}
+    for name in ("loss", "grad_norm"):
+        metrics[name] = total(name) / max(1, total("applied"))
+    for name in per_token:
+        metrics[name] = total(name) / max(1, total("tokens"))
+    metrics["updates/applied"] = int(total("applied"))
+    metrics["updates/empty"] = int(total("empty"))
+    metrics["updates/non_finite"] = len(updates) - len(finite_updates)
+    metrics["learning_rate"] = updates[-1]["learning_rate"]
+    metrics["tokens/trained"] = int(total("packed_tokens"))
+    unshared_tokens = total("unshared_tokens")
+    metrics["tokens/saved_share"] = 1 - total("packed_tokens") / unshared_tokens if unshared_tokens else 0.0
+    return metrics

@@ -15,11 +15,13 @@ _RANK_STEP = 8  # grouped products need rows of a multiple of 16 bytes
 
 def adapt_experts(wrapper: Any, adapter_name: str) -> None:
     """`wrapper` is PEFT's, around a layer's experts or around its wrapper of their other tensor."""
-    wrapper.adapter_name, wrapper.forward = adapter_name, MethodType(_forward, wrapper)
+    wrapper.adapter_name = adapter_name
+    wrapper.forward = MethodType(_forward, wrapper)
 
 
 def _forward(wrapper: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    experts, name = wrapper.get_base_layer(), wrapper.adapter_name
+    experts = wrapper.get_base_layer()
+    name = wrapper.adapter_name
     adapters = {layer.parameter_name: layer for layer in (wrapper, wrapper.base_layer) if layer is not experts}
     sorted_ids, order = chosen.flatten().sort()
     ids = torch.arange(experts.num_experts, device=hidden.device)

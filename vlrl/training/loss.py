@@ -43,7 +43,9 @@ class GrpoLoss:
             weights = weights * joined([response.token_weights for response in responses])
         old, old_sampling = stored(self.old) if self.old else (scores.logprobs.detach(), scores.sampling_logprobs)
         engine = joined([response.completion.logprobs for response in responses])
-        config, cap, extra = self.config, self.importance_cap, {}
+        config = self.config
+        cap = self.importance_cap
+        extra = {}
         if config.distill:
             # The gap is one sample of the reverse KL to the teacher. As an advantage, it gives that KL's gradient.
             extra["teacher_kl"] = gap = old - stored(self.teacher)[0]

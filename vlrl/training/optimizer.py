@@ -32,7 +32,9 @@ class AdamW:
 
     def __init__(self, weights: dict[str, nn.Parameter], config: TrainConfig, compensated: bool, rounded: bool) -> None:
         """`rounded` says that exported weights are bfloat16, so that a checkpoint needs the exact ones too."""
-        self._weights, self._config, self._rounded = weights, config, rounded
+        self._weights = weights
+        self._config = config
+        self._rounded = rounded
         self._steps = 0
         self._sums: dict[str, Tensor] = {}  # of bfloat16 gradients, in float32, which keeps their small terms
         self._state: dict[str, State] = {}
@@ -62,7 +64,8 @@ class AdamW:
             weight.grad = None
 
     def step(self, learning_rate: float) -> float:
-        config, gradients = self._config, self.gradients()
+        config = self._config
+        gradients = self.gradients()
         squares = torch.stack(torch._foreach_norm(list(gradients.values()))).square().sum()
         if self._sharded:
             dist.all_reduce(squares)
@@ -72,11 +75,11 @@ class AdamW:
         scale = min(1.0, config.max_grad_norm / (norm + 1e-6)) if config.max_grad_norm else 1.0
         torch._foreach_mul_(list(gradients.values()), scale)
         for decay, bucket in self._buckets(gradients):
-            exact, averages = [_exact(state) for state in bucket], [state["exp_avg"].float() for state in bucket]
+            exact = [_exact(state) for state in bucket]
+            averages = [state["exp_avg"].float() for state in bucket]
             adamw(
                 exact,
-                # No gradient counts as zero, as on several ranks, where a text-only step still runs the tower.
-                [s["gradient"] if "gradient" in s else torch.zeros_like(s["exp_avg_sq"]) for s in bucket],
+                [_gradient(state) for state in bucket],
                 averages,
                 [state["exp_avg_sq"] for state in bucket],
                 [],
@@ -144,8 +147,14 @@ class AdamW:
 
 def _accumulate(sums: dict[str, Tensor], name: str, weight: Tensor) -> None:
     assert weight.grad is not None
-    gradient, weight.grad = local(weight.grad), None
+    gradient = local(weight.grad)
+    weight.grad = None
     sums[name] = sums[name].add_(gradient) if name in sums else gradient.float()
+
+
+def _gradient(state: dict[str, Tensor]) -> Tensor:
+    """No gradient counts as zero, as on several ranks, where a text-only step still runs the tower."""
+    return state["gradient"] if "gradient" in state else torch.zeros_like(state["exp_avg_sq"])
 
 
 def _exact(state: State) -> Tensor:

@@ -27,7 +27,8 @@ class TorchBackend(Backend):
     def __init__(self, spec: BackendSpec, frozen_features: FeatureCache | None = None) -> None:
         """`frozen_features` is the cache of another backend in this process that has the same frozen tower."""
         super().__init__(spec)
-        config, family = spec.config, self.family
+        config = spec.config
+        family = self.family
         model = empty_model(family, spec.model.dtype).requires_grad_(spec.trains)
         self._remember_source(name for name, _ in model.named_parameters())
         self._lora = None
@@ -136,7 +137,8 @@ class TorchBackend(Backend):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        network, family = self.network, self.family
+        network = self.network
+        family = self.family
         units = list(network.decoder.layers)
         kept_whole: set[nn.Parameter] = set()
         if trains_tower:
@@ -164,7 +166,8 @@ class TorchBackend(Backend):
 
     def _load(self) -> None:
         """Each rank reads only its own rows. Float32 shards are rounded too, so that all rank counts start alike."""
-        stored, dtype = self.spec.model.stored_weights(), self.spec.model.dtype
+        stored = self.spec.model.stored_weights()
+        dtype = self.spec.model.dtype
         for name, weight in self.network.model.named_parameters():
             shard = local(weight)
             first = -(-len(weight) // self.spec.ranks) * self.rank if isinstance(weight, DTensor) else 0

@@ -81,9 +81,10 @@ def plan_packs(work: Sequence[Work], max_tokens: int) -> list[list[Work]]:
     """First fit, longest first. A sequence longer than `max_tokens` gets a pack of its own."""
     packs: list[list[Work]] = []
     room: list[int] = []
-    for piece in sorted((piece for group in work for piece in _split(group, max_tokens)), key=lambda p: -p.token_count):
+    pieces = [piece for group in work for piece in _split(group, max_tokens)]
+    for piece in sorted(pieces, key=lambda piece: -piece.token_count):
         tokens = piece.token_count
-        place = next((i for i, free in enumerate(room) if tokens <= free), len(packs))
+        place = next((index for index, free in enumerate(room) if tokens <= free), len(packs))
         if place == len(packs):
             packs.append([])
             room.append(max_tokens)

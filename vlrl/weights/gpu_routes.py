@@ -105,7 +105,7 @@ def rendezvous_address(server_host: str | None) -> str:
             probe.connect(peer)  # chooses a route, and sends nothing
             return probe.getsockname()[0]
     except OSError as error:
-        raise UserError(f"no route to {server_host} ({error}); set VLLM_HOST_IP to this machine's address") from None
+        raise UserError(f"no route to {server_host} ({error}); set VLLM_HOST_IP to this machine's address") from error
 
 
 class NcclSender:
@@ -129,7 +129,8 @@ class NcclSender:
 
     def settle(self) -> None:
         """Also keeps this group's collectives apart from the trainer's, which could deadlock with them."""
-        sending, self._sending = self._sending, None
+        sending = self._sending
+        self._sending = None
         if sending:
             sending.result()
 

@@ -18,7 +18,8 @@ def choose_route(config: Config, device_type: str) -> Route:
 
 
 def shares_weights(config: Config) -> bool:
-    rollout, train = config.rollout, config.train
+    rollout = config.rollout
+    train = config.train
     beside = config.engine_role.in_trainer_process and rollout.weight_transfer == "auto"
     return beside and train.backend == "torch" and train.ranks == 1
 

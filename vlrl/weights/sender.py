@@ -23,7 +23,9 @@ class WeightSender:
     """Lives beside each rank of the policy. All ranks gather every bucket."""
 
     def __init__(self, parts: Parts, route: Route, folder: Path) -> None:
-        self._parts, self._route, self._folder = parts, route, folder.absolute()
+        self._parts = parts
+        self._route = route
+        self._folder = folder.absolute()
         self._backend = parts["policy"]
         config: Config = self._backend.spec.config
         self._engine = engine = config.engine_role

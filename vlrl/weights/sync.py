@@ -28,7 +28,9 @@ class WeightSync:
     """The driver's side. It also offloads the trainer, in the order that leaves the engines the most room."""
 
     def __init__(self, config: Config, route: Route, policy: Team[Offloading], senders: Team[WeightSender]) -> None:
-        self._route, self._policy, self._senders = route, policy, senders
+        self._route = route
+        self._policy = policy
+        self._senders = senders
         self._offload = config.policy_role.offload
         self._workers_per_engine = config.engine_role.devices_per_replica
 

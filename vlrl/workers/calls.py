@@ -19,7 +19,8 @@ class LoadedFunctions:
 
     def __init__(self, functions: Sequence[Function], passing: tuple[type[BaseException], ...] = ()) -> None:
         """Whatever a function raises is its call's error, but for the exceptions in `passing`."""
-        self._functions, self._passing = functions, passing
+        self._functions = functions
+        self._passing = passing
         self._loaded = [self._load(function) for function in functions]
         self.is_async = [_is_async(loaded) for loaded in self._loaded]
         self._loop = asyncio.new_event_loop()
@@ -34,7 +35,7 @@ class LoadedFunctions:
             raise
         except BaseException as error:
             reason = f" {error}" if isinstance(error, UserError) else f"\n{describe(error)}"
-            raise UserError(f"cannot load {function.label}:{reason}") from None
+            raise UserError(f"cannot load {function.label}:{reason}") from error
 
     def call(self, task: Task) -> Results:
         argument, items = _unpacked(task)
@@ -78,7 +79,8 @@ class LoadedFunctions:
         if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != len(items):
             error = f"returned {reprlib.repr(returned)}, which is not a list of {len(items)} scores"
             return [redacted(error)] * len(items)
-        function, loaded = self._functions[task.function], self._loaded[task.function]
+        function = self._functions[task.function]
+        loaded = self._loaded[task.function]
         return [function.result(loaded, item, value) for item, value in zip(items, returned, strict=True)]
 
 

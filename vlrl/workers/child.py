@@ -42,7 +42,8 @@ class Child:
 
     def __init__(self, module: str, launch: Launch) -> None:
         self.socket, theirs = socket.socketpair()
-        self._ending, self._killing = "", threading.Lock()
+        self._ending = ""
+        self._killing = threading.Lock()
         with theirs, ExitStack() as undo:
             undo.enter_context(self.socket)
             for end in (self.socket, theirs):  # whatever socket.setdefaulttimeout says

@@ -12,11 +12,12 @@ class DriverPool:
     """The pool for `workers: 0`. Calls run on the thread that submits them, with no time limit."""
 
     def __init__(self, spec: PoolSpec) -> None:
-        self._retries, self._lock = spec.limits.retries, threading.Lock()
+        self._retries = spec.limits.retries
+        self._lock = threading.Lock()
         try:
             self._functions = LoadedFunctions(spec.functions, passing=(KeyboardInterrupt, bdb.BdbQuit))
         except UserError as error:
-            raise UserError(f"{spec.key}: {error}") from None
+            raise UserError(f"{spec.key}: {error}") from error
 
     def submit(self, calls: list[Call]) -> None:
         with self._lock:
@@ -24,8 +25,8 @@ class DriverPool:
                 for _ in range(self._retries + 1):
                     try:
                         results = self._functions.call(call.task())
-                    except bdb.BdbQuit:
-                        raise RunError("the debugger was quit inside a reward or tool") from None
+                    except bdb.BdbQuit as error:
+                        raise RunError("the debugger was quit inside a reward or tool") from error
                     if not any(isinstance(result, str) for result in results):
                         break
                 call.on_done(results)

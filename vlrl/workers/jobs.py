@@ -32,7 +32,8 @@ class WorkerPool:
 
     def __init__(self, size: int, timeout_seconds: float = 60) -> None:
         """A call that crashes its worker, or shows no progress for `timeout_seconds`, is tried once more."""
-        self.size, self._timeout_seconds = size, timeout_seconds
+        self.size = size
+        self._timeout_seconds = timeout_seconds
         self._threads = ThreadPoolExecutor(size, "vlrl-data")  # each talks to a process of its own
         self._per_thread = threading.local()
         self._lock = threading.Lock()
@@ -70,7 +71,8 @@ class WorkerPool:
             while (answer := connection.recv()) is None:  # a sign of progress
                 pass
         except (EOFError, OSError) as failure:
-            self._per_thread.worker, ending = None, child.kill()
+            self._per_thread.worker = None
+            ending = child.kill()
             if isinstance(failure, BlockingIOError):
                 fault = f"hung for {self._timeout_seconds:g} s (data.timeout_seconds) {about}"
                 fix = "Check the files and the disk that they are on; raise the limit if they are only slow."
@@ -78,7 +80,7 @@ class WorkerPool:
                 fault = f"died ({ending}) {about}"
                 fix = "If the machine ran out of memory, lower data.workers."
             if is_retry or self._closed:
-                raise RunError(f"A data worker {fault}, and so did the one before it. {fix}") from None
+                raise RunError(f"A data worker {fault}, and so did the one before it. {fix}") from failure
             logging.getLogger("vlrl").warning("A data worker %s; another takes its place", fault)
             return self._call(function, args, about, is_retry=True)
         result, error = answer

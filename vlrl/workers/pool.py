@@ -88,7 +88,9 @@ class Pool:
 
     def __init__(self, spec: PoolSpec, launch: Launch) -> None:
         self.ready: Future[None] = Future()
-        self._spec, self._limits, self._launch = spec, spec.limits, launch
+        self._spec = spec
+        self._limits = spec.limits
+        self._launch = launch
         self._workers: list[_Worker] = []
         self._is_async: list[bool] = []
         self._start_failure = ""
@@ -156,7 +158,8 @@ class Pool:
         if isinstance(message, str):
             self._lose(worker, message)
         elif isinstance(message, Ready):
-            worker.ready, self._is_async = True, message.is_async
+            worker.ready = True
+            self._is_async = message.is_async
             if not self.ready.done() and all(other.ready for other in self._workers):
                 self.ready.set_result(None)
         else:
@@ -199,7 +202,9 @@ class Pool:
         if not self._workers:  # no worker could load, so fail the calls that wait
             for call in itertools.chain(self._suspects, self._async_calls, *self._batches):
                 self._fail(call, self._start_failure)
-            self._suspects, self._async_calls, self._batches = deque(), deque(), deque()
+            self._suspects = deque()
+            self._async_calls = deque()
+            self._batches = deque()
         for worker in self._workers:
             if self._suspects and worker.ready and not worker.running:
                 worker.alone = True

@@ -16,8 +16,10 @@ class WorkerProcess:
         self, module: str, launch: Launch, on_message: Callable[[Any], None], on_exit: Callable[[], None]
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._on_message, self._on_exit = on_message, on_exit
-        self._incoming, self._outgoing = bytearray(), bytearray()
+        self._on_message = on_message
+        self._on_exit = on_exit
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
         environment = {"OPENBLAS_NUM_THREADS": "1"} | launch.environment
         self._child = Child(module, replace(launch, environment=environment))
         self._socket = self._child.socket

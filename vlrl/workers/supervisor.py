@@ -25,7 +25,8 @@ class Supervisor:
 
     def __init__(self, kind: str, specs: Mapping[str, PoolSpec]) -> None:
         """`kind` is what messages call the functions: reward or tool."""
-        self._kind, launch = kind, Launch()
+        self._kind = kind
+        launch = Launch()
         self._in_driver = {name: DriverPool(spec) for name, spec in specs.items() if not spec.limits.workers}
         self._pools: list[Pool] = []
         self._places: dict[str, tuple[Pool, list[int]]] = {}  # a name's pool, and its functions' indices there

@@ -32,7 +32,7 @@ def store_function(function: Callable[..., Any], folder: Path, key: str) -> str:
     try:
         pickled = cloudpickle.dumps(function)
     except Exception as error:  # each object refuses in its own way
-        raise UserError(f"{key}: the function, or a variable that it uses, cannot be pickled: {error}") from None
+        raise UserError(f"{key}: the function, or a variable that it uses, cannot be pickled: {error}") from error
     folder.mkdir(parents=True, exist_ok=True)
     write_file(path := folder / f"function-{hashlib.sha256(pickled).hexdigest()[:16]}.pkl", pickled)
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__).strip("<>")
@@ -65,9 +65,9 @@ def _check_file(path: Path, name: str, registered: bool) -> None:
         source = importlib.util.decode_source(path.read_bytes())
         names = set(symtable.symtable(source, str(path), "exec").get_identifiers())
     except OSError as error:
-        raise ValueError(f"cannot read {path.absolute()}: {error.strerror}") from None
+        raise ValueError(f"cannot read {path.absolute()}: {error.strerror}") from error
     except (SyntaxError, ValueError) as error:
-        raise ValueError(f"{path} is not valid Python: {error}") from None
+        raise ValueError(f"{path} is not valid Python: {error}") from error
     makes_names = any(way in source for way in ("import *", "__getattr__", "globals()"))
     makes_names |= registered and any(f"{quote}{name}{quote}" in source for quote in "'\"")
     if name not in names and not makes_names:

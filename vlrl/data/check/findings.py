@@ -185,7 +185,8 @@ class DataCheck:
         return np.unique(np.concatenate([np.zeros(0, np.uint64), *asked]))
 
     def _idle_for_model(self) -> Iterator[str]:
-        model, config = self._loader.prompt_format, self._config
+        model = self._loader.prompt_format
+        config = self._config
         sections: dict[str, Any] = {"data": config.data} | {f"domains.{k}": v for k, v in config.domains.items()}
         for name, section in sections.items():
             for key in ("min_pixels", "max_pixels"):
@@ -238,7 +239,8 @@ class DataCheck:
         return ""
 
     def _beyond_context(self) -> Iterator[Problem]:
-        config, context = self._config, self._loader.prompt_format.context_tokens
+        config = self._config
+        context = self._loader.prompt_format.context_tokens
         for (split, file), (name, domain) in itertools.product(self._listings(), config.domains.items()):
             section = "eval" if split == "eval" and config.eval.max_completion_tokens else "rollout"
             if domain.max_completion_tokens:

@@ -79,7 +79,10 @@ class Batch:
     """`prompts[i]` has prompt row i and `sequences[i]` has completion row i, so that the rows in use have no gaps."""
 
     def __init__(self, decoder: Decoder, cache: KVCache, stop_ids: frozenset[int], paused: PausedCache) -> None:
-        self._decoder, self.cache, self._stop_ids, self._paused = decoder, cache, stop_ids, paused
+        self._decoder = decoder
+        self.cache = cache
+        self._stop_ids = stop_ids
+        self._paused = paused
         self.prompts: list[_PromptRow] = []
         self.jobs: list[Job] = []
         self.sequences: list[_Sequence] = []
@@ -116,7 +119,8 @@ class Batch:
             self.cache, [job.request.prompt for job in jobs], [job.prompt.row for job in jobs]
         )
         for job, hidden, position in zip(jobs, *found, strict=True):
-            job.prompt.last_hidden, job.prompt.next_position = hidden, position
+            job.prompt.last_hidden = hidden
+            job.prompt.next_position = position
 
     def start(self) -> list[Group]:
         """Give the free rows to completions of admitted jobs, and sample their first tokens."""
@@ -137,7 +141,8 @@ class Batch:
                     resumed.append(self._restore(job, job.request.history, len(self.sequences) - 1))
         ends: list[Any] = [sequence.job.prompt.last_hidden for sequence in self.sequences[first:]]
         for episode, end, position in zip(resumed, *self._decoder.resume(self.cache, resumed), strict=True):
-            ends[episode.row - first], self.sequences[episode.row].first_position = end, position
+            ends[episode.row - first] = end
+            self.sequences[episode.row].first_position = position
         hidden = torch.stack(ends)
         settings = torch.as_tensor(_settings(self.sequences[first:]), device=hidden.device)
         return self._extend(first, self._decoder.pick(hidden, settings, self._stages()))
@@ -156,15 +161,19 @@ class Batch:
         )
 
     def _restore(self, job: Job, history: Completion, row: int) -> Resumed:
-        prompt, tokens, images = job.prompt, 0, 0
+        prompt = job.prompt
+        tokens = 0
+        images = 0
         if paused := prompt.key and self._paused.take(prompt.key._replace(member=job.request.member)):
-            tokens, images = self.cache.completions.write(row, paused.row), paused.image_count
+            tokens = self.cache.completions.write(row, paused.row)
+            images = paused.image_count
         return Resumed(history, row, tokens, images, prompt.row, prompt.tokens, prompt.next_position)
 
     def _pause(self, row: int, key: PausedKey) -> None:
         """Keep what the episode needs to go on, if its turn proves to hold a call."""
         sequence = self.sequences[row]
-        request, prompt = sequence.job.request, sequence.job.prompt
+        request = sequence.job.request
+        prompt = sequence.job.prompt
         member, images = (request.member, len(request.history.images)) if request.history else (sequence.index, 0)
         held = self.cache.completions.read(row, sequence.cached_tokens)
         self._paused.put(key._replace(member=member), Paused(held, image_count=images))
@@ -187,7 +196,8 @@ class Batch:
     def _retire(self, row: int) -> Group | None:
         """The last row in use moves into the one that is freed."""
         sequence = self.sequences[row]
-        job, stopped = sequence.job, sequence.tokens[-1] in self._stop_ids
+        job = sequence.job
+        stopped = sequence.tokens[-1] in self._stop_ids
         if stopped and job.prompt.key:
             self._pause(row, job.prompt.key)
         if (last := self.sequences.pop()) is not sequence:
@@ -207,7 +217,8 @@ class Batch:
             and (moved := self.prompts.pop()) is not job.prompt
         ):
             self.cache.prompts.move(moved.row, job.prompt.row, moved.tokens)
-            self.prompts[job.prompt.row], moved.row = moved, job.prompt.row
+            self.prompts[job.prompt.row] = moved
+            moved.row = job.prompt.row
         completions = tuple(job.finished[index] for index in sorted(job.finished))
         return Group(slot=job.request.slot, prompt=job.request.prompt, completions=completions)
 

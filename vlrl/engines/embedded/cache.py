@@ -54,7 +54,8 @@ class CacheShape(NamedTuple):
             return self
         # Twice the prompts of whole groups, since a group keeps its prompt until its last completion ends.
         prompts_per_sequence = min(1.0, 2 * self.prompts / self.sequences)
-        prompt_row, completion_row = self.prompt_tokens + self.state_tokens, self.completion_tokens + self.state_tokens
+        prompt_row = self.prompt_tokens + self.state_tokens
+        completion_row = self.completion_tokens + self.state_tokens
         fits = max_tokens / (completion_row + prompts_per_sequence * prompt_row)
         prompts = max(1, min(self.prompts, int(min(fits, MAX_SEQUENCES) * prompts_per_sequence)))
         sequences = int((max_tokens - prompts * prompt_row) // completion_row)
@@ -94,7 +95,8 @@ class KVCache:
     """Two tables of fixed size: a row for each prompt, and a row for each completion."""
 
     def __init__(self, family: Family, shape: CacheShape, like: Tensor) -> None:
-        (tail, state), recurrent = _carry_shapes(family), len(family.recurrent_layers)
+        tail, state = _carry_shapes(family)
+        recurrent = len(family.recurrent_layers)
 
         def make(rows: int, tokens: int) -> Rows:
             sizes = (family.attention_layer_count, 2, rows, family.text.num_key_value_heads, tokens, family.head_size)
@@ -102,7 +104,8 @@ class KVCache:
             return Rows(like.new_zeros(sizes), like.new_zeros(recurrent, rows, *tail), states)
 
         # Zeros, since a masked NaN would still spread.
-        self.shape, self.prompts = shape, make(shape.prompts, shape.prompt_tokens)
+        self.shape = shape
+        self.prompts = make(shape.prompts, shape.prompt_tokens)
         self.completions = make(shape.sequences, shape.completion_tokens)
 
     @property

@@ -52,7 +52,8 @@ class Decoder:
     """The model's passes over the KV cache: prefill, going on after a tool's reply, and one token step."""
 
     def __init__(self, network: Network, barred: Tensor) -> None:
-        self._network, self._barred = network, barred
+        self._network = network
+        self._barred = barred
         self.graphs = Graphs() if network.device.type == "cuda" and _can_capture(network) else None
         self.pads = network.device.type == "cuda"
 
@@ -66,7 +67,8 @@ class Decoder:
 
         def attention(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys, values = cache.prompts.keys_and_values[layer]
-            keys[row, :, column], values[row, :, column] = key, value
+            keys[row, :, column] = key
+            values[row, :, column] = value
             return attend(query, key, value, plan)
 
         ends = torch.as_tensor(np.cumsum(lengths) - 1, device=network.device)
@@ -78,7 +80,8 @@ class Decoder:
         """Add to each episode's row the tokens that it lacks. Returns what `prefill` does."""
         if not episodes:
             return [], []
-        network, device = self._network, self._network.device
+        network = self._network
+        device = self._network.device
         pack, following = self._new_tokens(episodes)
         # The keys are the distinct prompts' and then the episodes', and each episode lists those that it sees.
         prompts = {episode.prompt_row: range(episode.prompt_tokens) for episode in episodes}
@@ -96,7 +99,8 @@ class Decoder:
 
         def attention(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys, values = cache.completions.keys_and_values[layer]
-            keys[row, :, column], values[row, :, column] = key, value
+            keys[row, :, column] = key
+            values[row, :, column] = value
             key, value = (
                 torch.cat([part.keys_and_values[layer, side][r, :, c] for part, (r, c) in read]) for side in (0, 1)
             )
@@ -108,7 +112,8 @@ class Decoder:
 
     def _recurrence(self, part: Rows, rows: Sequence[int], counts: list[int], goes_on: bool) -> Callable[..., Tensor]:
         """Over consecutive runs of `counts` tokens. Each leaves its state in its row, and may go on from there."""
-        device, bounds = self._network.device, itertools.accumulate(counts, initial=0)
+        device = self._network.device
+        bounds = itertools.accumulate(counts, initial=0)
         plan = RecurrencePlan([Segment(range(*span)) for span in itertools.pairwise(bounds)], device)
         index = torch.as_tensor(rows, device=device)
 
@@ -123,15 +128,14 @@ class Decoder:
     def _new_tokens(self, episodes: Sequence[Resumed]) -> tuple[Pack, list[int]]:
         family = self._network.family
         positions = [episode.first_position + family.positions(episode.history) for episode in episodes]
-        ids, places, in_reply = (
-            torch.as_tensor(
-                np.concatenate(
-                    [a[..., e.cached_tokens :] for a, e in zip(arrays, episodes, strict=True)], -1, dtype=np.int64
-                ),
-                device=self._network.device,
-            )
-            for arrays in ([e.history.token_ids for e in episodes], positions, [~e.history.sampled for e in episodes])
-        )
+
+        def uncached(arrays: Sequence[Any]) -> Tensor:
+            tails = [array[..., episode.cached_tokens :] for array, episode in zip(arrays, episodes, strict=True)]
+            return torch.as_tensor(np.concatenate(tails, -1, dtype=np.int64), device=self._network.device)
+
+        ids = uncached([episode.history.token_ids for episode in episodes])
+        places = uncached(positions)
+        in_reply = uncached([~episode.history.sampled for episode in episodes])
         images = tuple(image for episode in episodes for image in episode.history.images[episode.cached_images :])
         slots = ((ids == family.config.image_token_id) * in_reply).nonzero()[:, 0] if images else ids[:0]
         pack = Pack(images, ids, places, segments=(), image_slots=slots, sources=ids[:0], targets=ids[:0])
@@ -153,7 +157,9 @@ class Decoder:
         self, cache: KVCache, rows: NDArray[Any], prompt_lengths: NDArray[Any], settings: NDArray[Any], stages: Stages
     ) -> Tensor:
         """`rows` holds each sequence's last token, its position, the tokens cached before it, and its prompt's row."""
-        live, prompts, prompt_rows = rows.shape[1], len(prompt_lengths), rows[3]
+        live = rows.shape[1]
+        prompts = len(prompt_lengths)
+        prompt_rows = rows[3]
         order = np.argsort(prompt_rows, kind="stable")
         places = np.empty_like(order)  # of each sequence among those of its prompt
         places[order] = np.arange(live) - np.searchsorted(prompt_rows[order], prompt_rows[order])
@@ -162,16 +168,22 @@ class Decoder:
         widths = int(prompt_lengths.max()), int(rows[2].max()) + 1
         if self.pads:
             sequences = min(rounded_up(live, ROW_STEP), cache.shape.sequences)
-            prompts, group_size = min(_power_of_two(prompts), cache.shape.prompts), _power_of_two(group_size)
+            prompts = min(_power_of_two(prompts), cache.shape.prompts)
+            group_size = _power_of_two(group_size)
             flash = has_flash_kernel(self._network.device.type, cache.prompts.keys_and_values.dtype)
             step = max(cache.shape) if flash else TOKEN_STEP  # flash reads no padding
             widths = rounded_up(widths[0], step), rounded_up(widths[1], step)
         members = np.zeros((prompts, 1 + group_size), np.int64)  # a prompt's length, then its sequences' rows
         members[:, 0] = 1
-        members[: len(prompt_lengths), 0], members[prompt_rows, 1 + places] = prompt_lengths, np.arange(live)
-        padded_rows, padded_settings = np.zeros((5, sequences), np.int64), np.zeros((4, sequences), np.float32)
-        padded_rows[:4, :live], padded_rows[4, :live], padded_settings[:, :live] = rows, places, settings
-        arrays, forward = (padded_rows, members, padded_settings), partial(self._forward, cache, widths, stages)
+        members[: len(prompt_lengths), 0] = prompt_lengths
+        members[prompt_rows, 1 + places] = np.arange(live)
+        padded_rows = np.zeros((5, sequences), np.int64)
+        padded_settings = np.zeros((4, sequences), np.float32)
+        padded_rows[:4, :live] = rows
+        padded_rows[4, :live] = places
+        padded_settings[:, :live] = settings
+        arrays = (padded_rows, members, padded_settings)
+        forward = partial(self._forward, cache, widths, stages)
         if self.graphs:
             return self.graphs.run(forward, (widths, stages), arrays)[:, :live]
         by_row, by_prompt, sampling = (torch.as_tensor(array, device=self._network.device) for array in arrays)
@@ -188,16 +200,19 @@ class Decoder:
         settings: Tensor,
         commits: Tensor,
     ) -> Tensor:
-        network, (tokens, positions, cached, prompt_rows, places) = self._network, rows
+        network = self._network
+        tokens, positions, cached, prompt_rows, places = rows
         over_prompt = _cached_attention(
             cache.prompts.keys_and_values, members[:, 0], widths[0], members.shape[1] - 1, network
         )
         over_completion = _cached_attention(cache.completions.keys_and_values, cached + 1, widths[1], 1, network)
-        each, fused = torch.arange(len(tokens), device=tokens.device), network.runner.fused
+        each = torch.arange(len(tokens), device=tokens.device)
+        fused = network.runner.fused
 
         def attention(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys, values = cache.completions.keys_and_values[layer]
-            keys[each, :, cached], values[each, :, cached] = key, value
+            keys[each, :, cached] = key
+            values[each, :, cached] = value
             # The query heads of one key head stand as its queries, so that the cache is read once.
             query = query.unflatten(1, (key.shape[1], -1))
             shared = over_prompt(fused(_by_prompt)(query, members), cache.prompts.keys_and_values[layer])
@@ -233,7 +248,8 @@ def _merged(
     query: Tensor, shared: Tensor, shared_log_sum: Tensor, added: Tensor, added_log_sum: Tensor, *place: Tensor
 ) -> Tensor:
     """One softmax over both parts: each counts by its share of the scores' sum."""
-    (prompt_rows, places), (_, key_heads, queries, size) = place, query.shape
+    prompt_rows, places = place
+    _, key_heads, queries, size = query.shape
     by_place = (-1, key_heads, shared.shape[1] // queries, queries)
     shared = shared.reshape(*by_place, size)[prompt_rows, :, places]
     share = (
@@ -251,7 +267,8 @@ def _cached_attention(part: Tensor, lengths: Tensor, width: int, group_size: int
     count = len(lengths)
     if has_flash_kernel(part.device.type, part.dtype):
         queries = group_size * network.family.text.num_attention_heads // key_heads
-        steps, used = torch.arange(count + 1, dtype=torch.int32, device=part.device), lengths.int()
+        steps = torch.arange(count + 1, dtype=torch.int32, device=part.device)
+        used = lengths.int()
         bounds = steps * queries, steps * capacity, queries, capacity
 
         def flash(query: Tensor, layer: Tensor) -> tuple[Tensor, Tensor]:

@@ -41,12 +41,14 @@ class EmbeddedEngine:
             self._network.frozen_features = FeatureCache(vision_cache_bytes)
         self._decoder = Decoder(self._network, spec.barred_flags())
         self._stop_ids = frozenset(spec.prompt_format.stop_ids)
-        self._token_bytes, self._on_gpu = cache_bytes_per_token(spec.family, spec.dtype), spec.device_type == "cuda"
+        self._token_bytes = cache_bytes_per_token(spec.family, spec.dtype)
+        self._on_gpu = spec.device_type == "cuda"
         self._state_tokens = state_tokens(spec.family, spec.dtype)
         self._waiting: deque[Job] = deque()
         self._batch: Batch | None = None
         self._sized = False  # whether the cache has been sized for all that is waiting
-        self._parking, self._paused = Parking(), PausedCache()
+        self._parking = Parking()
+        self._paused = PausedCache()
         self._version = 0
         self.cache_bytes = None if self._on_gpu else CPU_CACHE_BYTES  # None: from free memory
 
@@ -82,7 +84,8 @@ class EmbeddedEngine:
 
     @torch.no_grad()
     def receive(self, parcels: Sequence[Parcel]) -> None:
-        parcel, features = parcels[0], self._network.frozen_features
+        parcel = parcels[0]
+        features = self._network.frozen_features
         for name, tensor in (parcel["tensors"] if "tensors" in parcel else load_file(parcel["path"])).items():
             weight = self._network.model.get_parameter(name)
             tensor = tensor.to(weight)
@@ -140,7 +143,8 @@ class EmbeddedEngine:
         if not self._waiting or (batch.sequences and batch.free_rows < _ADMISSION_SHARE * batch.cache.shape.sequences):
             return []
         unfilled: list[Job] = []
-        rows, tokens = batch.free_rows - batch.unstarted, 0
+        rows = batch.free_rows - batch.unstarted
+        tokens = 0
         while self._waiting and rows > 0:
             job = self._waiting[0]
             has_row = len(batch.prompts) < batch.cache.shape.prompts or batch.resident(job, self._version)
@@ -154,7 +158,8 @@ class EmbeddedEngine:
 
     def _size_cache(self) -> None:
         """Make room for what is waiting, if the memory allows. A new cache costs a copy and new CUDA graphs."""
-        batch, self._sized = self._batch, True
+        batch = self._batch
+        self._sized = True
         budget_bytes = self.cache_bytes or FREE_MEMORY_SHARE * (free_bytes(self._network.device) + self._held_bytes)
         shape = self._wanted_shape(budget_bytes / self._token_bytes)
         like = self._network.model.lm_head.weight
@@ -180,9 +185,11 @@ class EmbeddedEngine:
     def _wanted_shape(self, budget_tokens: float) -> CacheShape:
         jobs = [*(self._batch.jobs if self._batch else ()), *self._waiting]
         step = TOKEN_STEP if self._decoder.pads else 1  # so that the next step's prompts are likely to fit too
+        prompts = {job if job.request.cache_key is None else job.request.cache_key for job in jobs}
+        longest_prompt = max(job.prompt_tokens for job in jobs)
         return CacheShape(
-            prompts=len({job if job.request.cache_key is None else job.request.cache_key for job in jobs}),
-            prompt_tokens=rounded_up(max(job.prompt_tokens for job in jobs), step),
+            prompts=len(prompts),
+            prompt_tokens=rounded_up(longest_prompt, step),
             sequences=sum(job.sampling.completions_per_prompt - len(job.finished) for job in jobs),
             completion_tokens=max(job.completion_tokens for job in jobs),
             state_tokens=self._state_tokens,

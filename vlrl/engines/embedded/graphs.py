@@ -55,7 +55,8 @@ class Graphs:
     def _capture(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> _Graph:
         if not self.captured:  # a pool cannot be used again once its last graph is gone
             self._pool = torch.cuda.graph_pool_handle()
-        stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
+        stream = _capture_stream()
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             function(*inputs)  # compiles and tunes, which a capture must not

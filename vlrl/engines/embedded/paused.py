@@ -28,7 +28,8 @@ class PausedCache:
     """Nobody says when an episode is over, so the oldest entries give way. What is lost is computed again."""
 
     def __init__(self) -> None:
-        self.max_bytes, self._held_bytes = MAX_PAUSED_BYTES, 0
+        self.max_bytes = MAX_PAUSED_BYTES
+        self._held_bytes = 0
         self._entries: OrderedDict[PausedKey, Paused] = OrderedDict()
 
     def __bool__(self) -> bool:

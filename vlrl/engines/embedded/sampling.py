@@ -68,7 +68,8 @@ def _threshold(weights: Tensor, mass: Tensor, needed: Tensor) -> Tensor:
 
     A radix selection: positive floats are ordered as their bits are, so a histogram fixes the answer digit by digit.
     """
-    bits, found = weights.view(torch.int32), torch.zeros_like(needed, dtype=torch.int32)
+    bits = weights.view(torch.int32)
+    found = torch.zeros_like(needed, dtype=torch.int32)
     for shift, width in _DIGITS:
         digits = ((bits >> shift) & ((1 << width) - 1)).long()
         # Column d holds the mass of the remaining tokens whose digit is at least d; the last column is empty.
@@ -76,7 +77,8 @@ def _threshold(weights: Tensor, mass: Tensor, needed: Tensor) -> Tensor:
         digit = ((above >= needed).sum(1, keepdim=True) - 1).clamp(0, (1 << width) - 1)
         found = found | (digit.int() << shift)
         if shift:
-            needed, mass = needed - above.gather(1, digit + 1), mass * (digits == digit)
+            needed = needed - above.gather(1, digit + 1)
+            mass = mass * (digits == digit)
     return found.view(torch.float32)
 
 

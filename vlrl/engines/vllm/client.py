@@ -42,13 +42,15 @@ class VllmServerEngine:
     """The server marks each token with the label of its weights, which shows a restart or another run's sync."""
 
     def __init__(self, config: Config, model: ModelSpec, route: Route | None) -> None:
-        self._prompt_format, self._timeout_seconds = model.prompt_format, config.rollout.server.timeout_seconds
+        self._prompt_format = model.prompt_format
+        self._timeout_seconds = config.rollout.server.timeout_seconds
         self._server = Connection(config)
         self._open_requests = asyncio.Semaphore(_OPEN_REQUESTS)
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="vlrl-http", daemon=True)
         self._thread.start()
-        self._version, self._last_progress = 0, 0.0
+        self._version = 0
+        self._last_progress = 0.0
         self._owed: set[futures.Future[Group]] = set()
         try:
             self._check_model(config, model, route)
@@ -91,7 +93,7 @@ class VllmServerEngine:
         try:
             self._in_workers("receive", parcels[0])
         except WorkerFault as fault:
-            raise RunError(f"{self._server.name} could not take the weights: {fault}") from None
+            raise RunError(f"{self._server.name} could not take the weights: {fault}") from fault
 
     def finish_update(self, version: int, checksums: Mapping[str, int]) -> None:
         try:
@@ -99,7 +101,7 @@ class VllmServerEngine:
         except WorkerFault as fault:
             raise RunError(
                 f"the sync of version {version} left {self._server.name} without the trainer's weights: {fault}"
-            ) from None
+            ) from fault
         self._version = version
 
     def wake(self) -> None:
@@ -114,8 +116,11 @@ class VllmServerEngine:
             self._loop.close()
 
     def _check_model(self, config: Config, model: ModelSpec, route: Route | None) -> None:
-        served, name, fix = self._in_workers("describe"), self._server.name, "start it again with this config"
-        theirs, ours = served["architecture"], architecture(model.folder)
+        served = self._in_workers("describe")
+        name = self._server.name
+        fix = "start it again with this config"
+        theirs = served["architecture"]
+        ours = architecture(model.folder)
         for key in sorted(theirs.keys() | ours.keys()):
             if theirs.get(key) != ours.get(key):
                 raise UserError(
@@ -148,13 +153,14 @@ class VllmServerEngine:
             raise UserError(
                 f"{self._server.name} holds other weights than {config.model.path} ({fault}); start it again with "
                 "this model.path, or evaluate with rollout.engine: vllm"
-            ) from None
+            ) from fault
 
     async def _group(self, request: Request, sampling: Sampling) -> Group:
         async with self._open_requests:
             prompt = whole_prompt(request)
             urls = await asyncio.to_thread(lambda: [_data_url(image) for image in prompt.images])
-            version, first_label = self._version, len(self._labels) - 1
+            version = self._version
+            first_label = len(self._labels) - 1
             salt = self._labels[first_label]
             images = zip(urls, image_keys(prompt, salt), strict=True)
             body = {

@@ -37,9 +37,11 @@ class VllmEngine:
     """The parent's end of the pipe to vLLM's process."""
 
     def __init__(self, config: Config, model: ModelSpec, route: Route | None) -> None:
-        self._prompt_format, self._timeout_seconds = model.prompt_format, config.placement.timeout_seconds
+        self._prompt_format = model.prompt_format
+        self._timeout_seconds = config.placement.timeout_seconds
         self._sleep_level = config.rollout.vllm.sleep_level if route and config.rollout.colocate else None
-        self._version, self._asleep = 0, False
+        self._version = 0
+        self._asleep = False
         self._cache_salt = secrets.token_hex(8)
         self._waiting: deque[tuple[Request, Sampling]] = deque()
         self._running: dict[int, tuple[Request, Sampling, int]] = {}  # by slot, with the version that it began on
@@ -74,9 +76,11 @@ class VllmEngine:
             if time.monotonic() > deadline:
                 return []
             request, sampling = self._waiting.popleft()
-            prompt, arguments = whole_prompt(request), sampling_arguments(self._prompt_format, request, sampling)
+            prompt = whole_prompt(request)
+            arguments = sampling_arguments(self._prompt_format, request, sampling)
             self._running[request.slot] = request, sampling, self._version
-            token_ids, keys = self._prompt_format.collapsed(prompt.token_ids), image_keys(prompt, self._cache_salt)
+            token_ids = self._prompt_format.collapsed(prompt.token_ids)
+            keys = image_keys(prompt, self._cache_salt)
             self._call("add", request.slot, token_ids, prompt.images, keys, self._cache_salt, arguments)
         groups = []
         for slot, seen_ids, choices in self._call("poll"):
@@ -110,7 +114,7 @@ class VllmEngine:
         try:
             self._call("in_workers", "finish", dict(checksums))
         except RunError as error:
-            raise RunError(f"the sync of version {version} left vLLM without the trainer's weights: {error}") from None
+            raise RunError(f"the sync of version {version} left vLLM without the trainer's weights: {error}") from error
         self._version = version
 
     def wake(self) -> None:
@@ -126,11 +130,11 @@ class VllmEngine:
         try:
             self._connection.send((method, arguments))
             answer = self._connection.recv() if self._connection.poll(self._timeout_seconds) else None
-        except (EOFError, OSError):
+        except (EOFError, OSError) as cause:
             raise ProcessDied(
                 f"vLLM's process died ({self._kill()}) in {method}. If memory ran out, lower "
                 "rollout.vllm.gpu_memory_utilization; VLLM_LOGGING_LEVEL=INFO shows its log"
-            ) from None
+            ) from cause
         if answer is None:
             self._kill()
             raise ProcessDied(

@@ -43,7 +43,9 @@ class Connection:
     """Every request through it must be safe to repeat."""
 
     def __init__(self, config: Config) -> None:
-        self._own, url, token = config.rollout.server, server_url(config), server_token(config)
+        self._own = config.rollout.server
+        url = server_url(config)
+        token = server_token(config)
         self.name = f"the vLLM server at {url.copy_with(userinfo=b'')}"
         self._answered = False
         self._client = httpx.AsyncClient(
@@ -58,11 +60,12 @@ class Connection:
         """A request that may take `timeout_seconds`. The first one waits that long for the server to start."""
         try:
             return await asyncio.wait_for(self.request(path, body, method), self._own.timeout_seconds)
-        except TimeoutError:
-            raise self.timed_out() from None
+        except TimeoutError as error:
+            raise self.timed_out() from error
 
     async def request(self, path: str, body: Any, method: str = "POST", headers: dict[str, str] | None = None) -> Any:
-        first_failure, pause_seconds = None, 0.1
+        first_failure = None
+        pause_seconds = 0.1
         while True:
             try:
                 response = await self._client.request(method, path, json=body, headers=headers)
@@ -72,8 +75,8 @@ class Connection:
                 failure = self._transient(response)
             except httpx.TransportError as error:
                 failure = str(error) or type(error).__name__
-            except ValueError:
-                raise UserError(f"{self.name} does not answer in JSON; start it with vlrl serve") from None
+            except ValueError as error:
+                raise UserError(f"{self.name} does not answer in JSON; start it with vlrl serve") from error
             if first_failure is None:
                 first_failure = time.monotonic()
                 if not self._answered:
@@ -93,7 +96,8 @@ class Connection:
 
     def _transient(self, response: httpx.Response) -> str:
         """Describes a failure that is worth retrying, and raises for any other."""
-        status, failure = response.status_code, f"HTTP {response.status_code}: {response.text[:500]}"
+        status = response.status_code
+        failure = f"HTTP {response.status_code}: {response.text[:500]}"
         if fault := worker_fault(response.text):
             raise WorkerFault(fault)
         if status in (401, 403):

@@ -26,7 +26,7 @@ class EngineProcess:
             self._llm = LLM(**arguments)
         except ValidationError as error:
             reasons = "; ".join(" ".join([*map(str, found["loc"]), found["msg"]]) for found in error.errors())
-            raise UserError(f"rollout.vllm: vLLM refuses its {error.title}: {reasons}") from None
+            raise UserError(f"rollout.vllm: vLLM refuses its {error.title}: {reasons}") from error
         self._engine = self._llm.llm_engine
         self._unfinished: set[str] = set()
 
@@ -85,7 +85,8 @@ class EngineProcess:
 
 
 def serve(descriptor: int) -> None:
-    connection, process = Connection(descriptor), EngineProcess()
+    connection = Connection(descriptor)
+    process = EngineProcess()
     try:
         while True:
             connection.send(_answer(process, *connection.recv()))

@@ -39,7 +39,9 @@ def max_model_tokens(config: Config, prompt_format: PromptFormat) -> int:
 
 
 def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
-    settings, family, pixels = config.rollout.vllm, model.family, model.prompt_format.pixels
+    settings = config.rollout.vllm
+    family = model.family
+    pixels = model.prompt_format.pixels
     if family.recurrent_layers and model.dtype_name == "float32":  # it would start, and then fail an assertion
         raise UserError(
             f"vLLM runs {family.config.model_type} models only in bfloat16; set model.dtype: bfloat16, or "
@@ -143,7 +145,8 @@ def sampling_arguments(prompt_format: PromptFormat, request: Request, sampling: 
 
 def whole_prompt(request: Request) -> Prompt:
     """With the episode so far at its end. vLLM's prefix cache finds the tokens that it has computed."""
-    prompt, history = request.prompt, request.history
+    prompt = request.prompt
+    history = request.history
     if not history:
         return prompt
     return replace(

@@ -11,7 +11,8 @@ class TokenGuard:
     """ASGI middleware for every route. vLLM's own API key leaves open those that replace the weights."""
 
     def __init__(self, app: Any) -> None:
-        self._app, self._header = app, f"Bearer {os.environ[TOKEN_VARIABLE]}".encode()
+        self._app = app
+        self._header = f"Bearer {os.environ[TOKEN_VARIABLE]}".encode()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         given = dict(scope.get("headers", ())).get(b"authorization", b"")

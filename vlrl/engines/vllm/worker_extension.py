@@ -78,7 +78,8 @@ class WorkerExtension:
 
     def vlrl_call(self, name: str, argument_json: str) -> Any:
         """One of `_CALLS`, from `collective_rpc`. Of a server's replicas only one answers, so a fault must raise."""
-        result, fault = None, None
+        result = None
+        fault = None
         try:
             result = _CALLS[name](self, json.loads(argument_json))
         except Exception as error:

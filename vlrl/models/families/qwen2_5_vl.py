@@ -38,7 +38,8 @@ class Qwen25VL(VisionFamily):
         return re.sub(r"^visual\.", "model.visual.", name)
 
     def pixel_rule(self, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
-        published, size = self.image_settings, self.image_settings.get("size") or {}
+        published = self.image_settings
+        size = self.image_settings.get("size") or {}
         most = max_pixels or published.get("max_pixels") or size["longest_edge"]
         least = min_pixels or min(most, published.get("min_pixels") or size["shortest_edge"])
         if most < max(least, self.token_side**2):
@@ -54,14 +55,18 @@ class Qwen25VL(VisionFamily):
 
     def positions(self, part: Prompt | Completion) -> NDArray[Any]:
         slots = np.flatnonzero(part.token_ids == self.config.image_token_id)
-        parts, token, position = [], 0, 0
+        parts = []
+        token = 0
+        position = 0
         for width, height in part.resized_sizes:
-            rows, columns = height // self.token_side, width // self.token_side
+            rows = height // self.token_side
+            columns = width // self.token_side
             text_tokens = slots[0] - token
             parts.append(position + np.tile(np.arange(text_tokens), (3, 1)))
             parts.append(position + text_tokens + np.indices((1, rows, columns)).reshape(3, -1))
             position += text_tokens + max(rows, columns)
-            token, slots = slots[0] + rows * columns, slots[rows * columns :]
+            token = slots[0] + rows * columns
+            slots = slots[rows * columns :]
         parts.append(position + np.tile(np.arange(len(part.token_ids) - token), (3, 1)))
         return np.concatenate(parts, axis=1)
 
@@ -77,8 +82,10 @@ class Qwen25VL(VisionFamily):
             block.forward = partial(_block_forward, block, runner, plans)
 
     def image_features(self, model: Any, images: Sequence[Tensor]) -> Tensor:
-        tower, vision = model.model.visual, self.config.vision_config
-        side, merge = vision.patch_size, vision.spatial_merge_size
+        tower = model.model.visual
+        vision = self.config.vision_config
+        side = vision.patch_size
+        merge = vision.spatial_merge_size
         patches = []
         for image in images:
             blocks = self.normalised(image).view(len(image) // self.token_side, merge, side, -1, merge, side, 3)

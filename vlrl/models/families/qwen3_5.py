@@ -42,7 +42,8 @@ class Qwen35Text(_Decoder):
 
 
 def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    attention, normed = layer.self_attn, layer.input_layernorm(hidden)
+    attention = layer.self_attn
+    normed = layer.input_layernorm(hidden)
     query, gate = attention.q_proj(normed).unflatten(1, (-1, 2, attention.head_dim)).unbind(2)
     key, value = (p(normed).unflatten(1, (-1, attention.head_dim)) for p in (attention.k_proj, attention.v_proj))
     return _rotate_start(attention.q_norm(query), cos, sin), _rotate_start(attention.k_norm(key), cos, sin), value, gate
@@ -58,7 +59,8 @@ def _after_attention(layer: Any, attended: Tensor, gate: Tensor) -> Tensor:
 
 
 def _before_recurrence(layer: Any, hidden: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-    mixer, normed = layer.linear_attn, layer.input_layernorm(hidden)
+    mixer = layer.linear_attn
+    normed = layer.input_layernorm(hidden)
     log_decay = -mixer.A_log.float().exp() * F.softplus(mixer.in_proj_a(normed).float() + mixer.dt_bias)
     return mixer.in_proj_qkv(normed), log_decay, mixer.in_proj_b(normed).sigmoid(), mixer.in_proj_z(normed)
 

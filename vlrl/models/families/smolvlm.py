@@ -58,7 +58,8 @@ class SmolVLM(VisionFamily):
 
 
 def _before_attention(block: Any, hidden: Tensor) -> tuple[Tensor, ...]:
-    attention, normed = block.self_attn, block.layer_norm1(hidden)
+    attention = block.self_attn
+    normed = block.layer_norm1(hidden)
     projections = (attention.q_proj, attention.k_proj, attention.v_proj)
     return tuple(project(normed).unflatten(1, (attention.num_heads, -1)) for project in projections)
 

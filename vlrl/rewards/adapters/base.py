@@ -33,7 +33,8 @@ class Adapter(ABC):
     def load(self, where: str) -> Callable[..., Any]:
         target = load_named(where)
         if inspect.isclass(target):
-            target, self.options = target(**self.options), {}
+            target = target(**self.options)
+            self.options = {}
         return target
 
     @abstractmethod
@@ -84,7 +85,8 @@ class LazyColumn(Sequence[Any]):
     """One value for each sample, made on first use. Most rewards never look at the images."""
 
     def __init__(self, make: Callable[[], Any], length: int) -> None:
-        self._make, self._length = make, length
+        self._make = make
+        self._length = length
 
     @cached_property
     def _values(self) -> list[Any]:

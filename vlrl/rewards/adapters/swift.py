@@ -32,7 +32,8 @@ class Swift(Adapter):
         if not issubclass(type(target), type):
             return target
         # ms-swift builds a plugin from its training arguments; here those are the reward's options.
-        options, self.options = self.options, {}
+        options = self.options
+        self.options = {}
         parameters = inspect.signature(target).parameters
         given = {key: value for key, value in options.items() if key in parameters}
         if "args" in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):

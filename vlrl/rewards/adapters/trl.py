@@ -12,7 +12,8 @@ from vlrl.types import IMAGE_MARK, Message, Sample, Score
 
 class Trl(Adapter):
     def call(self, argument: list[Sample]) -> tuple[Any, Callable[[Any], Any]]:
-        first, count = argument[0], len(argument)
+        first = argument[0]
+        count = len(argument)
         logged: dict[str, Sequence[Any]] = {}
         messages = [{**message, "content": message["content"].replace(IMAGE_MARK, "")} for message in first.messages]
         # TRL needs a conversation for a system prompt, an image or an episode.

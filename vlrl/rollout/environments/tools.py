@@ -55,11 +55,10 @@ class ToolSession:
         max_images = environment.domain.max_tool_images - action.images_so_far
         answered = await environment.toolbox.run(self.prompt, calls, max_images, action.room_tokens)
         replies = [parts for _, parts in answered]
-        return Reaction(
-            Turn(text=action.text, calls=tuple(call for call, _ in answered)),
-            token_ids=environment.prompt_format.tool_turn(replies, action.last_token_id, environment.template_args),
-            images=tuple(part for parts in replies for part in parts if not isinstance(part, str)),
-        )
+        turn = Turn(text=action.text, calls=tuple(call for call, _ in answered))
+        token_ids = environment.prompt_format.tool_turn(replies, action.last_token_id, environment.template_args)
+        images = tuple(part for parts in replies for part in parts if not isinstance(part, str))
+        return Reaction(turn, token_ids=token_ids, images=images)
 
     async def close(self, episode: Completion) -> Completion:
         return episode

@@ -24,7 +24,8 @@ class Signature:
         """ValueError if the function cannot be a tool with these options."""
         if not inspect.isroutine(function):
             raise ValueError("a tool should be a function")
-        self._function, self._options = function, options
+        self._function = function
+        self._options = options
         self._hints = _parameter_types(function, include_extras=True)
         parameters = inspect.signature(function).parameters
         named = {n: p for n, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
@@ -51,7 +52,8 @@ class Signature:
 
         lines = "".join(f"\n    {key}: {(described or {}).get(key) or key}" for key in self._offered)
         hints = _parameter_types(self._function, include_extras=False)
-        stand_in.__name__, stand_in.__doc__ = name, f"{description}\n\nArgs:{lines}"
+        stand_in.__name__ = name
+        stand_in.__doc__ = f"{description}\n\nArgs:{lines}"
         stand_in.__annotations__ = {key: hints[key] for key in self._offered}
         stand_in.__signature__ = inspect.Signature(list(self._offered.values()))  # type: ignore[attr-defined]
         return get_json_schema(stand_in)

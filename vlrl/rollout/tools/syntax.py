@@ -11,7 +11,8 @@ from vlrl.errors import UserError
 from vlrl.rollout.tools.signature import Schema
 from vlrl.system.literals import read_literal
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_OPEN = "<tool_call>"
+_CLOSE = "</tool_call>"
 
 
 def written_calls(text: str) -> list[str]:

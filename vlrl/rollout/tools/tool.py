@@ -110,7 +110,7 @@ def _part(item: Any, request: ToolRequest) -> str | NDArray[Any]:
     try:
         return np.array(request.pixels.resize(as_rgb(item)))
     except ValueError as error:  # its shape most likely follows from the model's box
-        raise UserError(str(error)) from None
+        raise UserError(str(error)) from error
 
 
 def _on_their_own_lines(parts: list[str | NDArray[Any]]) -> tuple[str | NDArray[Any], ...]:
@@ -153,7 +153,7 @@ def tool_schemas(name: str, domain: DomainConfig) -> list[Schema]:
             schemas.append(Signature(tool.function(), tool.options).schema(tool.name))
         except (Exception, SystemExit) as error:
             reason = str(error) if type(error) is ValueError else describe(error)
-            raise UserError(f"domains.{name}.tools.{index} ({tool.type}): {reason}") from None
+            raise UserError(f"domains.{name}.tools.{index} ({tool.type}): {reason}") from error
     return schemas
 
 

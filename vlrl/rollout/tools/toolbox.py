@@ -33,7 +33,8 @@ class Toolbox:
     def __init__(
         self, domains: Mapping[str, DomainConfig], pixels: Mapping[str, PixelRule], box_frame: BoxFrame | None
     ) -> None:
-        self._pixels, self._box_frame = pixels, box_frame
+        self._pixels = pixels
+        self._box_frame = box_frame
         self._schemas = {name: tool_schemas(name, domain) for name, domain in domains.items()}
         self._indices = {name: _indices_by_name(domain) for name, domain in domains.items()}
         specs = {
@@ -56,7 +57,9 @@ class Toolbox:
         return done
 
     async def _call(self, prompt: Prompt, written: str, max_images: int, max_chars: int) -> tuple[ToolCall, Parts]:
-        schemas, indices, call = self._schemas[prompt.domain], self._indices[prompt.domain], ToolCall()
+        schemas = self._schemas[prompt.domain]
+        indices = self._indices[prompt.domain]
+        call = ToolCall()
         try:
             name, arguments = parse_call(written, {name: schemas[index] for name, index in indices.items()})
             call = ToolCall(name=name, arguments=arguments)
@@ -69,7 +72,8 @@ class Toolbox:
         context = ToolContext(
             original_sizes=prompt.original_sizes, resized_sizes=prompt.resized_sizes, box_frame=self._box_frame
         )
-        loader, pixels = pickle.dumps(prompt.load_images), self._pixels.get(prompt.domain)
+        loader = pickle.dumps(prompt.load_images)
+        pixels = self._pixels.get(prompt.domain)
         request = ToolRequest(arguments, context, loader, pixels, max_images, max_chars)
         ((reply,),) = await awaited(self.workers.submit(prompt.domain, [(indices[name], request)]))
         if not isinstance(reply, Reply):  # the traceback is for the user: it may hold paths or secrets

@@ -77,7 +77,8 @@ class MegatronBackend(Backend):
             dist.destroy_process_group()
 
     def _join(self) -> None:
-        on_gpu, parallel = self.device.type == "cuda", self.spec.parallel
+        on_gpu = self.device.type == "cuda"
+        parallel = self.spec.parallel
         if not on_gpu and torch.cuda.is_available():
             raise UserError("Megatron runs on a CPU only where it sees no GPU; set CUDA_VISIBLE_DEVICES to nothing")
         if self._joined_alone:
@@ -126,7 +127,7 @@ class MegatronBackend(Backend):
                 raise
             raise RunError(  # the other ranks wait within Megatron's schedule, which cannot be left halfway
                 f"memory ran out on rank {self.rank}; lower train.max_tokens_per_pack, or see vlrl plan. {error}"
-            ) from None
+            ) from error
 
     def _whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         return weights.gather(self._stage, self.family, self._shapes)

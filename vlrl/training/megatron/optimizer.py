@@ -29,7 +29,8 @@ class Optimizer:
     """AdamW whose state is sharded over the data-parallel ranks, as in ZeRO stage 1."""
 
     def __init__(self, ddp: Any, config: TrainConfig) -> None:
-        self._stage, self._config = ddp.module, config
+        self._stage = ddp.module
+        self._config = config
         settings = OptimizerConfig(
             lr=config.learning_rate,
             use_distributed_optimizer=True,

@@ -70,7 +70,8 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup, copies: int) -> Tensor:
         """`copies` of the group's ranks get the same gradient; the others get their own tokens' part."""
-        ctx.group, ctx.copies = group, copies
+        ctx.group = group
+        ctx.copies = copies
         dist.all_reduce(total := rows.clone(), group=group)
         return total
 
@@ -81,7 +82,9 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 def _transformer_config(spec: BackendSpec) -> Any:
-    family, parallel, runner = spec.model.family, spec.parallel, spec.runner
+    family = spec.model.family
+    parallel = spec.parallel
+    runner = spec.runner
     text = family.text
     recompute: dict[str, Any] = {"recompute_granularity": runner.recompute} if runner.recompute != "none" else {}
     if runner.recompute == "full":
@@ -219,7 +222,8 @@ class Stage(MegatronModule):
         assert rule
         counts = [rule.token_count((image.shape[1], image.shape[0])) for image in images]
         if self._trains_tower:
-            owners, loads = np.zeros(len(images), int), np.zeros(group.size(), int)
+            owners = np.zeros(len(images), int)
+            loads = np.zeros(group.size(), int)
             for index in np.argsort(counts, kind="stable")[::-1]:
                 owners[index] = loads.argmin()
                 loads[owners[index]] += counts[index]

@@ -23,7 +23,8 @@ class Shard:
 
 def shards(stage: Any, family: Family) -> Iterator[tuple[str, Shard]]:
     """This rank's, by Hugging Face name. Valid until the weights move, as they do when DDP wraps them."""
-    gpt, decoder = stage.gpt, family.decoder_name
+    gpt = stage.gpt
+    decoder = family.decoder_name
     embedding = f"{decoder}.embed_tokens.weight"
     if gpt.pre_process:
         yield embedding, Shard(gpt.embedding.word_embeddings.weight, 0)
@@ -40,7 +41,8 @@ def shards(stage: Any, family: Family) -> Iterator[tuple[str, Shard]]:
 
 
 def _layer_shards(layer: Any, family: Family) -> dict[str, Shard]:
-    attention, size = layer.self_attention, family.head_size
+    attention = layer.self_attention
+    size = family.head_size
     gate, up = layer.mlp.linear_fc1.weight.chunk(2)  # each rank fuses its own halves
     found = {
         "input_layernorm.weight": Shard(layer.input_layernorm.weight),
