@@ -181,7 +181,7 @@ class Tally:
         self._counts["samples"] += len(samples)
         self._counts["errors"] += sum(record["error"] is not None for record in samples)
         for record in samples:
-            verdicts = [turn["success"] for turn in record["turns"] if turn["success"] is not None]
+            verdicts = [turn["success"] for turn in record["turns"] if turn.get("success") is not None]
             self._counts["episodes"] += record["ending"] is not None
             self._counts["out_of_turns"] += record["ending"] == "max_turns"
             self._counts["verdicts"] += bool(verdicts)
