@@ -3,6 +3,8 @@
 The run has 2,000 steps, 10 domains with 200 held-out rows each, an evaluation every 200 steps, and pictures that
 compress like photos, so that every part of the page's budget is spent. Opening ends when the charts and the first
 samples are painted.
+
+With --against, it also opens another page of the same run, such as one that an earlier release wrote, by turns.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +29,10 @@ from vlrl.report import write_report
 from vlrl.runs.checkpoint import step_name
 from vlrl.types import ScoredGroup
 
-STEPS, DOMAINS, ROWS, EVAL_EVERY_STEPS = 2000, [f"domain-{number}" for number in range(10)], 200, 200
+STEPS = 2000
+DOMAINS = [f"domain-{number}" for number in range(10)]
+ROWS = 200
+EVAL_EVERY_STEPS = 200
 TARGET_SECONDS = 3
 HEALTH = "kl entropy loss grad_norm clip_share logprob_gap length/mean length/max length/truncated_share reward/mean"
 STAGES = "sync data generate score reference update step"
@@ -35,8 +41,10 @@ PAINTED = "new Promise((done) => requestAnimationFrame(() => requestAnimationFra
 
 def write_run(folder: Path) -> None:
     rng = np.random.default_rng(0)
-    noise = (Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)) for _ in range(ROWS))
-    photos = [np.asarray(image.resize((640, 480), Image.Resampling.BICUBIC)) for image in noise]
+    photos = []
+    for _ in range(ROWS):
+        noise = Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8))
+        photos.append(np.asarray(noise.resize((640, 480), Image.Resampling.BICUBIC)))
 
     def scored(domain: str, row: int, samples: int) -> ScoredGroup:
         fields = {"response": "<think>" + "step by step " * 100, "answer": "7", "true_boxes": (CAT,)}
@@ -52,10 +60,14 @@ def write_run(folder: Path) -> None:
         os.link(folder / "rollouts" / f"{step_name(1)}.jsonl", folder / "rollouts" / f"{step_name(step)}.jsonl")
     keys = [*HEALTH.split(), *(f"time/{stage}" for stage in STAGES.split())]
     keys += [f"{prefix}/{domain}" for prefix in ("reward", "groups/equal_share") for domain in DOMAINS]
-    lines = (
-        {"step": step} | {key: step / STEPS / 2 + rng.random() / 4 for key in keys} for step in range(1, STEPS + 1)
-    )
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with (folder / "metrics.jsonl").open("w") as file:
+        for step in range(1, STEPS + 1):
+            metrics = {key: step / STEPS / 2 + rng.random() / 4 for key in keys}
+            file.write(json.dumps({"step": step, **metrics}) + "\n")
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def seconds_to_open(path: Path) -> float:
@@ -73,6 +85,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--dir", type=Path, help="keep the run here, or use the one that is here")
+    parser.add_argument("--against", type=Path, help="another page of the run in --dir")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.dir or Path(scratch)).absolute()
@@ -81,10 +94,17 @@ def main() -> int:
         started = time.perf_counter()
         path = write_report(folder)
         print(f"written in {time.perf_counter() - started:.1f} s, {path.stat().st_size / 1e6:.1f} MB")
-        times = [seconds_to_open(path) for _ in range(arguments.repeats)]
-    median = statistics.median(times)
-    print(f"opens in {median:.2f} s ({min(times):.2f} to {max(times):.2f}); the target is under {TARGET_SECONDS} s")
-    return 0 if median < TARGET_SECONDS else 1
+        times = []
+        other_times = []
+        for _ in range(arguments.repeats):
+            times.append(seconds_to_open(path))
+            if arguments.against:
+                other_times.append(seconds_to_open(arguments.against.absolute()))
+    print(f"seconds to open: {spread(times)}; the target is under {TARGET_SECONDS}")
+    if other_times:
+        ratios = [ours / theirs for ours, theirs in zip(times, other_times, strict=True)]
+        print(f"the other page: {spread(other_times)}; this one's time over that one's: {spread(ratios)}")
+    return 0 if statistics.median(times) < TARGET_SECONDS else 1
 
 
 if __name__ == "__main__":

@@ -102,6 +102,8 @@ def _evaluate_if_due(run: Run, step: int) -> None:
     run.evaluate(step)
     if run.config.checkpoint.keep_best:
         _keep_if_best(run, step)
+    if step < run.total_steps:  # The last page is written as the run ends.
+        run.records.report.refresh(step)
 
 
 def _keep_if_best(run: Run, step: int) -> None:

@@ -17,6 +17,7 @@ from vlrl import RunError
 from vlrl.commands.report import report
 from vlrl.monitoring.metrics import step_metrics
 from vlrl.rollout.source import StepGroups
+from vlrl.runs.migrations import FORMAT_VERSION
 from vlrl.types import Box, ToolCall, Turn
 
 MARKUP = '</script><!--<script>document.title="ran"</script><img src=x onerror="document.title=`ran`">&amp;{{ 7*7 }}'
@@ -397,7 +398,7 @@ def test_the_best_checkpoint_is_marked(visit, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "kind": "train", "id": "x"}))
     (best := tmp_path / "checkpoints/best").mkdir(parents=True)
     score = {"metric": "eval/d/reward", "value": 0.9}
-    state = {"format_version": 1, "step": 2, "run_id": "x", "settings": {}, "score": score}
+    state = {"format_version": FORMAT_VERSION, "step": 2, "run_id": "x", "settings": {}, "score": score}
     (best / "state.json").write_text(json.dumps(state))
     page = visit(report([tmp_path], None))
     assert texts(page, ".best") == ["★ Best checkpoint: step 2, eval/d/reward 0.900, in checkpoints/best"]
@@ -423,3 +424,224 @@ def test_each_turn_is_shown_with_its_replies_and_crops(visit, tmp_path):
     page = visit(tmp_path)
     assert texts(page, ".response, .call pre") == ["Let me look.", MARKUP, "not valid JSON", "It is red."]
     assert page.locator(".call img").evaluate("(image) => [image.naturalWidth, image.naturalHeight]") == [90, 30]
+
+
+def test_a_boxs_answer_and_its_truth_are_on_one_scale(visit, tmp_path):
+    # The data counts in pixels of a photo of 2000 x 2000, and the model in those of its copy of 500 x 500.
+    answer = '[{"bbox_2d": [60, 110, 260, 310], "label": "cat"}]'
+    scored = outcome(1, response=answer, answer=answer, true_boxes=(CAT,), predicted_boxes=(NEAR,))
+    truth = '[{"bbox_2d": [200, 400, 1000, 1200], "label": "cat"}]'
+    with make_run(tmp_path) as records:
+        records.evaluation(0, [group(scored, ground_truth=truth, images=(PHOTO,))], {}, 0)
+    page = visit(tmp_path)
+    assert texts(page, ".against pre") == ["[120, 220, 520, 620] cat", "[100, 200, 500, 600] cat"]
+    assert "one scale" in page.inner_text(".against small")
+
+
+CLIPPED_TEXTS = """(figure) => [...figure.querySelectorAll(".u-series:not(.companion)")].flatMap((entry) =>
+  [...entry.querySelectorAll(".u-label, .u-value")].filter((part) => {
+    const text = document.createRange();
+    text.selectNodeContents(part);
+    return text.getBoundingClientRect().right > entry.getBoundingClientRect().right + 1
+      || part.parentNode.scrollWidth > part.parentNode.clientWidth + 1;
+  }).map((part) => part.textContent))"""
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE])
+@pytest.mark.parametrize("run_count", [1, 2])
+def test_a_legend_shows_whole_names_and_values(visit, tmp_path, viewport, run_count):
+    names = [f"qwen2.5-vl-7b-instruct-geometry3k-clip-higher-kl-0.01-seed-{seed}" for seed in range(run_count)]
+    for name in names:
+        with make_run(tmp_path / name, name=name) as records:
+            for step in (1, 1000):
+                rewards = {"reward/d": 0.123456, "reward/charts_and_documents": 0.654321}
+                records.step({"step": step, "logprob_gap": 1.23456e-7, **rewards}, [], {})
+            evaluate(records, 500, [1, 0, 0])
+    page = visit(report([tmp_path / name for name in names], tmp_path / "page.html"), viewport=viewport)
+    for title in ("Reward: d", "logprob_gap"):
+        figure = chart(page, title)
+        figure.locator(".u-over").hover(position=spot(figure, 0.95))
+        settle(page)
+        assert "–" not in legend(figure).values()
+        assert figure.evaluate(CLIPPED_TEXTS) == []
+
+
+def test_a_changed_filter_shows_its_list_from_the_start(visit, run_dir):
+    page = visit(run_dir)
+    page.locator(".group").nth(7).scroll_into_view_if_needed()
+    choose(page, source="training")
+    settle(page)
+    assert samples_in_view(page)
+
+
+# Where on the screen each character of a text lies, from the left.
+CHARACTER_PLACES = """(block, wanted) => {
+  const places = [];
+  const texts = document.createTreeWalker(block, NodeFilter.SHOW_TEXT);
+  while (texts.nextNode()) {
+    for (let index = 0; index < texts.currentNode.length; index++) {
+      const character = document.createRange();
+      character.setStart(texts.currentNode, index);
+      character.setEnd(texts.currentNode, index + 1);
+      places.push(character.getBoundingClientRect().left);
+    }
+  }
+  const start = block.textContent.indexOf(wanted);
+  return places.slice(start, start + wanted.length);
+}"""
+
+
+def test_formulas_within_an_arabic_sentence_run_left_to_right(visit, tmp_path):
+    formulas = [r"\frac{1}{2}", "-3", "7 - 2 = 5", "f(x)", "<answer>-4</answer>"]
+    response = "\n".join(f"الجواب هو {formula}، كما نرى (تقريبا)." for formula in formulas)
+    with make_run(tmp_path) as records:
+        records.evaluation(0, [group(outcome(1, response=response))], {}, 0)
+    block = visit(tmp_path).locator(".response")
+    assert block.text_content() == response
+    for formula in formulas:
+        places = block.evaluate(CHARACTER_PLACES, formula)
+        assert places == sorted(places), formula
+    arabic_places = block.evaluate(CHARACTER_PLACES, "نرى (تقريبا).")
+    assert arabic_places == sorted(arabic_places, reverse=True)
+
+
+def test_a_phone_zooms_into_a_picture_and_back_closes_it(visit, run_dir):
+    page = visit(run_dir, "#domain=photo", PHONE)
+    small = page.locator(".group .picture").first
+    small.tap()
+    large = page.locator("#enlarged .picture")
+    opening_width = large.bounding_box()["width"]
+    assert opening_width >= 1.9 * small.bounding_box()["width"]
+    page.get_by_text("Zoom in").tap()
+    assert large.bounding_box()["width"] == pytest.approx(2 * opening_width, abs=2)
+    assert page.evaluate("viewerArea.scrollLeft") > 0
+    page.go_back()
+    large.wait_for(state="hidden")
+    assert page.url.endswith("report.html#domain=photo")
+
+
+def test_a_closed_picture_leaves_no_step_in_the_history(visit, run_dir):
+    page = visit(run_dir, "#domain=photo")
+    page.locator(".group .picture").first.click()
+    page.get_by_text("Close").click()
+    page.wait_for_function("() => history.state === null")
+    page.go_back()
+    assert page.url == "about:blank"
+
+
+def test_a_phone_shows_the_whole_reason_for_a_stop(visit, tmp_path):
+    with pytest.raises(RunError), make_run(tmp_path) as records:
+        records.step({"step": 1}, [], {})
+        raise RunError("a line of the traceback\n" * 40 + "KeyError: 'answer'")
+    reason = visit(tmp_path, viewport=PHONE).locator(".stopped pre")
+    assert reason.inner_text().endswith("KeyError: 'answer'")
+    assert reason.evaluate("(block) => block.scrollHeight - block.clientHeight") == 0
+
+
+@pytest.mark.parametrize("source", ["held-out", "before+and+after"])
+def test_a_row_has_an_address_that_opens_on_it_alone(visit, run_dir, source):
+    page = visit(run_dir, f"#source={source}&domain=quiz&result=wrong")
+    heading = texts(page, "h3")[1]
+    page = visit(run_dir, page.get_by_role("link", name="row 219").get_attribute("href"))
+    assert texts(page, "h3") == [heading]
+    assert samples_in_view(page)
+
+
+def test_a_button_clears_the_filters(visit, run_dir):
+    every_match = texts(visit(run_dir), "#count")
+    page = visit(run_dir, "#domain=quiz&row=3")
+    page.get_by_text("Clear filters").click()
+    assert texts(page, "#count") == every_match
+    assert page.url.endswith("report.html#")
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "message"),
+    [
+        ("100", "200", "The run has only steps 0 to 60."),
+        ("0", "200", "The run has only steps 0 to 60."),
+        ("40", "20", "The first step must be below the last."),
+    ],
+)
+def test_a_range_of_steps_that_the_run_lacks_gets_a_message(visit, run_dir, first, last, message):
+    page = visit(run_dir)
+    page.get_by_label("First step").fill(first)
+    page.get_by_label("Last step").fill(last)
+    page.keyboard.press("Enter")
+    assert texts(page, "#chart-controls output") == [message]
+    page.get_by_text("Whole run").click()
+    assert texts(page, "#chart-controls output") == [""]
+
+
+def test_answers_equal_to_the_truth_that_scored_0_come_first(visit, tmp_path):
+    wrong = outcome(0, answer="4")
+    equal = outcome(0, answer="3")
+    groups = [group(wrong, equal if row > 6 else wrong, row=row, ground_truth="3") for row in range(10)]
+    with make_run(tmp_path) as records:
+        records.step({"step": 1, "reward/d": 0}, groups, {})
+    page = visit(tmp_path)
+    assert texts(page, ".finding > b") == ["d · Answers equal to the truth scored 0"]
+    follow(page, page.locator(".finding a"))
+    assert texts(page, ".against") == ["Answer 3 Truth 3", "Answer 4 Truth 3"] * 3
+
+
+def test_samples_that_no_reward_graded_are_neither_right_nor_wrong(visit, tmp_path):
+    with make_run(tmp_path) as records:
+        records.evaluation(0, [group(outcome(1, correct=None))], {}, 0)
+    page = visit(tmp_path)
+    assert texts(page, ".group .badge") == ["ungraded"]
+    assert set(texts(page, "[data-label=Right]")) == {"–"}
+
+
+def played(*turns, ending, images=(), reward=0, row=0):
+    """A group of one episode."""
+    scored = group(outcome(reward, response=turns[-1].text), row=row)
+    episode = replace(scored.completions[0], turns=turns, ending=ending, images=images)
+    return replace(scored, completions=(episode,))
+
+
+def test_an_episodes_turns_are_numbered_and_show_their_observations(visit, tmp_path):
+    views = np.zeros((20, 40, 3), np.uint8), np.zeros((20, 60, 3), np.uint8)
+    turns = (
+        Turn(text="left", observation=f"<image>{MARKUP}", image_count=1, reward=-0.1),
+        Turn(text="down", observation="<image>", image_count=1),
+        Turn(text="down", reward=1, done=True, success=True),
+    )
+    with make_run(tmp_path) as records:
+        records.evaluation(0, [played(*turns, ending="done", images=views, reward=1)], {}, 0)
+    page = visit(tmp_path)
+    assert texts(page, ".turn") == [
+        f"Turn 1 reward -0.100 left Observation {MARKUP}",
+        "Turn 2 down Observation",
+        "Turn 3 reward +1.000 success done down",
+    ]
+    assert page.locator(".turn img").evaluate_all("(all) => all.map((image) => image.naturalWidth)") == [40, 60]
+
+
+@pytest.mark.parametrize(("symptom", "row"), [("failed call", "1"), ("out of turns", "2")])
+def test_episodes_are_filtered_by_how_they_failed(visit, tmp_path, symptom, row):
+    good_call = Turn(text="zoom", calls=(ToolCall(name="zoom", reply="done"),))
+    bad_call = Turn(text="zoom", calls=(ToolCall(error="not valid JSON"),))
+    episodes = [
+        played(good_call, Turn(text="red"), ending="done", row=0),
+        played(bad_call, Turn(text="red"), ending="done", row=1),
+        played(good_call, Turn(text="zoom"), ending="max_turns", row=2),
+    ]
+    with make_run(tmp_path) as records:
+        records.step({"step": 1}, episodes, {})
+    page = visit(tmp_path)
+    choose(page, symptom=symptom)
+    assert [heading.split()[-1] for heading in texts(page, "h3")] == [row]
+
+
+def test_turns_and_successes_are_drawn_over_time(visit, tmp_path):
+    with make_run(tmp_path) as records:
+        for step in (1, 2):
+            metrics = {"reward/d": 0, "turns/d": 6 / step, "success/d": step / 4, "out_of_turns/d": 0.2 / step}
+            records.step({"step": step, **metrics}, [], {})
+    page = visit(tmp_path)
+    for title, value in (("Turns", "3"), ("Successes", "0.5"), ("Out of turns", "0.1")):
+        figure = chart(page, title)
+        figure.locator(".u-over").hover(position=spot(figure, 0.95))
+        settle(page)
+        assert legend(figure) == {"step": "2", "d": value}

@@ -16,15 +16,13 @@ from tests.support.scored import group, make_config, outcome
 from vlrl import UserError
 from vlrl.cli import main
 from vlrl.evaluation.summaries import sample_records
-from vlrl.monitoring.metrics import step_metrics
 from vlrl.monitoring.records import Records
 from vlrl.report import write_report
 from vlrl.report.comparison import comparisons
-from vlrl.report.diagnosis import diagnose
-from vlrl.report.groups import result, shown_group
+from vlrl.report.groups import shown_group
+from vlrl.report.outlines import result
 from vlrl.report.overview import ending
 from vlrl.report.reading import Run
-from vlrl.rollout.source import StepGroups
 
 
 @pytest.mark.parametrize(
@@ -32,10 +30,11 @@ from vlrl.rollout.source import StepGroups
     [
         (outcome(1), "right"),
         (outcome(0.9), "wrong"),
+        (outcome(1, correct=None), "ungraded"),
         (outcome(0, error="timed out", true_boxes=(CAT,)), "error"),
     ],
 )
-def test_a_record_is_right_wrong_or_an_error(scored, expected):
+def test_a_record_is_right_wrong_ungraded_or_an_error(scored, expected):
     (record,) = sample_records(group(scored), [])
     assert result(record) == expected
 
@@ -48,75 +47,6 @@ def test_groups_with_errors_are_recorded_first_even_if_dynamic_sampling_dropped_
     records.step({"step": 1}, kept, {(7, 0): 0.5}, [*dropped, *kept])
     lines = read_lines(tmp_path / "rollouts/step-000001.jsonl")[::2]
     assert [(line["row"], line["advantage"]) for line in lines] == [(7, 0.5), (9, None), (0, None), (5, None)]
-
-
-@pytest.mark.parametrize(
-    ("training", "held_out", "flagged"),
-    [
-        (np.linspace(0.2, 0.9, 20), [50, 50], True),
-        (np.linspace(0.2, 0.9, 20), [30, 80], False),
-        (np.linspace(0.2, 0.9, 20), [30, 100, 100], False),  # it cannot rise further
-        (np.linspace(0.2, 0.9, 20), [30, 80, 60], True),  # it falls from its peak
-        (np.tile([0.2, 0.8], 10), [50, 50], False),
-    ],
-)
-def test_training_reward_that_held_out_reward_does_not_follow(tmp_path, training, held_out, flagged):
-    with make_run(tmp_path) as records:
-        for step, reward in enumerate(training, 1):
-            records.step({"step": step, "reward/d": reward}, [], {})
-        for step, right in zip(range(0, 21, 20 // (len(held_out) - 1)), held_out, strict=True):
-            evaluate(records, step, [row < right for row in range(100)])
-    assert [found.title for found in diagnose(Run(tmp_path))] == [
-        "Training reward rises, held-out reward does not"
-    ] * flagged
-
-
-def test_entropy_is_judged_by_domain(tmp_path):
-    with make_run(tmp_path) as records:
-        for step in range(1, 11):
-            groups = [group(outcome(0), outcome(1), domain=domain) for domain in ("narrow", "varied")]
-            for scored, surprisal in zip(groups, (1 / step**2, 2), strict=True):
-                for completion in scored.completions:
-                    completion.logprobs[:] = -surprisal
-            trained = {"entropy": 1, "tokens/trained": 1, "time/update": 1}
-            records.step(
-                step_metrics(step, StepGroups(groups, groups, {}), trained, {"generate": 1, "step": 1}), groups, {}
-            )
-    (found,) = diagnose(Run(tmp_path))
-    assert found.domain == "narrow" and found.facts.startswith("Entropy fell from 0.625 to 0.0112")
-
-
-@pytest.mark.parametrize("held_out", [False, True])
-@pytest.mark.parametrize(
-    ("truncated", "finished", "is_found"),
-    [
-        ([1, 1, 1, 0], [], False),  # a limit that is tight on purpose
-        ([1, 0, 0], [], False),  # the same, while the model still guesses
-        ([1, 0], [1, 0], False),
-        ([0, 0, 0, 0], [], True),
-        ([0, 0], [0, 0], True),
-        ([1, 0], [1, 1], True),
-    ],
-)
-def test_truncation_is_a_finding_only_where_it_may_cost_reward(tmp_path, held_out, truncated, finished, is_found):
-    groups = [group(*map(outcome, truncated + finished), truncated=len(truncated))]
-    with make_run(tmp_path) as records:
-        if held_out:
-            records.evaluation(0, groups, {}, 0)
-        else:
-            records.step({"step": 1, "reward/d": 0.5}, groups, {})
-    assert ("Truncated answers" in [found.title for found in diagnose(Run(tmp_path))]) == is_found
-
-
-def test_a_run_that_records_no_groups_is_diagnosed_from_its_metrics(tmp_path):
-    with make_run(tmp_path) as records:
-        for step in range(1, 11):
-            metrics = {"reward/d": 0, "groups/equal_share": 1, "length/truncated_share": 0.5, "error_rate/d": 0.1}
-            idle = {"entropy": 0.7 * (step < 6), "updates/applied": int(step < 6)}  # which is no collapse
-            records.step({"step": step, **metrics, **idle}, [], {})
-    titles = [found.title for found in diagnose(Run(tmp_path))]
-    assert titles == ["Reward errors", "Truncated answers", "No signal: groups have equal rewards"]
-    assert (tmp_path / "report.html").read_text().count("No such sample was recorded") == 3
 
 
 def test_rows_pair_up_across_moved_files_but_not_across_data_sets(tmp_path):
@@ -160,7 +90,7 @@ def test_the_command_compares_runs_and_overwrites_only_pages(tmp_path, monkeypat
     assert (tmp_path / "a/run/report.html").read_bytes() == before
     for output, message in (
         ("b", "is a folder"),
-        ("a/run/config.yaml", "not an .html"),
+        ("a/run/config.yaml", "end its name in .html"),
         ("comparison.html/x", "cannot"),
     ):
         assert main(["report", "a/run", "--output", output]) == 2

@@ -6,12 +6,14 @@ from pathlib import Path
 from vlrl.errors import UserError
 from vlrl.evaluation.scores import ScoreTable
 from vlrl.evaluation.tables import WRITERS
-from vlrl.report import render
+from vlrl.report import render, write_report
 from vlrl.runs.folder import model_folders_of
 from vlrl.system.atomic import write_file
 
 
 def report(run_dirs: Sequence[Path], output: Path | None) -> Path:
+    if output is None and len(run_dirs) == 1 and model_folders_of(run_dirs[0]) == [run_dirs[0]]:
+        return _rewrite_own_report(run_dirs[0])
     output = output or (run_dirs[0] / "report.html" if len(run_dirs) == 1 else Path("comparison.html"))
     if output.is_dir():
         raise UserError(f"--output {output} is a folder; name a file, such as {output / 'comparison.html'}")
@@ -29,6 +31,13 @@ def report(run_dirs: Sequence[Path], output: Path | None) -> Path:
     except OSError as error:
         raise UserError(f"cannot write {output}: {error.strerror}; name another file with --output") from error
     return output
+
+
+def _rewrite_own_report(run_dir: Path) -> Path:
+    try:
+        return write_report(run_dir)
+    except OSError as error:
+        raise UserError(f"cannot write to {run_dir}: {error.strerror}; name another file with --output") from error
 
 
 def _require_not_the_users(output: Path, table: str) -> None:

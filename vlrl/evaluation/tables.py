@@ -58,12 +58,12 @@ def as_csv(table: ScoreTable) -> str:
     header = ["model", "step"]
     for column in table.columns:
         suffixes = ["", " low", " high", " rows", " unscored"] if column.is_reward else [""]
-        header += [_spreadsheet_text(column.title + suffix) for suffix in suffixes]
+        header += [spreadsheet_text(column.title + suffix) for suffix in suffixes]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([*header, "tokens", "seconds"])
     for index, model in enumerate(table.models):
-        row: list[object] = [_spreadsheet_text(model.name), model.step]
+        row: list[object] = [spreadsheet_text(model.name), model.step]
         for column in table.columns:
             figure = column.cells[index]
             row.append(figure.value)
@@ -73,7 +73,7 @@ def as_csv(table: ScoreTable) -> str:
     return "\ufeff" + text.getvalue()  # without this mark, Excel does not read the file as UTF-8
 
 
-def _spreadsheet_text(name: str) -> str:
+def spreadsheet_text(name: str) -> str:
     name = printable(name)
     return f"'{name}" if _NOT_TEXT.fullmatch(name) else name
 

@@ -18,14 +18,14 @@ def majority_is_correct(samples: Sequence[Record]) -> float:
     votes: dict[Hashable, list[bool]] = defaultdict(list)
     for record in samples:
         if record["answer"] is not None and record["error"] is None:
-            votes[_ballot(record["answer"])].append(bool(record["correct"]))
+            votes[ballot(record["answer"])].append(bool(record["correct"]))
     if not votes:
         return 0.0
     most = max(map(len, votes.values()))
     return fmean(fmean(verdicts) for verdicts in votes.values() if len(verdicts) == most)
 
 
-def _ballot(answer: str) -> Hashable:
+def ballot(answer: str) -> Hashable:
     """Answers vote together if they are the same text apart from case and spacing, or the same plain number."""
     compact = "".join(_LATEX_FRACTION.sub(r"\1/\2", answer).split()).strip("$")
     if _NUMBER.fullmatch(compact):

@@ -1,4 +1,4 @@
-"""Writing a run's metrics, rollouts and evaluations, to its folder and its trackers, and at the end its report."""
+"""Writing a run's metrics, rollouts and evaluations, to its folder and its trackers, and its report."""
 
 import json
 import logging
@@ -11,8 +11,8 @@ from typing import Any
 from vlrl.config import Config
 from vlrl.evaluation.samples import sample_records
 from vlrl.evaluation.summaries import write_evaluation
+from vlrl.monitoring.live_report import LiveReport
 from vlrl.monitoring.trackers import Trackers
-from vlrl.report import write_report
 from vlrl.runs.checkpoint import step_name
 from vlrl.runs.status import write_status
 from vlrl.runs.thumbnails import TRAINING_SIDE_PIXELS, Thumbnails
@@ -27,6 +27,7 @@ class Records:
 
     def __init__(self, config: Config, folder: Path, finished_steps: int = 0) -> None:
         self.folder = folder
+        self.report = LiveReport(folder)
         self._config = config
         self._thumbnails = Thumbnails(folder)
         self._trackers = Trackers(config, folder, finished_steps)
@@ -38,9 +39,10 @@ class Records:
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         try:
             write_status(self.folder, failure)
-            write_report(self.folder)  # first, since a tracker may wait for the network
-        except Exception as error:
-            log.warning("could not write the report (`vlrl report` tries again): %s: %s", type(error).__name__, error)
+        except OSError as error:
+            log.warning("could not record how the run ended: %s", error)
+        try:
+            self.report.finish(has_failed=failure is not None)  # first, since a tracker may wait for the network
         finally:
             self._trackers.close(failed=failure is not None)
 

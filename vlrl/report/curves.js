@@ -15,53 +15,80 @@ function movingMean(values) {
   const sums = [0];
   for (const value of values) sums.push(sums.at(-1) + value);
   return values.map((_, index) => {
-    const [start, end] = [Math.max(0, index - reach), Math.min(values.length, index + reach + 1)];
+    const start = Math.max(0, index - reach);
+    const end = Math.min(values.length, index + reach + 1);
     return (sums[end] - sums[start]) / (end - start);
   });
+}
+
+function legendValue(line, plot, value, index) {
+  if (value == null) return "–";
+  const step = plot.data[0][index];
+  let text = String(value);
+  const interval = line.intervals?.[line.steps.indexOf(step)];
+  if (interval) text += ` (${interval[0].toFixed(3)} to ${interval[1].toFixed(3)})`;
+  if (step !== plot.data[0][plot.cursor.idx]) text += ` at step ${step}`;
+  return text;
 }
 
 // A line is one series in the legend, and companions that show and hide with it: its smoothed copy or its interval.
 function seriesOf(line, number, lines) {
   const { steps, values, intervals, colour } = line;
-  const smoothed = !intervals && values.length > SMOOTHED_POINTS;
   // uPlot copies its options, so lines are told apart by number.
-  const shared = { line: { ...line, number }, spanGaps: true, label: line.name, stroke: colour, points: { show: false } };
-  const companion = (numbers, options) => ({ ...shared, class: "companion", table: [steps, numbers], ...options });
+  const shared = { line: { ...line, number }, spanGaps: true, label: line.name, stroke: colour };
+  const companion = (numbers) => ({ ...shared, class: "companion", table: [steps, numbers], points: { show: false } });
   const main = {
     ...shared,
     table: [steps, values],
-    stroke: smoothed ? colour + (lines.length > 4 ? "14" : "40") : colour,
-    width: smoothed ? 1 : 1.5,
-    dash: intervals && [5, 3],
+    width: 1.5,
     points: { show: Boolean(intervals) || values.length < 10, size: 6, fill: colour, stroke: colour },
-    value: (plot, value, _, index) => {
-      if (value == null) return "–";
-      const step = plot.data[0][index];
-      const ends = intervals?.[steps.indexOf(step)]?.map((end) => end.toFixed(3));
-      const elsewhere = step !== plot.data[0][plot.cursor.idx];
-      return `${value}${ends ? ` (${ends.join(" to ")})` : ""}${elsewhere ? ` at step ${step}` : ""}`;
-    },
+    value: (plot, value, _, index) => legendValue(line, plot, value, index),
   };
-  if (smoothed) return [main, companion(movingMean(values), { width: 1.8 })];
-  const end = (side) => companion(intervals.map((ends, index) => ends?.[side] ?? values[index]), { width: 0, side });
-  return intervals ? [main, end(1), end(0)] : [main];
+  if (intervals) {
+    const lows = intervals.map((interval, index) => interval?.[0] ?? values[index]);
+    const highs = intervals.map((interval, index) => interval?.[1] ?? values[index]);
+    return [
+      { ...main, dash: [5, 3] },
+      { ...companion(highs), width: 0, startsBand: true },
+      { ...companion(lows), width: 0 },
+    ];
+  }
+  if (values.length <= SMOOTHED_POINTS) return [main];
+  const opacity = lines.length > 4 ? "14" : "40";
+  return [
+    { ...main, stroke: colour + opacity, width: 1 },
+    { ...companion(movingMean(values)), width: 1.8 },
+  ];
+}
+
+// uPlot numbers the series from 1, since its first is the steps.
+function bandsOf(series) {
+  const bands = [];
+  for (const [index, { startsBand, line }] of series.entries()) {
+    if (startsBand) bands.push({ series: [index + 1, index + 2], fill: `${line.colour}22` });
+  }
+  return bands;
 }
 
 // Not every line has a value at every step, so each shows its nearest.
 function nearestValue(plot, seriesIndex, index) {
-  const [steps, values] = [plot.data[0], plot.data[seriesIndex]];
-  let [left, right] = [index, index];
+  const steps = plot.data[0];
+  const values = plot.data[seriesIndex];
+  let left = index;
+  let right = index;
   while (left >= 0 && values[left] == null) left--;
   while (right < values.length && values[right] == null) right++;
-  if (left < 0 || right === values.length) return left < 0 ? Math.min(right, values.length - 1) : left;
+  if (left < 0) return Math.min(right, values.length - 1);
+  if (right === values.length) return left;
   return steps[index] - steps[left] <= steps[right] - steps[index] ? left : right;
 }
 
 function markBest(plot) {
+  const { min, max } = plot.scales.x;
   for (const { line, show, class: companion } of plot.series.slice(1)) {
     const index = line.steps.indexOf(line.best_step);
-    const { min, max } = plot.scales.x;
-    if (companion || !show || index < 0 || line.best_step < min || line.best_step > max) continue;
+    const isInView = index >= 0 && min <= line.best_step && line.best_step <= max;
+    if (companion || !show || !isInView) continue;
     plot.ctx.save();
     const font = `${22 * uPlot.pxRatio}px sans-serif`;
     Object.assign(plot.ctx, { font, fillStyle: line.colour, textAlign: "center", textBaseline: "middle" });
@@ -83,7 +110,9 @@ function matchCompanions(plot, index) {
 }
 
 function zoom({ min, max }) {
-  [controls.elements.first.value, controls.elements.last.value] = [Math.ceil(min), Math.floor(max)];
+  controls.elements.first.value = Math.ceil(min);
+  controls.elements.last.value = Math.floor(max);
+  controls.elements.problem.value = "";
   for (const { plot } of drawn) {
     if (plot.scales.x.min !== min || plot.scales.x.max !== max) plot.setScale("x", { min, max });
   }
@@ -91,16 +120,32 @@ function zoom({ min, max }) {
 
 function zoomToSelection(plot) {
   const { left, width } = plot.select;
-  const [min, max] = [Math.floor(plot.posToVal(left, "x")), Math.ceil(plot.posToVal(left + width, "x"))];
+  const min = Math.floor(plot.posToVal(left, "x"));
+  const max = Math.ceil(plot.posToVal(left + width, "x"));
   plot.setSelect({ width: 0, height: 0 }, false);
   if (width > 0) zoom({ min, max });
 }
 
-const tickText = (value) => {
-  const extreme = value && (Math.abs(value) < 1e-3 || Math.abs(value) >= 1e5);
+function zoomToTypedRange() {
+  const { first, last, problem } = controls.elements;
+  const min = first.value ? first.valueAsNumber : wholeRun.min;
+  const max = last.value ? last.valueAsNumber : wholeRun.max;
+  const outside = `The run has only steps ${wholeRun.min} to ${wholeRun.max}.`;
+  if (min >= wholeRun.max || max <= wholeRun.min) {
+    problem.value = outside;
+  } else if (min >= max) {
+    problem.value = "The first step must be below the last.";
+  } else {
+    zoom({ min: Math.max(min, wholeRun.min), max: Math.min(max, wholeRun.max) });
+    if (min < wholeRun.min || max > wholeRun.max) problem.value = outside;
+  }
+}
+
+function tickText(value) {
+  const isExtreme = value && (Math.abs(value) < 1e-3 || Math.abs(value) >= 1e5);
   const rounded = Number(value.toPrecision(5));
-  return extreme ? rounded.toExponential() : String(rounded);
-};
+  return isExtreme ? rounded.toExponential() : String(rounded);
+}
 
 // uPlot would centre a flat line, and so draw a share of 1 on an axis that ends at 2.
 function valueRange(_, low, high) {
@@ -128,9 +173,7 @@ function drawChart(chart) {
       { ...AXIS, size: 52, space: 28, values: (_, ticks) => ticks.map(tickText) },
     ],
     series: [{ label: "step", value: (_, step) => step ?? "–" }, ...series],
-    bands: series.flatMap(({ side, line }, index) =>
-      side === 1 ? [{ series: [index + 1, index + 2], fill: `${line.colour}22` }] : [],
-    ),
+    bands: bandsOf(series),
     legend: { markers: { width: 0, fill: (plot, index) => plot.series[index].line.colour } },
     cursor: {
       y: false,
@@ -146,7 +189,10 @@ function drawChart(chart) {
     },
   };
   const plot = new uPlot(options, uPlot.join(series.map(({ table }) => table)), holder);
-  new ResizeObserver(() => holder.clientWidth && plot.setSize({ width: holder.clientWidth, height })).observe(holder);
+  new ResizeObserver(() => {
+    // The holder also grows when its legend wraps, which needs no new drawing.
+    if (holder.clientWidth && holder.clientWidth !== plot.width) plot.setSize({ width: holder.clientWidth, height });
+  }).observe(holder);
   drawn.push({ chart, figure, plot });
 }
 
@@ -166,10 +212,6 @@ data.charts.forEach(drawChart);
 const chartDomains = data.charts.map((chart) => chart.domain).filter(Boolean);
 if (chartDomains.length > 1) controls.append(...chartDomains.map(domainSwitch));
 controls.elements.whole.addEventListener("click", () => zoom(wholeRun));
-for (const input of [controls.elements.first, controls.elements.last]) {
-  input.addEventListener("change", () => {
-    const [min, max] = [controls.elements.first.valueAsNumber, controls.elements.last.valueAsNumber];
-    if (min < max) zoom({ min, max });
-  });
-}
+controls.elements.first.addEventListener("change", zoomToTypedRange);
+controls.elements.last.addEventListener("change", zoomToTypedRange);
 zoom(wholeRun);

@@ -9,29 +9,31 @@ from pathlib import Path
 from PIL import Image
 
 _SMALL_SIDE_PIXELS = 256
-_SMALL_BYTES = 12_000  # a file below this gains little from shrinking
+_SMALL_BYTES = 12_000  # A file below this gains little from shrinking.
 
 
 class Pictures:
     """The images that the page embeds."""
 
     def __init__(self) -> None:
-        self.embedded: dict[str, str] = {}  # base64, by name. A name holds a checksum, so runs can share it
+        self.embedded: dict[str, str] = {}
+        """Each picture in base64, by name. A name holds a checksum, so runs can share it."""
         self._shrunk: dict[str, Path] = {}
 
     def add(self, folder: Path, name: str) -> int:
         """Returns the bytes that it added. The page marks a picture that is missing or damaged."""
-        if name not in self.embedded and name == Path(name).name:
-            with suppress(OSError):
-                content = (folder / name).read_bytes()
-                if len(content) > _SMALL_BYTES:
-                    with Image.open(io.BytesIO(content), formats=["JPEG"]) as image:
-                        image.thumbnail((_SMALL_SIDE_PIXELS, _SMALL_SIDE_PIXELS))
-                        image.save(small := io.BytesIO(), "JPEG", quality=75)
-                    content, self._shrunk[name] = small.getvalue(), folder / name
-                self.embedded[name] = base64.b64encode(content).decode()
-                return len(name) + len(self.embedded[name])
-        return 0
+        is_in_folder = name == Path(name).name
+        if name in self.embedded or not is_in_folder:
+            return 0
+        try:
+            content = (folder / name).read_bytes()
+            if len(content) > _SMALL_BYTES:
+                content = _shrink(content)
+                self._shrunk[name] = folder / name
+        except OSError:
+            return 0
+        self.embedded[name] = base64.b64encode(content).decode()
+        return len(name) + len(self.embedded[name])
 
     def enlarge(self, names: Iterable[str], budget_bytes: float) -> None:
         for name in names:
@@ -40,3 +42,11 @@ class Pictures:
                     whole = base64.b64encode(self._shrunk.pop(name).read_bytes()).decode()
                     budget_bytes -= len(whole) - len(self.embedded[name])
                     self.embedded[name] = whole
+
+
+def _shrink(jpeg: bytes) -> bytes:
+    small = io.BytesIO()
+    with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as image:
+        image.thumbnail((_SMALL_SIDE_PIXELS, _SMALL_SIDE_PIXELS))
+        image.save(small, "JPEG", quality=75)
+    return small.getvalue()

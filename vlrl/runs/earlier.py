@@ -13,7 +13,16 @@ from vlrl.runs.status import STATUS_FILE
 from vlrl.system.atomic import write_file
 
 log = logging.getLogger("vlrl")
-_RECORDS = ("metrics.jsonl", "rollouts", "eval", "images", "report.html", "tensorboard", STATUS_FILE)
+_RECORDS = (
+    "metrics.jsonl",
+    "rollouts",
+    "eval",
+    "images",
+    "report.html",
+    "suspect-labels.csv",
+    "tensorboard",
+    STATUS_FILE,
+)
 
 
 def metric_lines(folder: Path) -> list[tuple[int, str]]:

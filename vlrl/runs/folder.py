@@ -29,6 +29,7 @@ _ENTRIES = (
     "eval",
     "images",
     "report.html",
+    "suspect-labels.csv",
     STATUS_FILE,
     "metrics.jsonl",
     "rollouts",
