@@ -27,19 +27,34 @@ def plan(tmp_path, capsys, monkeypatch):
     return run
 
 
+# A trained weight takes at least 2 bytes, its gradient 2 and Adam's moments 4. A frozen one takes 2.
+TRAINED, FROZEN = 8, 2
+
+
 @pytest.mark.parametrize(
-    ("recipe", "card_gib"),
+    ("recipe", "card_gib", "published_billions", "bytes_per_weight", "gpus"),
     [
-        *((name, 80) for name in ("clevr_3b_one_gpu", "clevr_3b_server", "math_8b", "orsta_7b", "orsta_7b_8_gpus")),
-        *((name, 80) for name in ("gsm8k_fsdp", "gsm8k_megatron", "orsta_eval", "qwen3_5_4b", "qwen3_5_35b_a3b_lora")),
-        ("clevr_3b_lora_24gb", 22),  # what a card that is sold as 24 GB may have
+        ("clevr_3b_one_gpu", 80, 3.09, TRAINED, 1),
+        ("clevr_3b_server", 80, 3.09, TRAINED, 6),
+        ("clevr_3b_lora_24gb", 22, 3.75, FROZEN, 1),  # A card that is sold as 24 GB may have 22 GiB.
+        ("math_8b", 80, 8.19, TRAINED, 8),
+        ("orsta_7b", 80, 7.62, TRAINED, 32),
+        ("orsta_7b_8_gpus", 80, 7.62, TRAINED, 8),
+        ("orsta_eval", 80, 8.29, FROZEN, 1),
+        ("gsm8k_fsdp", 80, 0.49, TRAINED, 8),
+        ("gsm8k_megatron", 80, 0.49, TRAINED, 8),
+        ("qwen3_5_4b", 80, 4.0, TRAINED, 1),
+        ("qwen3_5_35b_a3b_lora", 80, 35.0, FROZEN, 8),
     ],
 )
-def test_a_shipped_recipe_fits_the_card_that_it_names(plan, recipe, card_gib):
-    found = plan(recipe, f"--gpu-gib={card_gib}")
-    assert (found["fits"], found["advice"]) == (True, [])
-    assert found["gpu_gib"] == pytest.approx(sum(found["parts"].values()), abs=0.01)
-    assert 0 < found["gpu_gib"] < card_gib and found["host_gib"] > 0
+def test_a_shipped_recipe_is_planned_between_its_weights_size_and_its_card(
+    plan, recipe, card_gib, published_billions, bytes_per_weight, gpus
+):
+    """tests/parity/test_footprint.py holds the estimate's formulas against measured memory."""
+    estimate = plan(recipe, f"--gpu-gib={card_gib}")
+    least_gib = published_billions * 1e9 * bytes_per_weight / gpus / 2**30
+    assert least_gib < estimate["gpu_gib"] < card_gib
+    assert estimate["advice"] == []
 
 
 def test_the_parts_follow_the_published_count_of_weights(plan):

@@ -135,7 +135,8 @@ def test_a_yes_or_a_no_may_go_on_to_a_sentence():
 
 def test_the_public_helpers():
     grading = vlrl.grading
-    assert grading.final_answer("<think>3?</think> So there are **four** cubes.") is not None
+    answer = grading.final_answer("<think>3?</think> So there are **four** cubes.")
+    assert grading.matches("4", answer) and not grading.matches("3", answer)
     assert grading.final_answer(r"<think>\boxed{3}</think> It is \boxed{4}.") == "4"
     assert grading.final_answer("<think>It may be 3") is None
     assert grading.matches("1/2", "0.5") and not grading.matches("2√3", "2") and not grading.matches("2", None)
