@@ -9,6 +9,7 @@ import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
 
+from tests.support.adapters import write_adapter
 from tests.support.backends import make_backend, make_config, make_work, on_policy_loss, weights_of
 from tests.support.tiny import Plain
 from vlrl.build import Plan
@@ -18,17 +19,6 @@ from vlrl.models.folders import model_folder
 from vlrl.runs.settings import weights_digest
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-
-
-def write_adapter(base, folder, size=0.05, **settings):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(**{"r": 2, "lora_alpha": 6, "target_modules": ["q_proj", "o_proj"]} | settings)
-    model = peft.get_peft_model(Plain(base).model, config)
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(weight, std=size)
-    model.save_pretrained(folder)
-    return folder
 
 
 def merged_by_peft(base, adapter):

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import vlrl
+from tests.support.adapters import write_adapter
 from tests.support.commands import VLRL, read_metrics, run_cli
 from tests.support.engines import (
     DEVICE,
@@ -162,6 +163,16 @@ def test_the_gap_stays_level_across_sleeps_and_stops_the_run_once_the_sync_is_of
     assert max(gaps[:4]) < TOLERANCE and min(gaps[4:]) > 0.01
     # The policy, its optimizer and the reference were off the device whenever vLLM generated.
     assert len(backends) == 2 and held_bytes == [0] * 7
+
+
+def test_an_adapter_is_evaluated_as_in_the_embedded_engine(demo_config, tmp_path):
+    base = load_config(demo_config).model.path
+    adapter = write_adapter(base, tmp_path / "adapter", size=0.3)
+    for name, path, engine in (("base", base, "embedded"), ("ours", adapter, "embedded"), ("theirs", adapter, "vllm")):
+        overrides = [f"model.path={path}", f"rollout.engine={engine}", f"output_dir={tmp_path / name}"]
+        vlrl.evaluate(demo_config, [*SHARED_DEVICE, *few_eval_rows(demo_config), *overrides, "eval.temperature=0"])
+    assert responses(tmp_path / "theirs") == responses(tmp_path / "ours") != responses(tmp_path / "base")
+    assert not (tmp_path / "theirs/.merged-model").exists()
 
 
 def test_a_lora_run_syncs_and_leaves_no_process_when_killed(demo_config, tmp_path):
