@@ -251,10 +251,11 @@ def test_scoring_needs_no_model_unless_a_reward_reads_boxes(capsys):
 
 def test_scoring_takes_rows_that_no_model_could_be_prompted_with():
     hinted = {"question": "<image 1> One plus two?", "hint": "Count on your fingers.", "answer": "3"}
-    write_rows("sums.jsonl", [hinted, {"question": "<image>Two plus two?", "answer": "4"}])
+    unpictured = [{"question": question, "answer": "4"} for question in ("<image>Two plus two?", "", "\x0crac{8}{2}?")]
+    write_rows("sums.jsonl", [hinted, *unpictured])
     write_rows("responses.jsonl", [{"file": "sums.jsonl", "row": row, "response": "3"} for row in (0, 1)])
     assert main(["score", "config.yaml", "--responses", "responses.jsonl"]) == 0
-    assert read_summary("scores")["files"]["sums.jsonl"]["reward"] == 0.5
+    assert read_summary("scores")["files"]["sums.jsonl"]["reward"] == 0.25
     with chat_server(knows_everything) as server, pytest.raises(vlrl.UserError, match="hint is not shown"):
         on_endpoint(server)
 

@@ -65,7 +65,9 @@ def check(config: Config, as_json: bool, shown_per_domain: int = 0) -> None:
         report["warnings"] += lacks
         print(json.dumps(report, indent=1, default=str))
     else:
-        print(*map(_described, records), _printable(data.table()), plan.layout.describe(), sep="\n\n")
+        print(*map(_described, records), _printable(data.table()), sep="\n\n")
+        if config.engine_role.kind.needs_model:
+            print(f"\n{plan.layout.describe()}")
         if lacks:
             print("\nMissing on this machine:", *lacks, sep="\n  ")
     if data.refusal:

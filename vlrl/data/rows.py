@@ -32,6 +32,7 @@ from vlrl.types import IMAGE_MARK, Message
 _OTHER_TRUTHS = ("target", "label", "gt", "gold", "reference", "final_answer", "answers")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!)")
 _NO_PROMPT = Cell("", "")
+EMPTY_PROMPT = "the prompt is empty: it has no user message with text or an image"
 ImageT = TypeVar("ImageT")
 
 
@@ -54,6 +55,8 @@ class Row(Generic[ImageT]):
     """Whether the reply was the last message of the prompt's conversation, and not a column of its own."""
     has_prompt: bool
     """A row that has only a `seed` leaves the prompt to its environment."""
+    has_question: bool
+    """Whether a user message has text or an image."""
     option_lines: str
     """The lettered options that the question does not list itself."""
     tools: list[dict[str, Any]]
@@ -78,8 +81,7 @@ def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row
     _add_earlier_turns(record, messages)
     image_cells = record.take_all("images")
     given_images = _given_images(image_cells, conversation)
-    if prompt is not _NO_PROMPT:
-        _require_question(messages, bool(given_images))
+    has_text = any(map(str.strip, _questions(messages)))
     _add_context(record, messages, is_templated=bool(template))
     _place_images(messages, len(given_images))
 
@@ -107,6 +109,7 @@ def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row
         reply=reply,
         reply_closes_chat=reply is not None and reply is closing_reply,
         has_prompt=prompt is not _NO_PROMPT,
+        has_question=has_text or bool(given_images),
         option_lines=option_lines,
         tools=tools,
         unused=list(dict.fromkeys(leftovers.names)),
@@ -210,10 +213,11 @@ def _given_images(cells: list[Cell], conversation: Conversation) -> list[Any]:
     return listed or conversation.images
 
 
-def _require_question(messages: list[Message], has_images: bool) -> None:
+def _questions(messages: list[Message]) -> list[str]:
     questions = [message["content"] for message in messages if message["role"] == "user"]
-    if not questions or not (has_images or any(map(str.strip, questions))):
-        raise BadRow("the prompt is empty: it has no user message with text or an image")
+    if not questions:
+        raise BadRow(EMPTY_PROMPT)
+    return questions
 
 
 def _add_context(record: Record, messages: list[Message], is_templated: bool) -> None:

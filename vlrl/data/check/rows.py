@@ -18,7 +18,7 @@ from vlrl.data.problems import BadRow
 from vlrl.data.read.boxes import SIZE_COLUMN
 from vlrl.data.read.store import RowStore
 from vlrl.data.routing import Chat, Domain, RowRules
-from vlrl.data.rows import Row, tool_name
+from vlrl.data.rows import EMPTY_PROMPT, Row, tool_name
 from vlrl.errors import counted
 from vlrl.processing.tool_prompt import text_with_calls
 from vlrl.rewards import truth_doubts, truth_problem
@@ -90,6 +90,8 @@ def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Insp
             f"has a seed but no prompt, and domains.{domain.name} has no environment to give it one; to name the "
             "prompt's column: {path: ..., columns: {prompt: NAME}}"
         )
+    if rules.routing.prompts_model and row.has_prompt and not row.has_question:
+        raise BadRow(EMPTY_PROMPT)
     result.chat = domain.chat_for(row)
     if rules.routing.prompts_model:
         result.objections += _objections_to_tools(row, result.chat)
@@ -105,7 +107,7 @@ def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Insp
     _require_annotated_size(row, result.original_sizes)
     if sum(len(message["content"]) for message in row.messages) > _MAX_DOUBTED_CHARS > rules.max_prompt_tokens * 10:
         return
-    result.doubts = list(_doubts_about_text(row, rules.needs_response))
+    result.doubts = list(_doubts_about_text(row, rules))
     if not rules.needs_response:
         _inspect_truth(row, domain, result)
 
@@ -176,10 +178,10 @@ def _require_annotated_size(row: Row[Any], sizes: list[Size]) -> None:
         )
 
 
-def _doubts_about_text(row: Row[Any], needs_response: bool) -> Iterator[str]:
+def _doubts_about_text(row: Row[Any], rules: RowRules) -> Iterator[str]:
     """Raise BadRow for text that was plainly mangled, and yield a warning for text that may have been."""
-    texts = [message["content"] for message in row.messages]
-    answer = row.response if needs_response else row.ground_truth
+    texts = [message["content"] for message in row.messages] if rules.routing.prompts_model else []
+    answer = row.response if rules.needs_response else row.ground_truth
     answers = answer if isinstance(answer, list) else [answer]
     all_text = " ".join([*texts, *(text for text in answers if isinstance(text, str))])
     if _LOST_BACKSLASH.search(all_text):
