@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -144,6 +145,13 @@ def test_a_wrong_answer_at_the_length_limit_is_cut_off_only_if_it_is_not_whole(t
 def test_answers_equal_to_the_truth_must_earn_more_than_others(tmp_path, records, equal, other, expected):
     records.evaluation(0, [group(other, equal, row=row, ground_truth="3") for row in range(5)], {}, 0)
     assert titles(tmp_path) == expected
+
+
+def test_an_episode_that_its_environment_ended_was_not_cut_off(tmp_path, records):
+    scored = group(outcome(0, response="left"), truncated=1)
+    episode = replace(scored.completions[0], ending="max_turns")
+    records.evaluation(0, [replace(scored, completions=(episode,))], {}, 0)
+    assert titles(tmp_path) == []
 
 
 def test_a_few_right_answers_in_the_wrong_format_are_no_finding(tmp_path, records):

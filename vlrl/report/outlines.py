@@ -168,6 +168,8 @@ def _has_whole_answer(record: Record) -> bool:
     """A response that hit the length limit may lack nothing but its end-of-turn token."""
     if record["correct"]:
         return True
+    if record.get("ending") in ("done", "max_turns"):
+        return True  # Its environment played the turn as it was, as for an action of one token.
     text = (after_thinking(record["response"]) or "").strip()
     if "</answer>" in text:
         return True
