@@ -91,7 +91,7 @@ def test_the_command_compares_runs_and_overwrites_only_pages(tmp_path, monkeypat
     for output, message in (
         ("b", "is a folder"),
         ("a/run/config.yaml", "end its name in .html"),
-        ("comparison.html/x", "cannot"),
+        ("comparison.html/x.html", "cannot"),
     ):
         assert main(["report", "a/run", "--output", output]) == 2
         assert message in capsys.readouterr().err

@@ -11,7 +11,6 @@ from vlrl.config import Config
 from vlrl.config.files import map_strings, public_values
 from vlrl.config.keys import KeyPath
 from vlrl.config.sections.grpo import Loss, UserLoss
-from vlrl.models.adapters import has_adapter, read_settings
 from vlrl.workers.user_code import stable_name
 
 Settings = dict[str, Any]
@@ -72,6 +71,9 @@ def weights_digest(folder: Path) -> str:
             for sixteenths in range(16):
                 file.seek(path.stat().st_size * sixteenths // 16)
                 samples += file.read(1 << 14)
+    # Imported here, since it loads torch, and the report reads this module.
+    from vlrl.models.adapters import has_adapter, read_settings
+
     if has_adapter(folder):  # Its scale is in its config, and its base may have moved.
         settings = read_settings(folder)
         scaling = [settings.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
