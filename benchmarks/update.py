@@ -47,7 +47,7 @@ from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
 from vlrl.training.backend import BackendSpec
 from vlrl.training.loss import GrpoLoss
-from vlrl.training.work import Response, Work
+from vlrl.training.work import Trajectory, Work
 from vlrl.types import Completion
 
 GROUPS = 4 if ON_GPU else 1
@@ -79,7 +79,7 @@ def make_work(workload: Workload, prompt_format: PromptFormat, uneven: bool) -> 
         lengths = (spread * workload.completion_tokens).round().astype(int)
         completions = (make_episode(workload, prompt_format, tokens, chance) for tokens in lengths)
         work.append(
-            Work(prompt, tuple(Response((row, i), c, chance.normal(), 1e-3) for i, c in enumerate(completions)))
+            Work(prompt, tuple(Trajectory((row, i), c, chance.normal(), 1e-3) for i, c in enumerate(completions)))
         )
     return work
 
@@ -120,7 +120,7 @@ def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
     def patches(images: Iterable[Any]) -> Any:
         return patcher(images=[image.copy() for image in images], return_tensors="pt").to(DEVICE)
 
-    rows = [(g.prompt, patches(g.prompt.images + r.completion.images), r) for g in work for r in g.responses]
+    rows = [(g.prompt, patches(g.prompt.images + r.completion.images), r) for g in work for r in g.trajectories]
 
     def run(size: int) -> None:
         model.zero_grad()
@@ -144,7 +144,7 @@ def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
 
 
 def measure(name: str, backend: Any, stock_model: Any, work: list[Work], rounds: int) -> dict[str, Any]:
-    alone = [Work(group.prompt, (response,)) for group in work for response in group.responses]
+    alone = [Work(group.prompt, (response,)) for group in work for response in group.trajectories]
     group_tokens, sequence_tokens = (max(piece.token_count for piece in pieces) for pieces in (work, alone))
     # Half a group repeats the prompt once more, and may be all that fits.
     half = (group_tokens + len(work[0].prompt.token_ids)) // 2 + 1
@@ -183,7 +183,7 @@ def flops_per_group(model: ModelSpec, work: list[Work]) -> float:
     """Of the shared pass: 6 per weight and token, and attention at 12 per query, key and channel. No recomputation."""
     text, vision = model.family.text, model.family.config.vision_config
     pack = build_pack(
-        model.family, [(g.prompt, [r.completion for r in g.responses]) for g in work], torch.device("cpu")
+        model.family, [(g.prompt, [r.completion for r in g.trajectories]) for g in work], torch.device("cpu")
     )
     plan = AttentionPlan.prefixed(pack.segments, torch.device("cpu"))
     pairs = float((plan.query_counts * (plan.key_counts - (plan.query_counts - 1) / 2)).sum())

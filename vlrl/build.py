@@ -24,11 +24,11 @@ from vlrl.objective.advantages import estimator
 from vlrl.objective.policy_loss import loss_function
 from vlrl.placement.environment import network_variables
 from vlrl.placement.layout import Layout, check_devices, check_frozen_model_fits, check_model_fits, plan_layout
-from vlrl.placement.local import EmptyTeam, LocalPlacement
+from vlrl.placement.local import EmptyWorkerGroup, LocalPlacement
 from vlrl.processing.no_model import NoModelFormat
 from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import Parts, Placement, Team
+from vlrl.protocols import Parts, Placement, WorkerGroup
 from vlrl.rewards import Router, check_rewards, score_group
 from vlrl.rewards.registry import require_box_frame
 from vlrl.rollout.collector import Collector
@@ -177,9 +177,9 @@ def _with_its_tensors(model: ModelSpec) -> ModelSpec:
 class Trainer:
     """The started models of a training run, and the collector of its rollouts."""
 
-    policy: Team[Backend]
-    reference: Team[Backend] | None
-    teacher: Team[Backend] | None
+    policy: WorkerGroup[Backend]
+    reference: WorkerGroup[Backend] | None
+    teacher: WorkerGroup[Backend] | None
     collector: Collector
 
 
@@ -199,21 +199,21 @@ def start_trainer(
         shares_device = "reference" in plan.layout.hosts and config.reference.colocate
         policy = _start_policy(config, placement, model, start, shares_device)
         # Under LoRA, the policy with its adapters off is the reference, unless `frozen` has one.
-        scorers: dict[str, Team[Backend]] = {"reference": policy} if config.uses_reference else {}
+        scorers: dict[str, WorkerGroup[Backend]] = {"reference": policy} if config.uses_reference else {}
         role = config.reference_role
         for name, frozen_model in frozen.items():
             spec = BackendSpec(config, frozen_model, trains=False, ranks=role.ranks, shares_device=shares_device)
-            scorers[name] = placement.team("reference", name, make_backend, spec, frozen_model is model)
+            scorers[name] = placement.worker_group("reference", name, make_backend, spec, frozen_model is model)
             if role.offloads_weights:
                 scorers[name].call(Backend.offload_weights)
 
         route = choose_route(config, model.device_type)
-        senders = placement.team("policy", "sender", WeightSender, route, folder / ".weight-transfer")
+        senders = placement.worker_group("policy", "sender", WeightSender, route, folder / ".weight-transfer")
         if config.engine_role.takes_turns and config.policy_role.offloads_weights:
             # The engine claims its share of the GPU as it starts.
             policy.call(Backend.offload_optimizer)
             policy.call(Backend.offload_weights)
-        engines: Team[Replica] = EmptyTeam()
+        engines: WorkerGroup[Replica] = EmptyWorkerGroup()
         if config.generates:
             engines = _start_engines(config, placement, model, route, folder, stack)
         replicas = Replicas(engines, WeightSync(config, route, policy, senders))
@@ -223,7 +223,7 @@ def start_trainer(
 
 def _start_policy(
     config: Config, placement: Placement, model: ModelSpec, start: Checkpoint | None, shares_device: bool
-) -> Team[Backend]:
+) -> WorkerGroup[Backend]:
     model = replace(model, bars_ids=not config.supervised)  # plain cross-entropy is over the whole vocabulary
     adapter = None
     if start and config.model.lora:
@@ -233,7 +233,7 @@ def _start_policy(
     spec = BackendSpec(
         config, model, trains=True, ranks=config.train.ranks, adapter=adapter, shares_device=shares_device
     )
-    policy = placement.team("policy", "policy", make_backend, spec)
+    policy = placement.worker_group("policy", "policy", make_backend, spec)
     if start and (start.folder / "optimizer").exists():
         policy.call(Backend.load_optimizer, start.folder / "optimizer")
     return policy
@@ -308,10 +308,10 @@ def make_backend(parts: Parts, spec: BackendSpec, has_policys_tower: bool = Fals
 
 def _start_engines(
     config: Config, placement: Placement, model: ModelSpec, route: Route | None, folder: Path, stack: ExitStack
-) -> Team[Replica]:
+) -> WorkerGroup[Replica]:
     if config.engine_role.kind.reads_model_folder:
         model = stack.enter_context(model.without_adapter(folder / ".merged-model"))
-    return placement.team("engine", "engine", _engine, config, model, route)
+    return placement.worker_group("engine", "engine", _engine, config, model, route)
 
 
 def _engine(parts: Parts, config: Config, model: ModelSpec, route: Route | None) -> Replica:

@@ -29,7 +29,7 @@ class NcclGroup(TypedDict):
     rank_offset: NotRequired[int]  # the rank of the receiving replica's first worker
 
 
-class Parcel(TypedDict, total=False):
+class BucketHandle(TypedDict, total=False):
     """Says where one bucket of weights can be read. On every route but `memory`, it is plain JSON."""
 
     label: str  # the same in a retried request
@@ -59,8 +59,8 @@ class EngineControl(Protocol):
     def begin_update(self) -> None:
         """Unfinished requests pause until `wake`. They go on with the new weights, and keep their first version."""
 
-    def receive(self, parcels: Sequence[Parcel]) -> None:
-        """Take one bucket of weights, given each trainer rank's parcel."""
+    def receive(self, bucket_handles: Sequence[BucketHandle]) -> None:
+        """Take one bucket of weights, given each trainer rank's handle to it."""
 
     def finish_update(self, version: int, checksums: Mapping[str, int]) -> None:
         """Raise RunError unless the weights match `checksums`. Later requests reuse nothing from the old ones."""
@@ -85,10 +85,10 @@ class Handle(Generic[Result]):
     receipt: Any = None  # ready, or failed, when the result is
 
 
-class Team(Protocol[Part]):
+class WorkerGroup(Protocol[Part]):
     """The copies of one part, one per rank: in this process, or in Ray actors.
 
-    A method is named as in `team.call(Backend.step, rate)`, so that mypy checks it. Each copy runs its override.
+    A method is named as in `workers.call(Backend.step, rate)`, so that mypy checks it. Each copy runs its override.
     """
 
     size: int
@@ -104,7 +104,7 @@ class Team(Protocol[Part]):
     def fetch(self, handles: Sequence[Handle[Result]]) -> list[Result]: ...
 
     def forward(self, handles: Sequence[Handle[Result]]) -> list[Result]:
-        """Wait for results that the driver only passes on. They can be read only inside a later call to a team."""
+        """Wait for results that the driver only passes on. Only a later call to a worker group can read them."""
 
     def call(
         self, method: Callable[Concatenate[Part, P], Result], /, *args: P.args, **kwargs: P.kwargs
@@ -119,7 +119,7 @@ Parts = dict[str, Any]  # those in one process, by name
 class Placement(Protocol):
     """Where parts run: in this process, or on Ray."""
 
-    def team(
+    def worker_group(
         self,
         role: str,
         name: str,
@@ -127,5 +127,5 @@ class Placement(Protocol):
         /,
         *args: P.args,
         **kwargs: P.kwargs,
-    ) -> Team[Result]:
+    ) -> WorkerGroup[Result]:
         """Build the part `name` in each process of `role`. `factory` first gets the parts that are already there."""

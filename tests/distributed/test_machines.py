@@ -127,10 +127,10 @@ def test_ipc_memory_is_allocated_without_expandable_segments(monkeypatch):
     assert settings[-1] == "max_split_size_mb:64,expandable_segments:True"
 
 
-def test_under_ipc_a_replica_gets_only_the_parcels_of_its_gpus():
+def test_under_ipc_a_replica_gets_only_the_bucket_handles_of_its_gpus():
     config = make_config("model", "rollout.engine=vllm", "train.ranks=8", "rollout.parallel.tensor=2")
-    parcels = [{"handles": {f"gpu{rank}": []}} for rank in range(8)]
-    assert WeightSync(config, "ipc", None, None)._addressed(parcels, 2) == parcels[4:6]
+    bucket_handles = [{"handles": {f"gpu{rank}": []}} for rank in range(8)]
+    assert WeightSync(config, "ipc", None, None)._addressed(bucket_handles, 2) == bucket_handles[4:6]
 
 
 @pytest.mark.parametrize(("seen_by_worker", "status"), [("192.0.2.1", 0), ("127.0.1.1", 2)])

@@ -11,7 +11,7 @@ from tests.support.tiny import make_prompt, mixed_prompts, noise_image, random_g
 from vlrl.engines.embedded.sampling import Stages, row_settings, sample
 from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.layers import LayerRunner
-from vlrl.training.work import Response, Work
+from vlrl.training.work import Trajectory, Work
 from vlrl.types import Sampling
 
 DEVICES = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -20,7 +20,7 @@ BF16 = "model.dtype=bfloat16"
 
 def as_work(groups):
     return [
-        Work(g.prompt, tuple(Response((g.slot, i), c, 1.0, 0.1) for i, c in enumerate(g.completions))) for g in groups
+        Work(g.prompt, tuple(Trajectory((g.slot, i), c, 1.0, 0.1) for i, c in enumerate(g.completions))) for g in groups
     ]
 
 

@@ -14,7 +14,7 @@ from vlrl.engines.embedded.cache import cache_bytes_per_token
 from vlrl.engines.embedded.engine import EmbeddedEngine
 from vlrl.engines.embedded.sampling import Stages, row_settings, sample
 from vlrl.models.layers import LayerRunner
-from vlrl.training.work import Response, Work
+from vlrl.training.work import Trajectory, Work
 from vlrl.types import Request, Sampling
 
 
@@ -174,7 +174,7 @@ def test_a_model_that_favours_placeholders_never_samples_one(tiny_model):
     engine = EmbeddedEngine(backend.spec.model, LayerRunner(), backend.network)
     groups = generate(engine, mixed_prompts(described), replace(SAMPLING, temperature=TEMPERATURE))
     assert not set(favoured) & {token for tokens in tokens_of(groups) for token in tokens}
-    work = [Work(g.prompt, tuple(Response((g.slot, i), c) for i, c in enumerate(g.completions))) for g in groups]
+    work = [Work(g.prompt, tuple(Trajectory((g.slot, i), c) for i, c in enumerate(g.completions))) for g in groups]
     for (slot, index), (_, as_sampled) in backend.logprobs(work).items():
         assert as_sampled == pytest.approx(groups[slot].completions[index].logprobs, abs=1e-4)
     backend._head = replace(backend._head, barred=torch.zeros_like(backend._head.barred))

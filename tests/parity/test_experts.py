@@ -106,7 +106,7 @@ def test_lora_trains_the_experts_as_peft_and_the_merged_model_compute_them(tiny_
     save_model_files(prompt_format_of(source), tmp_path / "model", "float32")
     adapted, found, group = Plain(source), backend.logprobs(work), work[1]
     adapted.model = peft.PeftModel.from_pretrained(adapted.model, tmp_path / "adapter")
-    key, tokens = group.responses[0].key, group.responses[0].completion.token_ids
+    key, tokens = group.trajectories[0].key, group.trajectories[0].completion.token_ids
     for plain in (adapted, Plain(tmp_path / "model")):
         expected = plain.logprobs(group.prompt, tokens, TEMPERATURE, prompt_format_of(source).barred_ids)
         assert found[key][1] == pytest.approx(expected.detach().numpy(), abs=1e-4)
@@ -119,7 +119,7 @@ def test_lora_trains_the_experts_as_peft_and_the_merged_model_compute_them(tiny_
 def test_the_load_counts_what_transformers_router_chooses(tiny_model):
     folder = tiny_model("qwen3_moe")
     backend, plain, group = make_backend(folder), Plain(folder), make_work(folder)[0]
-    work, tokens = [type(group)(group.prompt, group.responses[:1])], group.responses[0].completion.token_ids
+    work, tokens = [type(group)(group.prompt, group.trajectories[:1])], group.trajectories[0].completion.token_ids
     backend.logprobs(work)
     backend.forward_backward(work, on_policy_loss(backend))
     ids = torch.tensor(np.concatenate([group.prompt.token_ids, tokens[:-1]]))[None]

@@ -25,7 +25,7 @@ from tests.support.tiny import make_prompt, noise_image, random_groups
 from vlrl.errors import RunError
 from vlrl.models import head
 from vlrl.system import device_memory as memory
-from vlrl.training.work import Response, Work
+from vlrl.training.work import Trajectory, Work
 
 BF16 = "model.dtype=bfloat16"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -52,7 +52,7 @@ def work_of(folder, groups, text_tokens, completions, completion_tokens):
     images = [noise_image(0, (224, 224))] if described.pixels else []
     prompts = [make_prompt(described, "<image>" * len(images) + "?" * text_tokens, images)] * groups
     return [
-        Work(group.prompt, tuple(Response((group.slot, i), c, 1.0, 0.1) for i, c in enumerate(group.completions)))
+        Work(group.prompt, tuple(Trajectory((group.slot, i), c, 1.0, 0.1) for i, c in enumerate(group.completions)))
         for group in random_groups(prompts, lengths=[completion_tokens] * completions)
     ]
 

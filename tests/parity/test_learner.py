@@ -43,11 +43,13 @@ def with_completions(group, **changes):
 
 def make_learner(folder, *overrides, reference=None):
     backend, placement = make_backend(folder, *BASE, *overrides), LocalPlacement()
-    policy = placement.team("policy", "policy", lambda _: backend)
-    team = (
-        placement.team("reference", "reference", lambda _: make_backend(reference, trains=False)) if reference else None
+    policy = placement.worker_group("policy", "policy", lambda _: backend)
+    workers = (
+        placement.worker_group("reference", "reference", lambda _: make_backend(reference, trains=False))
+        if reference
+        else None
     )
-    return Learner(backend.spec.config, policy, team, total_steps=10), backend
+    return Learner(backend.spec.config, policy, workers, total_steps=10), backend
 
 
 def test_two_passes_of_two_updates_match_plain_grpo(tiny_model, tiny_vl):

@@ -71,16 +71,16 @@ def test_a_group_runs_its_prompt_and_image_once(tiny_vl):
     model.language_model.layers[0].register_forward_hook(lambda _, __, out: seen.update(tokens=len(out)))
     backend.logprobs(work)
     assert seen["patches"] == sum(w * h for group in work for w, h in group.prompt.resized_sizes) // 14**2
-    assert seen["tokens"] == sum(group.token_count - len(group.responses) for group in work)
+    assert seen["tokens"] == sum(group.token_count - len(group.trajectories) for group in work)
 
 
 def test_an_answer_holding_a_placeholder_is_ordinary_tokens(tiny_vl):
     backend, (_, group, _) = make_backend(tiny_vl), make_work(tiny_vl)
     ids = np.array([5, backend.family.config.image_token_id, 7])
     response = replace(
-        group.responses[0], completion=replace(group.responses[0].completion, token_ids=ids, logprobs=np.zeros(3))
+        group.trajectories[0], completion=replace(group.trajectories[0].completion, token_ids=ids, logprobs=np.zeros(3))
     )
-    work = [replace(group, responses=(response,))]
+    work = [replace(group, trajectories=(response,))]
     found = backend.logprobs(work)[response.key]
     expected = Plain(tiny_vl).logits(group.prompt, [5, 6]).log_softmax(-1)[[0, 1], ids[:2].tolist()]
     assert found[1, :2] == pytest.approx(expected.detach().numpy(), abs=1e-4)
@@ -178,8 +178,8 @@ def test_pretrained_smolvlm_matches_transformers():
     prompt = make_prompt(described, "<image>What colour is this?", [Image.new("RGB", (300, 200), "red")])
     (group, *_) = make_work(folder)
     ids = np.array(described.tokenizer.encode(" Red.", add_special_tokens=False))
-    response = replace(group.responses[0], completion=replace(group.responses[0].completion, token_ids=ids))
-    found = make_backend(folder, trains=False).logprobs([replace(group, prompt=prompt, responses=(response,))])
+    response = replace(group.trajectories[0], completion=replace(group.trajectories[0].completion, token_ids=ids))
+    found = make_backend(folder, trains=False).logprobs([replace(group, prompt=prompt, trajectories=(response,))])
     with torch.no_grad():
         assert found[response.key][1] == pytest.approx(plain.logprobs(prompt, ids).numpy(), abs=1e-4)
 

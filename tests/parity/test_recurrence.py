@@ -31,7 +31,7 @@ def test_a_group_runs_its_prompt_through_the_recurrence_once(tiny_model, monkeyp
     monkeypatch.setattr(recurrence, "_delta_rule", lambda query, *rest: seen.append(len(query)) or rule(query, *rest))
     backend, work = make_backend(folder), make_work(folder)
     backend.logprobs(work)
-    tokens = sum(group.token_count - len(group.responses) for group in work)
+    tokens = sum(group.token_count - len(group.trajectories) for group in work)
     assert sum(seen) == tokens * len(backend.family.recurrent_layers)
 
 

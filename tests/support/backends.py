@@ -11,7 +11,7 @@ from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
 from vlrl.training.backend import BackendSpec
 from vlrl.training.loss import GrpoLoss
-from vlrl.training.work import Response, Work
+from vlrl.training.work import Trajectory, Work
 
 TEMPERATURE = 0.7
 prompt_format_of = functools.cache(PromptFormat.load)
@@ -45,7 +45,9 @@ def make_work(folder, seed=0, tools=False):
         Work(
             group.prompt,
             tuple(
-                Response((group.slot, i), completion, advantage=(-1) ** i * (1 + group.slot + i), weight=0.01 / (1 + i))
+                Trajectory(
+                    (group.slot, i), completion, advantage=(-1) ** i * (1 + group.slot + i), weight=0.01 / (1 + i)
+                )
                 for i, completion in enumerate(group.completions)
             ),
         )
@@ -61,12 +63,12 @@ def plain_pass(folder, work):
     """Log-probs by key and gradients by name. On-policy, GRPO's gradient is that of -advantage x log-prob."""
     plain, logprobs = Plain(folder), {}
     for group in work:
-        for response in group.responses:
+        for trajectory in group.trajectories:
             sampled = plain.sampled_logprobs(
-                group.prompt, response.completion, TEMPERATURE, prompt_format_of(folder).barred_ids
+                group.prompt, trajectory.completion, TEMPERATURE, prompt_format_of(folder).barred_ids
             )
-            (-response.advantage * response.weight * sampled.sum()).backward()
-            logprobs[response.key] = sampled.detach().numpy()
+            (-trajectory.advantage * trajectory.weight * sampled.sum()).backward()
+            logprobs[trajectory.key] = sampled.detach().numpy()
     named = plain.model.named_parameters()
     return logprobs, {name: torch.zeros_like(weight) if weight.grad is None else weight.grad for name, weight in named}
 

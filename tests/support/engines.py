@@ -147,9 +147,9 @@ class Rig:
         self._stored = {name: weight.detach().clone() for name, weight in self.plain.model.named_parameters()}
         self._placement = placement = LocalPlacement()
         route = choose_route(config, DEVICE)
-        policy = placement.team("policy", "policy", self._backend, BackendSpec(config, self.model, trains=True))
-        senders = placement.team("policy", "sender", WeightSender, route, weights_folder)
-        self._engines = placement.team("engine", "engine", self._engine, config, self.model, route)
+        policy = placement.worker_group("policy", "policy", self._backend, BackendSpec(config, self.model, trains=True))
+        senders = placement.worker_group("policy", "sender", WeightSender, route, weights_folder)
+        self._engines = placement.worker_group("engine", "engine", self._engine, config, self.model, route)
         self.replicas = Replicas(self._engines, WeightSync(config, route, policy, senders))
         self.version = 0
         self.replicas.sync(0)

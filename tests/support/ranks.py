@@ -41,7 +41,7 @@ def expected_pass(model):
 
 def parity(backend, model, folder, text_apart=False, out_of_memory=None):
     work = make_work(model, tools=True)
-    longest = max(len(g.prompt.token_ids) + len(r.completion.token_ids) for g in work for r in g.responses)
+    longest = max(len(g.prompt.token_ids) + len(r.completion.token_ids) for g in work for r in g.trajectories)
     failures = run_out_of_memory(backend, out_of_memory, longest) if out_of_memory and backend.rank == 1 else None
     assigned = rank_share(backend, work, text_apart)
     backend.offload_optimizer()

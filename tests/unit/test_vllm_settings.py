@@ -87,8 +87,12 @@ def test_a_bucket_survives_being_one_run_of_bytes():
 
 
 def test_an_engine_gets_the_handles_of_every_rank():
-    parcels = [{"label": "a", "handles": {"gpu0": [0]}}, {"label": "a", "handles": {"gpu1": [1]}}, {"label": "a"}]
-    assert merged(parcels) == {"label": "a", "handles": {"gpu0": [0], "gpu1": [1]}}
+    bucket_handles = [
+        {"label": "a", "handles": {"gpu0": [0]}},
+        {"label": "a", "handles": {"gpu1": [1]}},
+        {"label": "a"},
+    ]
+    assert merged(bucket_handles) == {"label": "a", "handles": {"gpu0": [0], "gpu1": [1]}}
 
 
 def test_a_checksum_covers_every_piece(monkeypatch):

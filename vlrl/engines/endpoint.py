@@ -18,7 +18,7 @@ from vlrl.config import Config
 from vlrl.errors import RunError, UserError
 from vlrl.processing.spec import ModelSpec
 from vlrl.processing.tool_prompt import as_episode_turns, lists_tools, with_tool_section
-from vlrl.protocols import POLL_SECONDS, Parcel, Parts
+from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
 from vlrl.system.futures import BackgroundLoop
 from vlrl.system.secrets import redacted
 from vlrl.types import IMAGE_MARK, Completion, Group, Prompt, Request, Sampling
@@ -70,7 +70,7 @@ class EndpointEngine:
     def begin_update(self) -> None:
         raise RunError("an endpoint takes no weights")
 
-    def receive(self, parcels: Sequence[Parcel]) -> None:
+    def receive(self, bucket_handles: Sequence[BucketHandle]) -> None:
         raise RunError("an endpoint takes no weights")
 
     def finish_update(self, version: int, checksums: Mapping[str, int]) -> None:

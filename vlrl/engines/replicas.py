@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vlrl.protocols import Engine, EngineControl, Handle, Team
+from vlrl.protocols import Engine, EngineControl, Handle, WorkerGroup
 from vlrl.types import Completion, Group, Request, Sampling
 from vlrl.weights.sync import WeightSync
 
@@ -25,11 +25,11 @@ class Replica:
 class Replicas:
     """The driver's view of all replicas: it routes each request to one of them, and syncs them together."""
 
-    def __init__(self, team: Team[Replica], weights: WeightSync | None) -> None:
+    def __init__(self, workers: WorkerGroup[Replica], weights: WeightSync | None) -> None:
         """With no trainer there are no `weights` to sync."""
-        self._team = team
+        self._workers = workers
         self._weights = weights
-        self._owed: list[dict[int, Request]] = [{} for _ in range(team.size)]  # by rank, then by slot
+        self._owed: list[dict[int, Request]] = [{} for _ in range(workers.size)]  # by rank, then by slot
         self._polls: dict[int, Handle[dict[int, tuple[Completion, ...]]]] = {}  # the calls that are under way, by rank
         self._asleep = False
 
@@ -42,21 +42,23 @@ class Replicas:
                 rank = request.cache_key % len(shares)
             shares[rank].append(request)
             self._owed[rank][request.slot] = request
-        team = self._team
-        team.wait(
-            [team.submit(rank, EngineControl.submit, share, sampling) for rank, share in enumerate(shares) if share]
+        workers = self._workers
+        workers.wait(
+            [workers.submit(rank, EngineControl.submit, share, sampling) for rank, share in enumerate(shares) if share]
         )
 
     def poll(self) -> list[Group]:
-        team = self._team
+        workers = self._workers
         polls = self._polls
         polls |= {
-            rank: team.submit(rank, Replica.poll) for rank, owed in enumerate(self._owed) if owed and rank not in polls
+            rank: workers.submit(rank, Replica.poll)
+            for rank, owed in enumerate(self._owed)
+            if owed and rank not in polls
         }
         if not polls:
             return []
-        rank = list(polls)[team.wait(list(polls.values()), 1)[0]]
-        (finished,) = team.fetch([polls.pop(rank)])
+        rank = list(polls)[workers.wait(list(polls.values()), 1)[0]]
+        (finished,) = workers.fetch([polls.pop(rank)])
         owed = self._owed[rank]
         return [Group(slot=slot, prompt=owed.pop(slot).prompt, completions=found) for slot, found in finished.items()]
 
@@ -65,16 +67,16 @@ class Replicas:
         for rank, owed in enumerate(self._owed):
             if owed:
                 owed.clear()
-                self._team.submit(rank, EngineControl.abort)
+                self._workers.submit(rank, EngineControl.abort)
 
     def release(self) -> None:
         self.abort()
         if not self._asleep:
-            self._team.call(EngineControl.sleep)
+            self._workers.call(EngineControl.sleep)
         self._asleep = True
 
     def sync(self, version: int) -> None:
         assert self._weights
-        self._weights.push(self._team, version)
-        self._team.call(EngineControl.wake)
+        self._weights.push(self._workers, version)
+        self._workers.call(EngineControl.wake)
         self._asleep = False

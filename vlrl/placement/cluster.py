@@ -24,8 +24,8 @@ from vlrl.errors import ProcessDied, RunError, UserError
 from vlrl.placement.actors import HostActor, ProbeActor, RouterActor, Serializer
 from vlrl.placement.environment import DriverEnvironment
 from vlrl.placement.layout import Layout, require_gpus
-from vlrl.placement.local import Host, LocalTeam
-from vlrl.protocols import Handle, Part, Placement, Result, Team
+from vlrl.placement.local import Host, LocalWorkerGroup
+from vlrl.protocols import Handle, Part, Placement, Result, WorkerGroup
 from vlrl.system.loopback import with_variables
 from vlrl.system.signals import WARNING_SIGNALS, handling
 from vlrl.types import Outcome, Sample
@@ -95,7 +95,7 @@ class ActorWatch:
                 self._pings[name] = actor.ping.remote()
 
 
-class RayTeam(Team[Part]):
+class RayWorkerGroup(WorkerGroup[Part]):
     """A part in Ray actors. The driver waits on a call's receipt, and reads its result only to `fetch` it."""
 
     def __init__(self, actors: Sequence[Any], name: str, serializer: Serializer, watch: ActorWatch) -> None:
@@ -239,17 +239,19 @@ class RayPlacement(Placement):
                     turns[name] += [actors[-1]] * count[name]
         return RayRouter(actors, turns, self._watch)
 
-    def team(self, role: str, name: str, factory: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Team[Result]:
+    def worker_group(
+        self, role: str, name: str, factory: Callable[..., Result], /, *args: Any, **kwargs: Any
+    ) -> WorkerGroup[Result]:
         role = self._layout.guests.get(role, role)
         if role not in self._hosts:  # the client of a vLLM server runs in the driver
             self._driver.build(name, factory, args, kwargs)
-            return LocalTeam(self._driver, name)
+            return LocalWorkerGroup(self._driver, name)
         actors = self._hosts[role]
         if name == "engine" and role == "policy":
             actors = actors[: self._config.engine_role.replicas]
         message = self._serializer.pack((name, factory, args, kwargs))
         self._watch.wait([actor.run.remote(Host.build.__name__, message)[1] for actor in actors])
-        return RayTeam(actors, name, self._serializer, self._watch)
+        return RayWorkerGroup(actors, name, self._serializer, self._watch)
 
     def close(self) -> None:
         self._driver.close()

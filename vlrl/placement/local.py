@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vlrl.protocols import Handle, Part, Parts, Placement, Result, Team
+from vlrl.protocols import Handle, Part, Parts, Placement, Result, WorkerGroup
 
 
 class Host:
@@ -25,7 +25,7 @@ class Host:
                 part.close()
 
 
-class LocalTeam(Team[Part]):
+class LocalWorkerGroup(WorkerGroup[Part]):
     """One copy of a part, in this process. Calls run at once."""
 
     size = 1
@@ -46,7 +46,7 @@ class LocalTeam(Team[Part]):
     forward = fetch
 
 
-class EmptyTeam(LocalTeam[Any]):
+class EmptyWorkerGroup(LocalWorkerGroup[Any]):
     """A role that the run does not need. A call on every rank does nothing."""
 
     size = 0
@@ -61,9 +61,11 @@ class LocalPlacement(Placement):
     def __init__(self) -> None:
         self._host = Host()
 
-    def team(self, role: str, name: str, factory: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Team[Result]:
+    def worker_group(
+        self, role: str, name: str, factory: Callable[..., Result], /, *args: Any, **kwargs: Any
+    ) -> WorkerGroup[Result]:
         self._host.build(name, factory, args, kwargs)
-        return LocalTeam(self._host, name)
+        return LocalWorkerGroup(self._host, name)
 
     def close(self) -> None:
         self._host.close()

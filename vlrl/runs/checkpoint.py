@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from vlrl.config import Config
 from vlrl.errors import RunError, UserError
-from vlrl.protocols import Team
+from vlrl.protocols import WorkerGroup
 from vlrl.runs.migrations import FORMAT_VERSION, read_versioned
 from vlrl.runs.settings import Settings
 from vlrl.system.atomic import new_folder, remove_folder
@@ -88,7 +88,7 @@ class Saver:
     def __init__(
         self,
         config: Config,
-        policy: Team[Saveable],
+        policy: WorkerGroup[Saveable],
         model_files: Mapping[str, bytes],
         run_id: str,
         settings: Settings,

@@ -27,20 +27,20 @@ from vlrl.models.pack import Pack, build_pack
 from vlrl.processing.spec import ModelSpec
 from vlrl.system.device_memory import Parking, free_bytes, peak_bytes
 from vlrl.training.stored_pickles import require_only_data
-from vlrl.training.work import Logprobs, Response, Work, plan_packs
+from vlrl.training.work import Logprobs, Trajectory, Work, plan_packs
 from vlrl.types import Completion, Prompt
 
 log = logging.getLogger("vlrl")
 T = TypeVar("T")
 Packs = Sequence[Sequence[Work]]
-Loss = Callable[[TokenScores, Sequence[Response]], tuple[Tensor, dict[str, Tensor]]]
+Loss = Callable[[TokenScores, Sequence[Trajectory]], tuple[Tensor, dict[str, Tensor]]]
 Consumer = Callable[[TokenScores, Sequence[Work]], Tensor]  # takes a pack's scores and returns its loss
 
 _CPU_PACK_TOKENS = 4096
 _FILLER = Completion(token_ids=np.zeros(2, np.int32), logprobs=np.zeros(2, np.float32), finish_reason="stop")
 # For a rank with fewer packs than the others, since every rank must run the same collectives.
 FILLER_PACK = (
-    Work(Prompt(file="", row=0, tag="", domain="", token_ids=_FILLER.token_ids), (Response((-1, 0), _FILLER),)),
+    Work(Prompt(file="", row=0, tag="", domain="", token_ids=_FILLER.token_ids), (Trajectory((-1, 0), _FILLER),)),
 )
 
 
@@ -110,9 +110,9 @@ class Backend(ABC):
             torch.cuda.empty_cache()
         result: Logprobs = {}
         for pack, values in found if self.reports else ():
-            responses = _responses(pack)
-            parts = values.cpu().split([response.token_count for response in responses], dim=1)
-            result |= {response.key: part.numpy() for response, part in zip(responses, parts, strict=True)}
+            trajectories = _trajectories(pack)
+            parts = values.cpu().split([trajectory.token_count for trajectory in trajectories], dim=1)
+            result |= {trajectory.key: part.numpy() for trajectory, part in zip(trajectories, parts, strict=True)}
         return result
 
     def forward_backward(self, work: Sequence[Work], loss: Loss) -> dict[str, float]:
@@ -124,7 +124,7 @@ class Backend(ABC):
             def consume(scores: TokenScores, pack: Sequence[Work]) -> Tensor:
                 if pack is FILLER_PACK:
                     return 0 * scores.logprobs.sum()
-                value, reported = loss(scores, _responses(pack))
+                value, reported = loss(scores, _trajectories(pack))
                 sums["packed_tokens"] += sum(group.token_count for group in pack)
                 for name, amount in reported.items():
                     sums[name] = sums[name] + amount
@@ -242,7 +242,7 @@ class Backend(ABC):
         self._parked_optimizer.restore()
 
     def _build(self, pack: Sequence[Work], multiple: int = 1) -> Pack:
-        groups = [(group.prompt, [response.completion for response in group.responses]) for group in pack]
+        groups = [(group.prompt, [trajectory.completion for trajectory in group.trajectories]) for group in pack]
         return build_pack(self.family, groups, self.device, multiple)
 
     def _agree(self, value: int, operation: dist.ReduceOp.RedOpType) -> int:
@@ -264,7 +264,7 @@ class Backend(ABC):
             if learning:
                 self.discard_gradient()
             torch.cuda.empty_cache()
-            divisible = [sum(piece.token_count for piece in pack) for pack in packs if len(_responses(pack)) > 1]
+            divisible = [sum(piece.token_count for piece in pack) for pack in packs if len(_trajectories(pack)) > 1]
             if not (ceiling := self._agree(max(divisible, default=0), dist.ReduceOp.MAX) // 2):
                 raise RunError(
                     "memory ran out with one sequence in each pack; vlrl plan shows where it goes, and which settings "
@@ -292,7 +292,7 @@ class Backend(ABC):
         while budget > 0:
             loads = []  # Each is the bytes and the tokens of a pack that could be made smaller.
             for pack in plan_packs(work, limit):
-                if len(_responses(pack)) > 1:
+                if len(_trajectories(pack)) > 1:
                     pack_bytes = sum(footprint.activation_bytes(piece.size, learning) for piece in pack)
                     loads.append((pack_bytes, sum(piece.size.tokens for piece in pack)))
             needed, tokens = max(loads, default=(0, 0))
@@ -302,5 +302,5 @@ class Backend(ABC):
         return 1
 
 
-def _responses(pack: Sequence[Work]) -> list[Response]:
-    return [response for group in pack for response in group.responses]
+def _trajectories(pack: Sequence[Work]) -> list[Trajectory]:
+    return [trajectory for group in pack for trajectory in group.trajectories]

@@ -17,10 +17,10 @@ from vlrl.models.experts import load_metrics
 from vlrl.objective.advantages import GroupScores, group_advantages
 from vlrl.objective.aggregation import loss_weights
 from vlrl.objective.policy_loss import learns_without_advantage
-from vlrl.protocols import Handle, P, Result, Team
+from vlrl.protocols import Handle, P, Result, WorkerGroup
 from vlrl.training.backend import Backend
 from vlrl.training.loss import GrpoLoss
-from vlrl.training.work import Key, Logprobs, Response, Work, share
+from vlrl.training.work import Key, Logprobs, Trajectory, Work, share
 from vlrl.types import Group, ScoredGroup
 
 log = logging.getLogger("vlrl")
@@ -44,10 +44,10 @@ class Learner:
     def __init__(
         self,
         config: Config,
-        policy: Team[Backend],
-        reference: Team[Backend] | None,
+        policy: WorkerGroup[Backend],
+        reference: WorkerGroup[Backend] | None,
         total_steps: int,
-        teacher: Team[Backend] | None = None,
+        teacher: WorkerGroup[Backend] | None = None,
     ) -> None:
         """Under LoRA, `reference` is `policy` itself."""
         self._config = config
@@ -55,7 +55,9 @@ class Learner:
         self._reference = reference
         self._teacher = teacher
         self._total_steps = total_steps
-        self._data_ranks = {team: team.call(Backend.data_rank) for team in (policy, reference, teacher) if team}
+        self._data_ranks = {
+            workers: workers.call(Backend.data_rank) for workers in (policy, reference, teacher) if workers
+        }
         cap = config.grpo.importance_cap
         if cap == "auto":
             wanted = config.rollout.max_lag_steps or config.grpo.importance_mode == "mask"
@@ -92,28 +94,28 @@ class Learner:
         metrics["time/reference"] = referenced - started
         metrics["time/update"] = time.perf_counter() - referenced
         metrics |= load_metrics(self._policy.call(Backend.expert_load))
-        for team in (self._reference, self._teacher):
-            if team and team is not self._policy:
-                team.call(Backend.end_step)
-        advantages = {response.key: response.advantage for group in work for response in group.responses}
+        for workers in (self._reference, self._teacher):
+            if workers and workers is not self._policy:
+                workers.call(Backend.end_step)
+        advantages = {trajectory.key: trajectory.advantage for group in work for trajectory in group.trajectories}
         return metrics, advantages
 
     def summed_loss(self, groups: Sequence[Group]) -> tuple[float, float]:
         """The policy's weighted cross-entropy on these groups' completions, and the sum of their tokens' weights."""
-        work = [Work(group.prompt, (Response((slot, 0), group.completions[0]),)) for slot, group in enumerate(groups)]
+        work = [Work(group.prompt, (Trajectory((slot, 0), group.completions[0]),)) for slot, group in enumerate(groups)]
         logprobs = ChainMap(*self._policy.fetch(self._start(self._policy, Backend.logprobs, work)))
         loss = total_weight = 0.0
         for group in work:
-            (response,) = group.responses
-            loss -= float(logprobs[response.key][0] @ response.token_weights)
-            total_weight += float(response.token_weights.sum())
+            (trajectory,) = group.trajectories
+            loss -= float(logprobs[trajectory.key][0] @ trajectory.token_weights)
+            total_weight += float(trajectory.token_weights.sum())
         return loss, total_weight
 
-    def _frozen_logprobs(self, team: Team[Backend] | None, work: Sequence[Work]) -> list[Logprobs]:
-        if not team:
+    def _frozen_logprobs(self, workers: WorkerGroup[Backend] | None, work: Sequence[Work]) -> list[Logprobs]:
+        if not workers:
             return []
-        method = Backend.base_logprobs if team is self._policy else Backend.logprobs
-        return team.forward(self._start(team, method, work))
+        method = Backend.base_logprobs if workers is self._policy else Backend.logprobs
+        return workers.forward(self._start(workers, method, work))
 
     def _with_advantages(self, groups: Sequence[ScoredGroup]) -> list[Work]:
         """A completion whose reward error is masked leaves its group here, before any statistic."""
@@ -127,10 +129,10 @@ class Learner:
 
         work = []
         for number, group in enumerate(groups):
-            responses = []
+            trajectories = []
             for member, advantage in zip(members_by_group[number], advantages_by_group[number].tolist(), strict=True):
-                responses.append(Response((number, member), group.completions[member], advantage))
-            work.append(Work(group.prompt, tuple(responses)))
+                trajectories.append(Trajectory((number, member), group.completions[member], advantage))
+            work.append(Work(group.prompt, tuple(trajectories)))
         return work
 
     def _scores(self, group: ScoredGroup, members: Sequence[int]) -> GroupScores:
@@ -163,26 +165,28 @@ class Learner:
     def _weighted(self, minibatch: Sequence[Work]) -> list[Work]:
         """One update's work, with its denominators, and without the completions that carry no gradient."""
         config = self._config.grpo
-        responses = [response for group in minibatch for response in group.responses]
-        token_counts = torch.tensor([response.token_count for response in responses])
-        was_cut = [response.completion.finish_reason == "length" for response in responses]
+        trajectories = [trajectory for group in minibatch for trajectory in group.trajectories]
+        token_counts = torch.tensor([trajectory.token_count for trajectory in trajectories])
+        was_cut = [trajectory.completion.finish_reason == "length" for trajectory in trajectories]
         max_tokens = self._config.rollout.max_completion_tokens
         weights = loss_weights(token_counts, torch.tensor(was_cut, dtype=torch.bool), config, max_tokens).tolist()
-        weighted = [replace(response, weight=weight) for response, weight in zip(responses, weights, strict=True)]
+        weighted = [
+            replace(trajectory, weight=weight) for trajectory, weight in zip(trajectories, weights, strict=True)
+        ]
 
         is_regularised = learns_without_advantage(config)
         needed = {}
-        for response in weighted:
-            if response.weight and (response.advantage or is_regularised):
-                needed[response.key] = response
+        for trajectory in weighted:
+            if trajectory.weight and (trajectory.advantage or is_regularised):
+                needed[trajectory.key] = trajectory
         if weighted and not needed:
             # One is passed all the same, since it measures logprob_gap, and Adam steps on its momentum.
-            heaviest = max(weighted, key=lambda response: response.weight)
+            heaviest = max(weighted, key=lambda trajectory: trajectory.weight)
             needed[heaviest.key] = heaviest
 
         kept = []
         for group in minibatch:
-            own = tuple(needed[response.key] for response in group.responses if response.key in needed)
+            own = tuple(needed[trajectory.key] for trajectory in group.trajectories if trajectory.key in needed)
             if own:
                 kept.append(Work(group.prompt, own))
         return kept
@@ -195,7 +199,7 @@ class Learner:
         sums["learning_rate"] = rate
         sums["unshared_tokens"] = sum(group.unshared_token_count for group in minibatch)
 
-        if not any(response.weight for group in minibatch for response in group.responses):
+        if not any(trajectory.weight for group in minibatch for trajectory in group.trajectories):
             log.warning("step %d: skipped an update in which every completion is masked", step)
             self._policy.call(Backend.discard_gradient)
             sums["empty"] = 1
@@ -211,16 +215,16 @@ class Learner:
 
     def _start(
         self,
-        team: Team[Backend],
+        workers: WorkerGroup[Backend],
         method: Callable[Concatenate[Backend, Sequence[Work], P], Result],
         work: Sequence[Work],
         /,
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[Handle[Result]]:
-        data_ranks = self._data_ranks[team]
+        data_ranks = self._data_ranks[workers]
         shares = share(work, max(data_ranks) + 1)
-        return [team.submit(rank, method, shares[index], *args, **kwargs) for rank, index in enumerate(data_ranks)]
+        return [workers.submit(rank, method, shares[index], *args, **kwargs) for rank, index in enumerate(data_ranks)]
 
 
 def _summarise(updates: Sequence[dict[str, float]]) -> dict[str, float]:

@@ -13,7 +13,7 @@ from vlrl.config.sections.grpo import GrpoConfig
 from vlrl.models.head import TokenScores
 from vlrl.objective.losses import Tokens, importance_weights
 from vlrl.objective.policy_loss import token_losses
-from vlrl.training.work import Logprobs, Response
+from vlrl.training.work import Logprobs, Trajectory
 
 
 @dataclass(frozen=True)
@@ -26,23 +26,23 @@ class GrpoLoss:
     reference: Sequence[Logprobs]
     teacher: Sequence[Logprobs] = ()
 
-    def __call__(self, scores: TokenScores, responses: Sequence[Response]) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, scores: TokenScores, trajectories: Sequence[Trajectory]) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and sums over the pack's tokens for the metrics."""
-        counts = [response.token_count for response in responses]
+        counts = [trajectory.token_count for trajectory in trajectories]
 
         def joined(arrays: Sequence[Any]) -> Tensor:
             return torch.as_tensor(np.concatenate(arrays, axis=-1, dtype=np.float32), device=scores.logprobs.device)
 
         def stored(by_rank: Sequence[Logprobs]) -> Tensor:
             found = ChainMap(*by_rank)
-            return joined([found[response.key] for response in responses])
+            return joined([found[trajectory.key] for trajectory in trajectories])
 
-        per_response = [(response.advantage, response.weight, i) for i, response in enumerate(responses)]
-        advantages, weights, sequence = joined([np.repeat(per_response, counts, axis=0).T])
-        if any(response.completion.token_weights is not None for response in responses):
-            weights = weights * joined([response.token_weights for response in responses])
+        per_trajectory = [(trajectory.advantage, trajectory.weight, i) for i, trajectory in enumerate(trajectories)]
+        advantages, weights, sequence = joined([np.repeat(per_trajectory, counts, axis=0).T])
+        if any(trajectory.completion.token_weights is not None for trajectory in trajectories):
+            weights = weights * joined([trajectory.token_weights for trajectory in trajectories])
         old, old_sampling = stored(self.old) if self.old else (scores.logprobs.detach(), scores.sampling_logprobs)
-        engine = joined([response.completion.logprobs for response in responses])
+        engine = joined([trajectory.completion.logprobs for trajectory in trajectories])
         config = self.config
         cap = self.importance_cap
         extra = {}

@@ -15,7 +15,7 @@ Logprobs = dict[Key, NDArray[Any]]  # 2 x tokens: as the loss uses them, and as 
 
 
 @dataclass(frozen=True)
-class Response:
+class Trajectory:
     """A completion with its part in the loss."""
 
     key: Key
@@ -40,25 +40,25 @@ class Work:
     """A prompt, and those of its completions that need a pass."""
 
     prompt: Prompt
-    responses: tuple[Response, ...]
+    trajectories: tuple[Trajectory, ...]
 
     @property
     def token_count(self) -> int:
-        return len(self.prompt.token_ids) + sum(len(r.completion.token_ids) for r in self.responses)
+        return len(self.prompt.token_ids) + sum(len(r.completion.token_ids) for r in self.trajectories)
 
     @property
     def pixel_count(self) -> int:
-        from_tools = (size for response in self.responses for size in response.completion.resized_sizes)
+        from_tools = (size for trajectory in self.trajectories for size in trajectory.completion.resized_sizes)
         return sum(width * height for width, height in (*self.prompt.resized_sizes, *from_tools))
 
     @property
     def size(self) -> PieceSize:
         prompt_tokens = len(self.prompt.token_ids)
-        return PieceSize(prompt_tokens, len(self.responses), self.token_count - prompt_tokens, self.pixel_count)
+        return PieceSize(prompt_tokens, len(self.trajectories), self.token_count - prompt_tokens, self.pixel_count)
 
     @property
     def unshared_token_count(self) -> int:
-        return self.token_count + (len(self.responses) - 1) * len(self.prompt.token_ids)
+        return self.token_count + (len(self.trajectories) - 1) * len(self.prompt.token_ids)
 
     @property
     def cost(self) -> float:
@@ -95,10 +95,10 @@ def plan_packs(work: Sequence[Work], max_tokens: int) -> list[list[Work]]:
 
 def _split(group: Work, max_tokens: int) -> Iterator[Work]:
     """A group too long for one pack repeats its prompt in several."""
-    taken: tuple[Response, ...] = ()
-    for response in group.responses:
-        if taken and Work(group.prompt, (*taken, response)).token_count > max_tokens:
+    taken: tuple[Trajectory, ...] = ()
+    for trajectory in group.trajectories:
+        if taken and Work(group.prompt, (*taken, trajectory)).token_count > max_tokens:
             yield Work(group.prompt, taken)
             taken = ()
-        taken += (response,)
+        taken += (trajectory,)
     yield Work(group.prompt, taken)

@@ -1,4 +1,4 @@
-"""The two routes on which weights never leave the GPUs. Their parcels are plain JSON, so nothing is unpickled."""
+"""The two routes on which weights never leave the GPUs. Their handles are JSON, so nothing is unpickled."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from vlrl.errors import RunError, UserError
-from vlrl.protocols import BucketLayout, NcclGroup, Parcel
+from vlrl.protocols import BucketHandle, BucketLayout, NcclGroup
 
 log = logging.getLogger("vlrl")
 _FIRST_HANDLE_FIELD = 7  # of rebuild_cuda_tensor's arguments; those before it describe the tensor and its device
@@ -70,7 +70,7 @@ class IpcSender:
     def __init__(self) -> None:
         self._shared: Tensor | None = None
 
-    def send(self, bucket: Mapping[str, Tensor]) -> Parcel:
+    def send(self, bucket: Mapping[str, Tensor]) -> BucketHandle:
         with _shareable_allocations():
             self._shared, layout = flatten(bucket)
         torch.cuda.synchronize()
@@ -84,14 +84,14 @@ class IpcSender:
         torch.cuda.ipc_collect()
 
 
-def open_shared(parcel: Parcel, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+def open_shared(bucket_handle: BucketHandle, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     """The worker's side of `IpcSender`."""
-    if (handle := parcel["handles"].get(_gpu_id(device))) is None:
+    if (handle := bucket_handle["handles"].get(_gpu_id(device))) is None:
         raise ValueError("no trainer rank shares this vLLM worker's GPU; set rollout.weight_transfer: files")
     fields = [bytes.fromhex(field) if isinstance(field, str) else field for field in handle]
-    size = (parcel["bytes"],)
+    size = (bucket_handle["bytes"],)
     flat = rebuild_cuda_tensor(Tensor, size, (1,), 0, torch.TypedStorage, torch.uint8, device.index, *fields)
-    yield from unflatten(flat, parcel["layout"])
+    yield from unflatten(flat, bucket_handle["layout"])
     torch.cuda.synchronize(device)  # the sender may reuse the bytes once `flat` is gone
 
 
@@ -119,7 +119,7 @@ class NcclSender:
         self._communicator: Any = None
         self._sending: Future[None] | None = None
 
-    def send(self, bucket: Mapping[str, Tensor]) -> Parcel:
+    def send(self, bucket: Mapping[str, Tensor]) -> BucketHandle:
         tensors = [tensor.contiguous() for tensor in bucket.values()]
         torch.cuda.synchronize()
         self._sending = Future()

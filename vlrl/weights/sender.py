@@ -11,7 +11,7 @@ from torch import Tensor
 from vlrl.config import Config
 from vlrl.models.expert_layouts import is_fused
 from vlrl.models.files import buckets, write_tensors
-from vlrl.protocols import EngineControl, Parcel, Parts
+from vlrl.protocols import BucketHandle, EngineControl, Parts
 from vlrl.weights.checksums import checksum
 from vlrl.weights.gpu_routes import IpcSender, NcclSender
 from vlrl.weights.routes import Route
@@ -37,7 +37,7 @@ class WeightSender:
         elif route == "nccl" and rank == 0:
             server_host = urlsplit(config.rollout.server.url).hostname if engine.kind.runs_in == "server" else None
             self._link = NcclSender(engine.device_count, server_host)
-        self._parcels: Iterator[Parcel] = iter(())
+        self._bucket_handles: Iterator[BucketHandle] = iter(())
         self._checksums: dict[str, int] = {}
 
     def begin(self, version: int) -> None:
@@ -45,15 +45,15 @@ class WeightSender:
         self._make_room()
         self._checksums = {}
         gathered = enumerate(buckets(self._weights(), BUCKET_BYTES))
-        self._parcels = (self._send(bucket, f"version-{version}-{number:04d}") for number, bucket in gathered)
+        self._bucket_handles = (self._send(bucket, f"version-{version}-{number:04d}") for number, bucket in gathered)
 
-    def next_parcel(self) -> Parcel | None:
+    def next_bucket(self) -> BucketHandle | None:
         """The engines have taken the one before."""
         if self._link:
             self._link.settle()
-        if (parcel := next(self._parcels, None)) is None:
+        if (bucket_handle := next(self._bucket_handles, None)) is None:
             self._make_room()
-        return parcel
+        return bucket_handle
 
     def raise_for_failure(self) -> None:
         if isinstance(self._link, NcclSender):
@@ -80,7 +80,7 @@ class WeightSender:
             if tied and name.endswith("embed_tokens.weight"):
                 yield "lm_head.weight", tensor.clone()  # vLLM may hold a tied head as a tensor of its own
 
-    def _send(self, bucket: dict[str, Tensor], label: str) -> Parcel:
+    def _send(self, bucket: dict[str, Tensor], label: str) -> BucketHandle:
         if self._route == "memory":
             if "engine" in self._parts:
                 engine: EngineControl = self._parts["engine"]

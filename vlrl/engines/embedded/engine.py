@@ -17,7 +17,7 @@ from vlrl.models.features import FeatureCache
 from vlrl.models.layers import LayerRunner
 from vlrl.models.network import Network
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import POLL_SECONDS, Parcel, Parts
+from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
 from vlrl.system.device_memory import KEPT_CACHE_SHARE, Parking, free_bytes, total_bytes
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.checksums import checksum
@@ -83,10 +83,12 @@ class EmbeddedEngine:
         self._parking.restore()
 
     @torch.no_grad()
-    def receive(self, parcels: Sequence[Parcel]) -> None:
-        parcel = parcels[0]
+    def receive(self, bucket_handles: Sequence[BucketHandle]) -> None:
+        bucket_handle = bucket_handles[0]
         features = self._network.frozen_features
-        for name, tensor in (parcel["tensors"] if "tensors" in parcel else load_file(parcel["path"])).items():
+        for name, tensor in (
+            bucket_handle["tensors"] if "tensors" in bucket_handle else load_file(bucket_handle["path"])
+        ).items():
             weight = self._network.model.get_parameter(name)
             tensor = tensor.to(weight)
             if features and features.held_bytes and self._network.family.is_vision(name) and not weight.equal(tensor):

@@ -27,7 +27,7 @@ from vlrl.engines.vllm.settings import (
 from vlrl.errors import RunError, UserError
 from vlrl.models.network import empty_model
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import POLL_SECONDS, Parcel, Parts
+from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
 from vlrl.system.futures import start_on
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.checksums import checksum
@@ -89,9 +89,9 @@ class VllmServerEngine:
         self._set_label()  # at once, so that no other client trusts the server from here on
         self._in_workers("begin")
 
-    def receive(self, parcels: Sequence[Parcel]) -> None:
+    def receive(self, bucket_handles: Sequence[BucketHandle]) -> None:
         try:
-            self._in_workers("receive", parcels[0])
+            self._in_workers("receive", bucket_handles[0])
         except WorkerFault as fault:
             raise RunError(f"{self._server.name} could not take the weights: {fault}") from fault
 

@@ -24,7 +24,7 @@ from vlrl.engines.vllm.settings import (
 )
 from vlrl.errors import ProcessDied, RunError, UserError
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import POLL_SECONDS, Parcel, Parts
+from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.routes import Route
 from vlrl.weights.sync import merged
@@ -107,8 +107,8 @@ class VllmEngine:
         self._cache_salt = secrets.token_hex(8)
         self._call("in_workers", "begin", None)
 
-    def receive(self, parcels: Sequence[Parcel]) -> None:
-        self._call("in_workers", "receive", merged(parcels))
+    def receive(self, bucket_handles: Sequence[BucketHandle]) -> None:
+        self._call("in_workers", "receive", merged(bucket_handles))
 
     def finish_update(self, version: int, checksums: Mapping[str, int]) -> None:
         try:

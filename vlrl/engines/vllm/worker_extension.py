@@ -23,7 +23,7 @@ from vllm.model_executor.layers.linear import QKVParallelLinear, UnquantizedLine
 from vllm.platforms import current_platform
 
 from vlrl.engines.vllm.settings import SERVER_PID_VARIABLE, TRANSFER_BACKEND, architecture
-from vlrl.protocols import NcclGroup, Parcel
+from vlrl.protocols import BucketHandle, NcclGroup
 from vlrl.weights.checksums import checksum
 from vlrl.weights.gpu_routes import open_shared
 
@@ -50,23 +50,23 @@ class Receiver(NCCLWeightTransferEngine):
         super().start_weight_update()
         self._labels = set()
 
-    def update_weights(self, parcel: Parcel) -> None:
+    def update_weights(self, bucket_handle: BucketHandle) -> None:
         assert self._labels is not None
-        if parcel["label"] in self._labels:
+        if bucket_handle["label"] in self._labels:
             return  # a retried request; loading part of a fused matrix twice would corrupt it
-        if "path" in parcel:
-            if not Path(parcel["path"]).is_file():
-                raise FileNotFoundError(f"cannot see {parcel['path']}; weight files need a shared file system")
-            self.model.load_weights(load_file(parcel["path"]).items())
-        elif "handles" in parcel:
-            self.model.load_weights(open_shared(parcel, self.device))
+        if "path" in bucket_handle:
+            if not Path(bucket_handle["path"]).is_file():
+                raise FileNotFoundError(f"cannot see {bucket_handle['path']}; weight files need a shared file system")
+            self.model.load_weights(load_file(bucket_handle["path"]).items())
+        elif "handles" in bucket_handle:
+            self.model.load_weights(open_shared(bucket_handle, self.device))
         else:
-            if parcel["group"] != self._group:  # the first bucket from this trainer
+            if bucket_handle["group"] != self._group:  # the first bucket from this trainer
                 self.shutdown()
-                self.init_transfer_engine(self.parse_init_info(parcel["group"]))
-                self._group = parcel["group"]
-            super().update_weights(parcel["layout"])
-        self._labels.add(parcel["label"])
+                self.init_transfer_engine(self.parse_init_info(bucket_handle["group"]))
+                self._group = bucket_handle["group"]
+            super().update_weights(bucket_handle["layout"])
+        self._labels.add(bucket_handle["label"])
 
     def finish_weight_update(self) -> None:
         self._labels = None
@@ -187,7 +187,7 @@ def _exit_with(server: psutil.Process) -> None:
 _CALLS: dict[str, Callable[[Any, Any], Any]] = {
     "describe": _describe,
     "begin": _begin,
-    "receive": lambda worker, parcel: worker.update_weights(parcel),
+    "receive": lambda worker, bucket_handle: worker.update_weights(bucket_handle),
     "finish": _finish,
     "verify": _verify,
 }
