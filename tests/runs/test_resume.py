@@ -329,10 +329,13 @@ def test_a_stored_run_of_format_1_resumes_evaluates_and_exports(tmp_path, monkey
         vlrl.evaluate("run/config.yaml", [f"model.path={checkpoint}", "output_dir=eval"])
 
 
-@pytest.mark.parametrize("config", ["config.yaml", "run/config.yaml"])
-def test_a_stored_run_resumes_with_the_defaults_that_it_began_with(tmp_path, monkeypatch, config):
-    """Its rows depend on its seed, it skips large images, and it trains on failed rewards as 0."""
-    monkeypatch.chdir(shutil.copytree(STORED / "format-1-defaults", tmp_path / "copy"))
+@pytest.mark.parametrize(
+    ("stored", "config"),
+    [("format-1-defaults", "config.yaml"), ("format-1-defaults", "run/config.yaml"), ("format-2", "config.yaml")],
+)
+def test_a_stored_run_resumes_with_the_defaults_that_it_began_with(tmp_path, monkeypatch, stored, config):
+    """Under format 1, its rows depend on its seed, it skips large images, and it trains on failed rewards as 0."""
+    monkeypatch.chdir(shutil.copytree(STORED / stored, tmp_path / "copy"))
     unbroken = json.loads(Path("unbroken.json").read_text())
     vlrl.train(config, ["train.steps=3"])
     metrics = read_metrics(vlrl.train(config, ["train.steps=4"]))  # from a checkpoint of today's format
