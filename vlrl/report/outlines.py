@@ -5,7 +5,9 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import fmean
+from typing import Any
 
 from vlrl.evaluation.samples import Record
 from vlrl.evaluation.votes import ballot
@@ -81,16 +83,22 @@ def outline(records: Sequence[Record]) -> Outline:
     first = records[0]
     samples = tuple(map(_sample_outline, records))
     return Outline(
-        file=first["file"],
+        file=_shared(first["file"]),
         row=first["row"],
-        tag=first["tag"],
-        domain=first["domain"],
+        tag=_shared(first["tag"]),
+        domain=_shared(first["domain"]),
         truth_checksum=zlib.crc32(json.dumps(first["ground_truth"], sort_keys=True).encode()),
-        truth=_if_short(truth_text(first)),
-        samples=samples,
-        symptoms=_symptoms(records),
+        truth=_shared(_if_short(truth_text(first))),
+        samples=_shared(samples),
+        symptoms=_shared(_symptoms(records)),
         has_boxes=bool(first["images"] and first["true_boxes"]),
     )
+
+
+@lru_cache(maxsize=4096)
+def _shared(value: Any) -> Any:
+    """One copy of a value that many rows have alike, which keeps a large evaluation's outlines small."""
+    return value
 
 
 def result(record: Record) -> str:

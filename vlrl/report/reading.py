@@ -98,7 +98,7 @@ class SampleFile:
             yield offset_bytes, group
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class StoredGroup:
     """A group in a samples file, whose texts are read on demand."""
 
