@@ -6,6 +6,7 @@ import random
 import time
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 import vlrl
@@ -66,6 +67,39 @@ class Faulty(Corridor):
 class Unseeded(Corridor):
     def reset(self, row, seed):
         return f"You are in room {random.random()}."
+
+
+class Gambler:
+    """Seeds the global generators, and lets other episodes run before it draws from them."""
+
+    def reset(self, row, seed):
+        random.seed(seed)
+        np.random.seed(seed)
+        time.sleep(0.05)
+        self.secret = random.random()
+        return "Guess."
+
+    async def step(self, text):
+        return vlrl.Step(reward=self.secret + np.random.rand(), done=True)
+
+
+class Lottery:
+    """A class for TRL's `environment_factory` that draws its own task."""
+
+    def reset(self, **row):
+        return f"Reach {random.random()}."
+
+
+class Patchy(Corridor):
+    def reset(self, row, seed):
+        if seed % 2:
+            raise KeyError("no such level")
+        return super().reset(row, seed)
+
+
+class Mute(Corridor):
+    def reset(self, row, seed):
+        super().reset(row, seed)
 
 
 class Forger(Corridor):

@@ -20,6 +20,7 @@ from PIL.Image import Image
 from vlrl.errors import UserError
 from vlrl.models.pixels import PixelRule, as_rgb
 from vlrl.rewards.results import finite
+from vlrl.rollout.environments.generators import redirect_global_generators, start_episode_generators
 from vlrl.types import Step, ToolCall
 from vlrl.workers.user_code import load_named
 
@@ -78,6 +79,7 @@ class EnvironmentFactory:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def load(self) -> Callable[[], "Hosted"]:
+        redirect_global_generators()
         make = load_named(BUILT_INS.get(self.type, self.type))
         try:
             inspect.signature(make).bind(**self.options)
@@ -103,6 +105,7 @@ class Hosted:
         """Returns a digest of the observation, by which a group's episodes are compared."""
         images = pickle.loads(pickled_loader)()
         row = {**columns, "images": images} if images else dict(columns)
+        start_episode_generators()
         self._environment = self._make()
         self._first = _items(finished(self._environment.reset(row, seed)), "reset")
         digest = hashlib.sha256(json.dumps(self._tools).encode())

@@ -3,10 +3,12 @@
 import functools
 import inspect
 import json
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from PIL.Image import Image
 
 from vlrl.errors import UserError
@@ -39,6 +41,9 @@ class TrlEnvironment:
     def reset(self, row: Mapping[str, Any], seed: int) -> Any:
         from transformers.utils import get_json_schema
 
+        # TRL's classes are given no seed, so they draw from the global generators, of which each episode has its own.
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         make = self._factory
         if isinstance(make, Mapping):
             if row.get("environment") not in make:
