@@ -32,6 +32,8 @@ RIGHT, WRONG = Score(1, correct=True), Score(0, correct=False)
         ({"accuracy": RIGHT, "format": Score(0), "mine.py:brevity": Score(0.2)}, True),
         ({"mine.py:boxes": Score(0.2, {"accuracy": 1})}, False),
         ({"format": Score(1)}, None),
+        ({"environment": Score(-0.3), "mine.py:brevity": Score(1)}, False),
+        ({"environment": RIGHT, "mine.py:brevity": Score(0)}, True),
         ({"format": Score(0), "mine.py:exact": Score(1)}, True),
         ({"mine.py:brevity": Score(1), "mine.py:exact": Score(0)}, False),
         ({"mine.py:brevity": Score(1), "mine.py:format_of_date": Score(0)}, False),

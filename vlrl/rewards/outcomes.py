@@ -81,6 +81,8 @@ def _graders(applying: Sequence[_Scored]) -> list[Result]:
         # A grader of weight 0 is only logged, so it decides only where no other does.
         weighted = [result for reward, result in verdicts if reward.weight]
         return weighted or [result for _, result in verdicts]
+    if any(scored.reward.type == "environment" and scored.reward.weight for scored in applying):
+        return []  # The environment reported no success, and full marks for something else do not make one.
     users_own = [scored for scored in applying if scored.reward.type not in BUILT_INS]
     return [result for reward, result in users_own if reward.weight > 0 and may_judge_answer(reward)]
 
