@@ -443,6 +443,10 @@ def test_easyr1_takes_a_list_of_files():
     assert [(source.path, source.split) for source in config.data.train] == [("a.parquet", None), ("org/set", "dev")]
 
 
+def test_ms_swifts_model_revision_is_kept():
+    assert imported("swift", "--model_revision v2")[0].model.revision == "v2"
+
+
 def test_a_rows_system_message_wins_over_ms_swifts_flag(tmp_path):
     question = {"role": "user", "content": "1+1?"}
     own = {"messages": [{"role": "system", "content": "Be brief."}, question]}

@@ -19,6 +19,7 @@ TABLE = Table(
         "--wandb_exp_name": To("name"),
         "--swanlab_exp_name": To("name"),
         "--run_name": To("name"),
+        "--model_revision": To("model.revision", conversion=str),
         "--seed": To("seed", 42),
         "--data_seed": To("data.seed", 42),
         "--save": To("output_dir"),
@@ -70,7 +71,7 @@ TABLE = Table(
         common.PLAIN_LORA: """--use_dora=false --use_rslora=false --lora_bias=none --init_weights=true --modules_to_save
             --target_regex --target_parameters --adapters --ref_adapters --mcore_adapter --mcore_ref_adapter
             --*adapter_load""",
-        common.MODELS_FILES: """--new_special_tokens --rope_scaling --use_chat_template=true --model_revision
+        common.MODELS_FILES: """--new_special_tokens --rope_scaling --use_chat_template=true
             --mcore_*model --init_strategy --task_type=causal_lm --load --ref_load --num_layers --max_model_len
             --template_backend=swift|jinja --add_non_thinking_prefix=true""",
         "vlrl trains the language model, and the tower too or not": """--freeze_llm=false --freeze_parameters
