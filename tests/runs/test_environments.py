@@ -1,6 +1,7 @@
 """Whole runs in environments, by a model that is scripted to move at random."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -173,6 +174,27 @@ def test_a_worker_that_keeps_crashing_gives_no_gradient_and_stops_the_run(config
 def test_resets_that_differ_within_a_group_are_refused(config, tmp_path):
     with pytest.raises(vlrl.UserError, match="different observations for the same seed"):
         evaluated(config, tmp_path, {"type": f"{GAMES}:Unseeded"})
+
+
+def test_episodes_that_seed_the_global_generators_do_not_take_each_others_numbers(config, tmp_path):
+    lines = evaluated(config, tmp_path, {"type": f"{GAMES}:Gambler"})
+    alone = [random.Random(seed).random() + np.random.RandomState(seed).rand() for seed in range(50, 54)]
+    assert [line["reward"] for line in lines] == pytest.approx(np.repeat(alone, 8))
+
+
+def test_a_class_of_trls_that_draws_its_own_task_gives_a_group_one_task(config, tmp_path):
+    lines = evaluated(config, tmp_path, {"type": "trl", "factory": f"{GAMES}:Lottery"}, "data.eval={seeds: [7, 8]}")
+    assert f"Reach {random.Random(7).random()}." in lines[0]["prompt"]
+
+
+def test_a_failed_reset_ends_only_its_rows_episodes_as_errors(config, tmp_path):
+    lines = evaluated(config, tmp_path, {"type": f"{GAMES}:Patchy"}, "data.eval={seeds: [0, 2]}")
+    assert [line["ending"] == "error" for line in lines] == [False] * 8 + [True] * 8
+
+
+def test_a_reset_that_leaves_the_prompt_empty_is_refused(config, tmp_path):
+    with pytest.raises(vlrl.UserError, match="reset returned nothing"):
+        evaluated(config, tmp_path, {"type": f"{GAMES}:Mute"})
 
 
 def test_an_observation_cannot_forge_a_turn_or_an_image(config, tmp_path, monkeypatch):

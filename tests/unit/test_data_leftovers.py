@@ -4,8 +4,9 @@ import base64
 
 import datasets
 import pytest
+from PIL import Image
 
-from tests.support.data import all_prompts, check, encoded, questions, write_jsonl, write_parquet
+from tests.support.data import all_prompts, check, encoded, messages_by_row, questions, write_jsonl, write_parquet
 from vlrl.config import load_config
 from vlrl.config.sections.data import Columns, Source
 from vlrl.data.problems import BadRow
@@ -182,3 +183,23 @@ def test_a_backslash_that_yaml_has_eaten_is_refused():
     config = {"model": {"path": "m"}, "domains": {"all": {"rewards": ["math"], "prompt_suffix": "Use \boxed{}."}}}
     with pytest.raises(UserError, match="single quotes"):
         load_config(config)
+
+
+def test_an_animation_is_refused_until_it_is_listed_as_unused(tmp_path, tiny_vl):
+    later_frames = [Image.new("RGB", (56, 56), "blue")]
+    (tmp_path / "a.gif").write_bytes(encoded(kind="GIF", save_all=True, append_images=later_frames))
+    path = write_jsonl(tmp_path / "rows.jsonl", [ROW | {"image": "a.gif"}])
+    with check(tiny_vl, path) as result:
+        assert "unused: [animation]" in result.refusal
+    with check(tiny_vl, {"path": path, "columns": {"unused": ["animation"]}}) as result:
+        assert not result.refusal
+
+
+def test_the_check_finds_an_environments_bad_seeds_under_any_spelling_of_the_header(tmp_path, tiny_vl):
+    (tmp_path / "levels.csv").write_text("My levels\nSeed;level\n7;easy\n8.0;easy\nnine;hard\n;hard\n")
+    domains = {"game": {"environment": "game.py:Game", "rewards": ["environment"]}}
+    with check(tiny_vl, tmp_path / "levels.csv", domains) as result:
+        problems = messages_by_row(result)
+    assert problems.keys() == {2, 3}
+    assert "whole number" in problems[2]
+    assert "neither a seed nor a prompt" in problems[3]

@@ -15,6 +15,7 @@ from vlrl.types import Size
 MAX_IMAGE_PIXELS = 89_000_000  # This is just under the size at which Pillow suspects a decompression bomb.
 # The formats are named because Pillow would also run Ghostscript on a PostScript file.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "TGA")
+_ANIMATION_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 
@@ -58,6 +59,12 @@ def decode(data: bytes) -> Image.Image:
         flat = as_rgb(image)
     flat.info = {}  # Without its EXIF data, nothing downstream turns it again.
     return flat
+
+
+def is_animation(data: bytes) -> bool:
+    """Whether it has frames after the one that `decode` gives. A JPEG's or a TIFF's further pictures are not frames."""
+    with _opened(data) as image:
+        return image.format in _ANIMATION_FORMATS and getattr(image, "is_animated", False)
 
 
 def _refuse_further_pages(image: Image.Image) -> None:

@@ -76,7 +76,7 @@ class Episodes:
             if first_turn is None:
                 prompt = await self._environments[request.prompt.domain].reset(request.prompt, sessions)
                 if all(session.error for session in sessions):
-                    failed = tuple(Completion.failed(str(session.error)) for session in sessions)
+                    failed = tuple(_never_started(session) for session in sessions)
                     return Group(slot=request.slot, prompt=prompt, completions=failed)
                 request = replace(request, prompt=prompt)
                 first_turn = self._generate(request, sampling, used_tokens=0)
@@ -102,7 +102,7 @@ class Episodes:
 
     async def _episode(self, request: Request, sampling: Sampling, session: Session, written: Completion) -> Completion:
         if session.error:
-            return Completion.failed(session.error)
+            return _never_started(session)
         max_turns = self._domains[request.prompt.domain].max_turns
         episode = replace(written, token_ids=written.token_ids[:0], logprobs=written.logprobs[:0])
         before = request.prompt.token_ids  # the tokens that stand before the turn
@@ -134,6 +134,11 @@ class Episodes:
             seed = derived_seed(request.seed, request.member, len(episode.turns))
             next_turn = self._generate(replace(request, seed=seed, history=episode), sampling, len(episode.token_ids))
             (written,) = (await awaited(next_turn)).completions
+
+
+def _never_started(session: Session) -> Completion:
+    """The episode of a session whose reset failed."""
+    return replace(Completion.failed(str(session.error)), ending="error")
 
 
 def _with_written(episode: Completion, written: Completion) -> Completion:

@@ -32,3 +32,9 @@ def read_literal(text: str, *, numpy_lists: bool = False) -> Any:
 
 def _with_comma(item: re.Match[str]) -> str:
     return item["end"] if item["gap"] is None else item["end"] + ", "
+
+
+def whole_number(value: object) -> int | None:
+    """The number from 0 up that a cell holds, or None. A table may store it as text or as a float."""
+    text = str(value).strip().removesuffix(".0")
+    return int(text) if text.isdecimal() else None

@@ -10,19 +10,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vlrl.data.check.duplicates import perceptual_hash
-from vlrl.data.images import decode, upright_size
+from vlrl.data.images import decode, is_animation, upright_size
 from vlrl.data.leftovers import Leftovers
 from vlrl.data.lessons import Lesson, lesson_of
 from vlrl.data.messages import thought_of
-from vlrl.data.problems import BadRow
+from vlrl.data.problems import BadRow, shown
 from vlrl.data.read.boxes import SIZE_COLUMN
 from vlrl.data.read.store import RowStore
+from vlrl.data.record import SEED_COLUMN
 from vlrl.data.routing import Chat, Domain, RowRules
 from vlrl.data.rows import EMPTY_PROMPT, Row, tool_name
 from vlrl.errors import counted
 from vlrl.processing.tool_prompt import text_with_calls
 from vlrl.rewards import truth_doubts, truth_problem
 from vlrl.rewards.coco import CROWD_COLUMN
+from vlrl.system.literals import whole_number
 from vlrl.types import IMAGE_MARK, Message, Sample, Size
 from vlrl.workers.jobs import reporting
 
@@ -51,6 +53,7 @@ class Inspection:
     chat: Chat = field(default_factory=lambda: Chat([], [], runs_tools=False))
     original_sizes: list[Size] = field(default_factory=list)
     resized_sizes: list[Size] = field(default_factory=list)
+    has_animation: bool = False
     lesson: Lesson | None = None
     """This is set only for supervised training."""
     digest: int = 0
@@ -67,13 +70,15 @@ def inspect_rows(store: RowStore, rows: Sequence[int], given_tag: str | None, ru
     results = [Inspection() for _ in rows]
     for row, result in zip(reporting(rows), results, strict=True):
         try:
-            _inspect(store.read(row), given_tag, rules, result)
+            _inspect(store.read(row), given_tag, store.file.unused_names, rules, result)
         except BadRow as problem:
             result.problem = str(problem)
     return results
 
 
-def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Inspection) -> None:
+def _inspect(
+    row: Row[Any], given_tag: str | None, unused_names: Sequence[str], rules: RowRules, result: Inspection
+) -> None:
     scopes = ["always", "responses" if rules.needs_response else "rewards"]
     if rules.routing.prompts_model:
         scopes.append("prompts")
@@ -85,6 +90,7 @@ def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Insp
     if domain.config.environment and not rules.needs_response:  # Its `reset` gets the whole row.
         result.unused = []
         result.objections = []
+        _require_usable_seed(row)
     elif not row.has_prompt:
         raise BadRow(
             f"has a seed but no prompt, and domains.{domain.name} has no environment to give it one; to name the "
@@ -104,6 +110,8 @@ def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Insp
     if rules.needs_response and rules.taught_turns:
         result.lesson = lesson_of(row, domain, rules.taught_turns)
     _inspect_images_and_hash(row, rules, result)
+    if result.has_animation and rules.routing.prompts_model:
+        result.objections += _objections_to_animation(unused_names)
     _require_annotated_size(row, result.original_sizes)
     if sum(len(message["content"]) for message in row.messages) > _MAX_DOUBTED_CHARS > rules.max_prompt_tokens * 10:
         return
@@ -112,12 +120,27 @@ def _inspect(row: Row[Any], given_tag: str | None, rules: RowRules, result: Insp
         _inspect_truth(row, domain, result)
 
 
+def _require_usable_seed(row: Row[Any]) -> None:
+    seed = row.columns.get(SEED_COLUMN)
+    if seed is None and not row.has_prompt:
+        raise BadRow("has neither a seed nor a prompt")
+    if seed is not None and whole_number(seed) is None:
+        raise BadRow(f"its seed should be a whole number from 0 up, not {shown(seed)}")
+
+
 def _objections_to_tools(row: Row[Any], chat: Chat) -> list[str]:
     """A domain's tools take the place of a row's own, so the row must not count on any other."""
     if not row.tools or set(map(tool_name, row.tools)) <= set(map(tool_name, chat.tools)):
         return []
     leftovers = Leftovers(settled=())
     leftovers.object_to("tools", "the column tools lists a tool that the row's domain lacks", "add it to the domain")
+    return list(leftovers.objections)
+
+
+def _objections_to_animation(unused_names: Sequence[str]) -> list[str]:
+    leftovers = Leftovers(settled=unused_names)
+    problem = "an image is an animation, and the model would be shown only its first frame"
+    leftovers.object_to("animation", problem, "save the frames that matter as images")
     return list(leftovers.objections)
 
 
@@ -143,6 +166,7 @@ def _inspect_images_and_hash(row: Row[Any], rules: RowRules, result: Inspection)
                 image = decode(data)
                 size = image.size
                 result.perceptual_hashes[index] = perceptual_hash(image)
+                result.has_animation |= is_animation(data)
             result.resized_sizes.append(rules.pixels[result.domain].resized_size(size))
         except BadRow as error:
             raise BadRow(f"image {index} {error}") from error

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vlrl.config.sections.data import Source
@@ -45,11 +45,16 @@ class DataFile:
     labels: Labels | None = None
     split_by_column: bool = False
     """Whether the source's `split` matched no file name or sheet, so that it filters by column."""
+    unused_names: tuple[str, ...] = field(default=(), compare=False)
+    """What the source lists under `columns.unused`."""
 
 
 def find_files(source: Source, split: Split, warn: Warn = _log.warning) -> list[DataFile]:
     finder = _Finder(source, split, warn)
-    return [replace(file, image_folders=finder.image_folders(file)) for file in finder.files()]
+    unused_names = tuple(source.columns.unused)
+    return [
+        replace(file, image_folders=finder.image_folders(file), unused_names=unused_names) for file in finder.files()
+    ]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TextIO
 from vlrl.config.sections.data import Source
 from vlrl.data.media import media_kind
 from vlrl.data.problems import BadRow
-from vlrl.data.record import DEFAULT_COLUMNS, CopiedColumns, column_names, named_columns
+from vlrl.data.record import DEFAULT_COLUMNS, SEED_COLUMN, CopiedColumns, column_names, named_columns
 from vlrl.data.template import template_columns
 from vlrl.errors import UserError
 from vlrl.workers.jobs import reporting
@@ -23,7 +23,7 @@ _IMAGE_HEADERS = ("image_path", "image_file", "image_name", "file_name", "filena
 _TRUTH_HEADERS = ("label", "target")
 _TABLE_ROLES = ("prompt", "images", "ground_truth", "tag", "options", "system")
 _USUAL_HEADERS = [name for role in _TABLE_ROLES for name in DEFAULT_COLUMNS[role]]
-KNOWN_HEADERS = (*_USUAL_HEADERS, *_IMAGE_HEADERS, *_TRUTH_HEADERS, "response", "split", "tag")
+KNOWN_HEADERS = (*_USUAL_HEADERS, *_IMAGE_HEADERS, *_TRUTH_HEADERS, "response", "split", "tag", SEED_COLUMN)
 _COMMA_NUMBER = re.compile(r"(?P<whole>[-+−]?\d+(?:[. \u00a0\u202f]\d{3})*),(?P<rest>\d+[^\d,]*)")
 
 

@@ -20,6 +20,7 @@ from vlrl.rollout.environments.base import Action, Reaction
 from vlrl.rollout.environments.hosted import EnvironmentFactory, Farewell, FirstObservation, Limits, Parts, StepResult
 from vlrl.rollout.tools.toolbox import MAX_CHARS_PER_TOKEN
 from vlrl.system.futures import awaited
+from vlrl.system.literals import whole_number
 from vlrl.types import IMAGE_MARK, Completion, Ending, Prompt, Size, Turn
 from vlrl.workers.instances import CLOSE, InstanceAnswer, InstancePool
 
@@ -55,7 +56,7 @@ class StatefulEnvironment:
             raise UserError(
                 f"{self.key}: reset gave different observations for the same seed ({seed}, for {prompt.file} row "
                 f"{prompt.row}). A group's episodes must start alike, so draw everything random from `seed`, as in "
-                "random.Random(seed), and not from a global generator"
+                "random.Random(seed)"
             )
         for session in started:
             first = await session.call("first_observation")
@@ -84,6 +85,12 @@ class StatefulEnvironment:
         messages = [dict(message) for message in prompt.messages]
         last = next(message for message in reversed(messages) if message["role"] == "user")
         parts = [part if isinstance(part, str) else None for part in first.parts]
+        has_text = any(message["content"].strip() for message in messages)
+        if not (has_text or parts or first.tools):
+            raise UserError(
+                f"{self.key}: reset returned nothing, and {prompt.file} row {prompt.row} has no prompt, so the model "
+                "would be shown nothing; return the first observation"
+            )
         if last["content"].strip() and parts:
             parts.insert(0, "\n")
 
@@ -186,14 +193,11 @@ class StatefulSession:
 
 def seed_of(prompt: Prompt) -> int:
     """The row's `seed` column, or else a seed that follows from the row's number and content."""
-    seed = prompt.columns.get("seed")
+    seed = whole_number(prompt.columns.get("seed"))  # The data check has refused any other value.
     if seed is None:
         content = json.dumps([prompt.row, prompt.messages, prompt.columns], sort_keys=True, default=repr)
         return zlib.crc32(content.encode()) >> 1
-    text = str(seed).strip().removesuffix(".0")  # as a spreadsheet gives it
-    if not text.isdecimal():
-        raise UserError(f"{prompt.file}, row {prompt.row}: its seed should be a whole number from 0 up, not {seed!r}")
-    return int(text)
+    return seed
 
 
 def _ending(result: StepResult, action: Action) -> Ending | None:
