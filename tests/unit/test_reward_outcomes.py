@@ -10,7 +10,7 @@ from vlrl.config.sections.domains import DomainConfig
 from vlrl.rewards.outcomes import combine
 from vlrl.rewards.registry import Reward
 from vlrl.rewards.results import checked
-from vlrl.types import Box
+from vlrl.types import Box, Turn
 
 
 def outcome_of(scores, response="r", settings=None, **sample):
@@ -81,3 +81,9 @@ def test_a_users_boxes_are_kept_for_ap_and_drawings():
     assert found.true_boxes == (Box("cat", (100, 100, 500, 500)),)
     assert found.predicted_boxes == (*found.true_boxes, Box("dog", (0, 0, 10, 10)))
     assert "image" in outcome_of({"mine.py:boxes": score}).error
+
+
+@pytest.mark.parametrize(("success", "reward"), [(False, 3), (True, 0.2)])
+def test_a_steps_success_decides_without_the_environment_reward(success, reward):
+    turns = (Turn(text="left", success=success),)
+    assert outcome_of({"mine.py:coins": Score(reward)}, turns=turns).correct is success

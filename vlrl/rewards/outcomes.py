@@ -42,7 +42,10 @@ def combine(domain: DomainConfig, sample: Sample, results: Sequence[Result | str
 
     graders = _graders(applying)
     correct = None
-    if graders:
+    successes = [turn.success for turn in sample.turns if turn.success is not None]
+    if successes and all(result.correct is None for result in graders):
+        correct = successes[-1]  # The domain has an environment, but does not list its reward.
+    elif graders:
         correct = all(map(_finds_correct, graders))
     elif any(reward.type in BUILT_INS and may_judge_answer(reward) for reward, _ in applying):
         correct = False  # an environment that never reported success
