@@ -13,6 +13,8 @@ from tests.support import games, tools
 from tests.support.commands import read_lines, read_metrics, read_summary, read_weights, run_cli
 from tests.support.engines import SHARED_DEVICE
 from tests.support.recipes import environment as ray_environment
+from vlrl.commands.score import score
+from vlrl.config import load_config
 from vlrl.training.learner import Learner
 
 GAMES = games.__file__
@@ -232,6 +234,13 @@ def test_a_class_and_a_reward_of_trls_run_unchanged(config, tiny_model, tmp_path
     assert max(len(line["turns"]) for line in whole) > 2
     for line in whole:
         assert line["parts"] == {"environment": 2 * (len(line["turns"]) - 1), "seen": 1}
+
+
+def test_ready_made_responses_cannot_get_an_environments_reward(config, tmp_path):
+    responses = tmp_path / "responses.jsonl"
+    responses.write_text(json.dumps({"file": "seeds 50 to 53", "row": 0, "response": "right"}))
+    with pytest.raises(vlrl.UserError, match="vlrl score plays none"):
+        score(load_config(config, [f"output_dir={tmp_path}/run"]), responses)
 
 
 FROZEN_LAKE = """

@@ -50,12 +50,23 @@ def score(config: Config, responses_path: Path) -> dict[str, Any]:
     prompt_format = _prompt_format(config)
     with usable_data(config, prompt_format, ["eval"], prompts_model=False) as data, Router(config.domains) as router:
         rows = data.dataset("eval")
+        _refuse_environment_rewards(config, rows)
         responses = _responses_by_row(lines, rows)
         router.wait_ready()
         with evaluation_folder(config) as folder, Records(config, folder) as records:
             settings = {"model": config.model.path, "responses": str(responses_path)}
             groups = _scored(config, responses, rows, prompt_format, router)
             return records.evaluation(0, groups, settings, rows.skipped_rows)
+
+
+def _refuse_environment_rewards(config: Config, rows: Dataset) -> None:
+    """No episode is played here, so such a reward would be 0 for every response."""
+    for name in rows.rows_by_domain:
+        if any(reward.type == "environment" for reward in config.domains[name].rewards):
+            raise UserError(
+                f"domains.{name}.rewards: the environment reward comes from playing an episode, and vlrl score plays "
+                "none. Use vlrl eval, or leave that reward out"
+            )
 
 
 def _prompt_format(config: Config) -> PromptFormat:
