@@ -279,6 +279,7 @@ def test_frozen_lake_trains_from_a_config_alone(config, tmp_path):
         ("domains.walk.environment.lenght=3", "cannot be made with the options"),
         ("domains.walk.environment={type: gym}", "choose from gymnasium"),
         ("domains.walk.tools=[zoom]", "not both"),
+        ("rollout.max_completion_tokens=6", "images take 6 tokens"),
         ("data.eval={seeds: [5, 5]}", "from start up to stop"),
     ],
 )

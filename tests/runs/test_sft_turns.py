@@ -48,7 +48,7 @@ def sft(model, folder, row, *overrides):
         "output_dir": folder / "run",
         "model": {"path": model},
         "data": {"train": folder / "rows.jsonl", "workers": 1},
-        "rollout": {"prompts_per_step": 1, "max_completion_tokens": 8},
+        "rollout": {"prompts_per_step": 1, "max_completion_tokens": 80},
         "train": {"steps": 1, "learning_rate": 1e-3},
         "checkpoint": {"every_steps": 0},
         "tracking": {"tensorboard": False},

@@ -64,6 +64,9 @@ def lesson_of(row: Row[Any], domain: Domain, taught_turns: Literal["all", "last"
         raise BadRow("has nothing to learn from, since each of its assistant messages has a weight of 0")
     if row.images and any(IMAGE_MARK in exchange.reply["content"] for exchange in exchanges[:-1]):
         raise BadRow("has an image in an assistant message, and a model can be taught to write only text")
+    while not exchanges[-1].weight:  # What follows the last taught turn cannot change its loss.
+        exchanges.pop()
+    exchanges[-1].answers.clear()
     image_count = sum(message["content"].count(IMAGE_MARK) for message in opening)
     return Lesson(domain.chat_for(replace(row, messages=opening)), image_count, exchanges)
 
@@ -111,12 +114,13 @@ def encode_episode(
     edges = np.flatnonzero(np.diff(weights == 0, prepend=False, append=False)).reshape(-1, 2)
     taught = weights[weights > 0]
     untaught_spans = tuple(range(start, stop) for start, stop in edges.tolist())
+    placed_image_count = sum(turn.image_count for turn in turns)
     return Completion(
         token_ids=np.concatenate([ids for ids, _ in pieces]),
         logprobs=np.zeros_like(taught),
         finish_reason="stop",
         replies=untaught_spans,
-        images=tuple(later_images),
+        images=tuple(later_images[:placed_image_count]),
         turns=tuple(turns),
         token_weights=None if (taught == 1).all() else taught,
     )

@@ -38,6 +38,7 @@ class StatefulEnvironment:
         self.template_args = config.template_args(name)
         self.pixels = prompt_format.domain_pixels(config).get(name)
         self._data = config.data
+        self._max_completion_tokens = config.completion_tokens(name)
         settings = self.domain.environment
         assert settings
         factory = EnvironmentFactory(settings.type, settings.options)
@@ -72,6 +73,17 @@ class StatefulEnvironment:
 
     def close(self) -> None:
         self.pool.close()
+
+    def require_room_for(self, images: Sequence[Any]) -> None:
+        """Images that no episode has room for would end every episode at its first turn."""
+        if not self.pixels:
+            return
+        tokens = sum(self.pixels.token_count((image.shape[1], image.shape[0])) for image in images)
+        if tokens >= self._max_completion_tokens:
+            raise UserError(
+                f"{self.key}: one observation's images take {tokens} tokens, and a whole episode may take only "
+                f"{self._max_completion_tokens}; raise max_completion_tokens, or shrink them with data.max_pixels"
+            )
 
     def _with_observation(self, prompt: Prompt, first: FirstObservation) -> tuple[Prompt, int]:
         """The prompt with the observation at the end of its last user message, and the cap that made its images fit."""
@@ -172,7 +184,9 @@ class StatefulSession:
             turn = replace(turn, observation=observation, image_count=len(_images(result.observation)))
             messages = [("user", result.observation)]
             token_ids = prompt_format.between_turns(messages, action.last_token_id, environment.template_args)
-        return Reaction(turn, token_ids=token_ids, images=tuple(image for parts in replies for image in _images(parts)))
+        images = tuple(image for parts in replies for image in _images(parts))
+        environment.require_room_for(images)
+        return Reaction(turn, token_ids=token_ids, images=images)
 
     async def close(self, episode: Completion) -> Completion:
         if self.error:
