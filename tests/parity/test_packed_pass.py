@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from tests.support.backends import (
+    TEMPERATURE,
     make_backend,
     make_work,
     on_policy_loss,
@@ -82,7 +83,10 @@ def test_an_answer_holding_a_placeholder_is_ordinary_tokens(tiny_vl):
     )
     work = [replace(group, trajectories=(response,))]
     found = backend.logprobs(work)[response.key]
-    expected = Plain(tiny_vl).logits(group.prompt, [5, 6]).log_softmax(-1)[[0, 1], ids[:2].tolist()]
+    logits = Plain(tiny_vl).logits(group.prompt, [5, 6]) / TEMPERATURE
+    barred = torch.tensor(prompt_format_of(tiny_vl).barred_ids)
+    log_totals = logits.index_fill(1, barred, -torch.inf).logsumexp(-1)
+    expected = logits[[0, 1], ids[:2].tolist()] - log_totals
     assert found[1, :2] == pytest.approx(expected.detach().numpy(), abs=1e-4)
     assert np.isfinite(found).all()
     backend.forward_backward(work, on_policy_loss(backend))
@@ -181,7 +185,8 @@ def test_pretrained_smolvlm_matches_transformers():
     response = replace(group.trajectories[0], completion=replace(group.trajectories[0].completion, token_ids=ids))
     found = make_backend(folder, trains=False).logprobs([replace(group, prompt=prompt, trajectories=(response,))])
     with torch.no_grad():
-        assert found[response.key][1] == pytest.approx(plain.logprobs(prompt, ids).numpy(), abs=1e-4)
+        expected = plain.logprobs(prompt, ids, TEMPERATURE, described.barred_ids)
+    assert found[response.key][1] == pytest.approx(expected.numpy(), abs=1e-4)
 
 
 def test_a_model_in_the_hubs_own_older_layout_loads_and_exports(tiny_vl, tmp_path):

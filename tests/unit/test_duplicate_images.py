@@ -9,7 +9,6 @@ from PIL import Image, ImageDraw
 from tests.support.data import check, write_jsonl
 from vlrl.data.check.duplicates import look_the_same, nearest_hashes, perceptual_hash
 from vlrl.demo.scenes import SHAPES
-from vlrl.demo.task import draw_splits
 
 
 def photo(seed):
@@ -62,7 +61,7 @@ def test_copies_are_named_and_other_images_are_not(tiny_vl, tmp_path):
 
 @pytest.mark.parametrize("tag", ["counting", "detection"])
 def test_the_quick_starts_similar_scenes_are_not_copies(tag):
-    splits = draw_splits(SHAPES, tag, 42)
+    splits = SHAPES.write_data.splits(tag, 42)
     train, test = ([example.images[0] for example in splits[name]] for name in ("train", "test"))
     hashes = [np.array([list(perceptual_hash(image)) for image in images], np.uint8) for images in (train, test)]
     candidates = nearest_hashes(*hashes)
