@@ -122,6 +122,7 @@ def test_fsdp_resumes_a_single_process_run_on_two_nodes(demo_config, tmp_path, e
     assert_same_training(tmp_path / "run", one_process)
 
 
+@pytest.mark.slow
 def test_episodes_train_under_lag(tiny_model, tmp_path, environment):
     noise_image(0, (300, 200)).save(tmp_path / "0.png")
     (tmp_path / "rows.csv").write_text("prompt,image,answer\n" + "How many?,0.png,1\n" * 4)

@@ -153,7 +153,7 @@ def test_a_revision_of_a_local_folder_is_refused(tiny_text):
 
 def test_a_gated_model_says_how_to_get_access(monkeypatch):
     def refuse(*_, **__):
-        raise GatedRepoError("401", response=httpx.Trajectory(401, request=httpx.Request("GET", "http://127.0.0.1")))
+        raise GatedRepoError("401", response=httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1")))
 
     monkeypatch.setattr(folders, "snapshot_download", refuse)
     with pytest.raises(UserError, match=r"Accept its terms .*owner/model.*HF_TOKEN"):

@@ -13,6 +13,7 @@ from tests.support import games, tools
 from tests.support.commands import read_lines, read_metrics, read_summary, read_weights, run_cli
 from tests.support.engines import SHARED_DEVICE
 from tests.support.recipes import environment as ray_environment
+from tests.support.reports import page_data
 from vlrl.commands.score import score
 from vlrl.config import load_config
 from vlrl.training.learner import Learner
@@ -125,6 +126,14 @@ def test_sft_on_a_transcript_has_the_tokens_that_it_had_in_rl(config, trained, t
     assert taught.completions[0].token_ids.tolist() == episode.token_ids.tolist()
     assert taught.completions[0].replies == episode.replies
     np.testing.assert_array_equal(taught.completions[0].images, episode.images)
+
+
+def test_the_report_holds_each_observation(trained):
+    data = page_data(trained[0] / "report.html")
+    episodes = [shown["turns"] for group in data["groups"] for shown in group["completions"]]
+    observed = [turn for turns in episodes for turn in turns[:-1]]
+    assert observed and all(turn["observation"].startswith("At ") for turn in observed)
+    assert any(name in data["images"] for turn in observed for name in turn.get("images", ()))
 
 
 def test_a_resumed_run_equals_the_unbroken_one(config, trained, tmp_path):

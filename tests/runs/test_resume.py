@@ -61,6 +61,7 @@ def long_run(demo_config, tmp_path_factory):
     return arguments, unbroken
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments_it_ends_with_the_same_weights(long_run, tmp_path):
     (arguments, unbroken), chance, killed_mid_save = long_run, random.Random(0), 0
     arguments = [*arguments, f"output_dir={(run := tmp_path / 'run')}"]
@@ -88,6 +89,7 @@ def test_killed_at_random_moments_it_ends_with_the_same_weights(long_run, tmp_pa
     assert [path.name for path in (run / "checkpoints").iterdir() if path.is_dir()] == ["step-000030"]
 
 
+@pytest.mark.slow
 def test_a_signal_saves_and_a_second_process_is_kept_out(long_run, tmp_path, capsys):
     (arguments, unbroken), run = long_run, tmp_path / "run"
     arguments = [*arguments, f"output_dir={run}", "checkpoint.every_steps=null"]
