@@ -91,7 +91,8 @@ def assert_same_training(run, expected):
 
 
 @pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=[pytest.mark.slow] * (MEGATRON in keys)) for name, keys in LAYOUTS.items()]
+    "layout",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("train.ranks=2" in keys)) for name, keys in LAYOUTS.items()],
 )
 def test_a_layout_trains_as_one_process_does(demo_config, tmp_path, environment, one_process, layout):
     overrides = LAYOUTS[layout].split()

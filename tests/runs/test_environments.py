@@ -131,9 +131,9 @@ def test_sft_on_a_transcript_has_the_tokens_that_it_had_in_rl(config, trained, t
 def test_the_report_holds_each_observation(trained):
     data = page_data(trained[0] / "report.html")
     episodes = [shown["turns"] for group in data["groups"] for shown in group["completions"]]
-    observed = [turn for turns in episodes for turn in turns[:-1]]
-    assert observed and all(turn["observation"].startswith("At ") for turn in observed)
-    assert any(name in data["images"] for turn in observed for name in turn.get("images", ()))
+    observations = [reply for turns in episodes for turn in turns[:-1] for reply in turn["replies"]]
+    assert observations and all(reply["text"].startswith("At ") for reply in observations)
+    assert any(name in data["images"] for reply in observations for name in reply["images"])
 
 
 def test_a_resumed_run_equals_the_unbroken_one(config, trained, tmp_path):

@@ -112,7 +112,7 @@ def test_a_steps_images_are_freed_without_the_garbage_collector(config, tmp_path
 def test_the_report_holds_each_crop(trained):
     data = page_data(trained / "report.html")
     turns = [turn for group in data["groups"] for shown in group["completions"] for turn in shown["turns"]]
-    crops = [name for turn in turns for call in turn.get("calls", ()) for name in call["images"]]
+    crops = [name for turn in turns for reply in turn["replies"] for name in reply["images"]]
     assert crops and set(crops) <= set(data["images"])
 
 
