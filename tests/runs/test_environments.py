@@ -11,7 +11,7 @@ import transformers
 import vlrl
 from tests.support import games, tools
 from tests.support.commands import read_lines, read_metrics, read_summary, read_weights, run_cli
-from tests.support.engines import SHARED_DEVICE
+from tests.support.engines import DEVICE, SHARED_DEVICE
 from tests.support.recipes import environment as ray_environment
 from tests.support.reports import page_data
 from vlrl.commands.score import score
@@ -144,10 +144,11 @@ def test_a_resumed_run_equals_the_unbroken_one(config, trained, tmp_path):
 
 
 @pytest.mark.vllm
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="takes two devices")
 def test_vllm_plays_episodes_on_a_device_of_its_own_with_lag(config, tmp_path):
     (tmp_path / "config.yaml").write_text(json.dumps(config))
     apart = ["rollout.engine=vllm", "rollout.colocate=false", "rollout.max_lag_steps=1", "eval.every_steps=0"]
-    options = [*SHARED_DEVICE, *apart, "train.steps=3", f"output_dir={tmp_path}/run"]
+    options = [*SHARED_DEVICE, *apart, f"placement.device={DEVICE}", "train.steps=3", f"output_dir={tmp_path}/run"]
     result = run_cli("train", tmp_path / "config.yaml", *options, env=ray_environment(tmp_path))
     assert result.returncode == 0, result.stderr
     steps = read_metrics(tmp_path / "run")
