@@ -79,7 +79,8 @@ def test_compiled_decoding_gives_the_trainers_logprobs(tiny_vl, device):
     groups = generate(engine, prompts)
     assert tokens_of(generate(engine, prompts)) == tokens_of(groups)
     assert device == "cpu" or engine._decoder.graphs.captured
-    found = make_backend(tiny_vl, f"model.dtype={dtype}", device=device).logprobs(as_work(groups))
+    backend = make_backend(tiny_vl, f"model.dtype={dtype}", "rollout.temperature=1", device=device)
+    found = backend.logprobs(as_work(groups))
     gaps = [np.abs(logprobs[1] - groups[slot].completions[i].logprobs).mean() for (slot, i), logprobs in found.items()]
     assert np.mean(gaps) < tolerance
 
