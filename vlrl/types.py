@@ -20,6 +20,11 @@ BoxFrame = Literal["pixels", "grid_1000"]
 IMAGE_MARK = "<image>"
 
 
+def size_of(image: NDArray[Any]) -> Size:
+    """The size of an image's array, whose rows come first."""
+    return image.shape[1], image.shape[0]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Prompt:
     """One data row, ready for the model."""
@@ -42,7 +47,7 @@ class Prompt:
 
     @property
     def resized_sizes(self) -> tuple[Size, ...]:
-        return tuple((image.shape[1], image.shape[0]) for image in self.images)
+        return tuple(map(size_of, self.images))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +73,11 @@ class Turn:
     reward: float = 0.0
     done: bool = False
     success: bool | None = None
+
+
+def last_success(turns: Sequence[Turn]) -> bool | None:
+    """What the last step that reported `success` said. It is None if none did."""
+    return next((turn.success for turn in reversed(turns) if turn.success is not None), None)
 
 
 @dataclass(frozen=True)
@@ -123,7 +133,7 @@ class Completion:
 
     @property
     def resized_sizes(self) -> tuple[Size, ...]:
-        return tuple((image.shape[1], image.shape[0]) for image in self.images)
+        return tuple(map(size_of, self.images))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -19,7 +19,7 @@ from vlrl.data.problems import BadRow
 from vlrl.data.read.store import RowStore
 from vlrl.data.routing import Chat, RowRules
 from vlrl.errors import UserError
-from vlrl.types import Completion, Group, Prompt, Size
+from vlrl.types import Completion, Group, Prompt, Size, size_of
 from vlrl.workers.jobs import WorkerPool, reporting
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Loader:
         self, lesson: Lesson, images: Sequence[NDArray[Any]], domain: str
     ) -> tuple[NDArray[Any], Completion]:
         """The ids of the lesson's opening, and the episode that follows them."""
-        sizes = [(image.shape[1], image.shape[0]) for image in images[: lesson.opening_image_count]]
+        sizes = [size_of(image) for image in images[: lesson.opening_image_count]]
         opening_ids = self.encode(lesson.opening, sizes, domain)
         template_args = self.rules.routing.domains[domain].template_args
         return opening_ids, encode_episode(lesson, opening_ids, images, self.prompt_format, template_args)
@@ -81,7 +81,7 @@ class Loader:
 
     def _prompt(self, row: LoadedRow) -> Prompt:
         fields = row.fields
-        sizes = [(image.shape[1], image.shape[0]) for image in fields["images"]]
+        sizes = [size_of(image) for image in fields["images"]]
         token_ids = self.encode(row.chat, sizes, fields["domain"])
         if len(token_ids) > self.rules.max_prompt_tokens:
             raise UserError(

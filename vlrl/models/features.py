@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vlrl.models.family import Family, VisionFamily
+from vlrl.types import size_of
 
 
 def encode_images(family: Family, model: nn.Module, images: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
@@ -52,7 +53,7 @@ class FeatureCache:
         # repeat every bit, which it could not if an image's rounding depended on its batch.
         for batch in [list(unseen)] if unseen and device.type == "cuda" else [[digest] for digest in unseen]:
             features = encode_images(family, model, [unseen[digest] for digest in batch], device)
-            counts = [rule.token_count((unseen[digest].shape[1], unseen[digest].shape[0])) for digest in batch]
+            counts = [rule.token_count(size_of(unseen[digest])) for digest in batch]
             found |= zip(batch, features.split(counts), strict=True)
         for digest, features in found.items():
             self._keep(digest, features)

@@ -22,7 +22,7 @@ from vlrl.models.folders import model_folder
 from vlrl.models.pixels import PixelRule
 from vlrl.processing.template import SAMPLE_REPLY, ChatTemplate
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, as_episode_turns, lists_tools, with_tool_section
-from vlrl.types import IMAGE_MARK, BoxFrame, Message, Prompt, Size
+from vlrl.types import IMAGE_MARK, BoxFrame, Message, Prompt, Size, size_of
 
 # This stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
 _ESCAPE = "\ud800{}\udfff"
@@ -233,7 +233,7 @@ class PromptFormat:
                 chat += [{"role": role, "content": self.template.content(self._pieces(parts))} for parts in contents]
         images = [part for _, parts in messages for part in parts if not isinstance(part, str)]
         text = self.template.render(chat, template_args).partition(SAMPLE_REPLY)[2]
-        ids = self._token_ids(text, [(image.shape[1], image.shape[0]) for image in images])
+        ids = self._token_ids(text, [size_of(image) for image in images])
         return ids[1:] if ids[0] == stop_id else ids
 
     def _tool_replies(self, replies: Sequence[Parts]) -> list[str]:

@@ -4,13 +4,12 @@ import math
 from dataclasses import dataclass
 
 from vlrl.rewards.base import BuiltIn
-from vlrl.types import Sample, Score
+from vlrl.types import Sample, Score, last_success
 
 
 @dataclass(frozen=True)
 class EnvironmentReward(BuiltIn):
     def __call__(self, sample: Sample) -> Score:
         """The last step that reports `success` says whether the episode is correct."""
-        verdicts = [turn.success for turn in sample.turns if turn.success is not None]
         total = math.fsum(turn.reward for turn in sample.turns)
-        return Score(total, correct=verdicts[-1] if verdicts else None)
+        return Score(total, correct=last_success(sample.turns))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vlrl.grading.extract import final_answer
 from vlrl.rewards.registry import BUILT_INS, built_ins, may_judge_answer
 from vlrl.rewards.results import MAX_ANSWER_CHARS, MAX_REWARD, Result
-from vlrl.types import Box, Outcome, Sample
+from vlrl.types import Box, Outcome, Sample, last_success
 
 if TYPE_CHECKING:
     from vlrl.config.sections.domains import DomainConfig, RewardConfig
@@ -42,9 +42,9 @@ def combine(domain: DomainConfig, sample: Sample, results: Sequence[Result | str
 
     graders = _graders(applying)
     correct = None
-    successes = [turn.success for turn in sample.turns if turn.success is not None]
-    if successes and all(result.correct is None for result in graders):
-        correct = successes[-1]  # The domain has an environment, but does not list its reward.
+    success = last_success(sample.turns)
+    if success is not None and all(result.correct is None for result in graders):
+        correct = success  # The domain has an environment, but does not list its reward.
     elif graders:
         correct = all(map(_finds_correct, graders))
     elif any(reward.type in BUILT_INS and may_judge_answer(reward) for reward, _ in applying):

@@ -37,11 +37,10 @@ class Lora:
         self._base_name, self._base_revision = base_for_adapters(config.model, spec.folder)
         self._experts = {name: len(model.get_parameter(name)) for name in targets if is_fused(name)}
         peft.inject_adapter_in_model(self._peft_config(targets, lora.rank), model, _ADAPTER)
-        self._layers: dict[str, Any] = {  # by the name of the weight that each adapts
-            _adapted_weight(name, module): module
-            for name, module in model.named_modules()
-            if isinstance(module, LoraLayer)
-        }
+        adapters = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+        # These give the weight that each adapter adapts, and each such weight's adapter.
+        self._weight_names = {name: _adapted_weight(name, module) for name, module in adapters.items()}
+        self._layers: dict[str, Any] = {self._weight_names[name]: module for name, module in adapters.items()}
         for name in (name for name in targets if not is_fused(name)):
             layer: Any = model.get_submodule(name)
             if layer.weight.dtype != torch.float32:
@@ -52,11 +51,6 @@ class Lora:
         # An adapter in `model.path` is merged into the frozen weights. It is kept here only to be saved again.
         self._earlier = read_updates(spec.folder, weights, family.module_name) if has_adapter(spec.folder) else {}
         self._resumed = read_updates(resume_from, weights, family.module_name) if resume_from else {}
-        self._weight_names = {  # of the weight that each adapter adapts, by the adapter's module
-            name: _adapted_weight(name, module)
-            for name, module in model.named_modules()
-            if isinstance(module, LoraLayer)
-        }
         self._seed = config.seed
 
     def _peft_config(self, targets: Collection[str], rank: int) -> Any:

@@ -21,7 +21,7 @@ from vlrl.rollout.environments.hosted import EnvironmentFactory, Farewell, First
 from vlrl.rollout.tools.toolbox import MAX_CHARS_PER_TOKEN
 from vlrl.system.futures import awaited
 from vlrl.system.literals import whole_number
-from vlrl.types import IMAGE_MARK, Completion, Ending, Prompt, Size, Turn
+from vlrl.types import IMAGE_MARK, Completion, Ending, Prompt, Size, Turn, size_of
 from vlrl.workers.instances import CLOSE, InstanceAnswer, InstancePool
 
 # In the text that rewards and the report get, this stands for an observation's own "<image>", which marks no image.
@@ -78,7 +78,7 @@ class StatefulEnvironment:
         """Images that no episode has room for would end every episode at its first turn."""
         if not self.pixels:
             return
-        tokens = sum(self.pixels.token_count((image.shape[1], image.shape[0])) for image in images)
+        tokens = sum(self.pixels.token_count(size_of(image)) for image in images)
         if tokens >= self._max_completion_tokens:
             raise UserError(
                 f"{self.key}: one observation's images take {tokens} tokens, and a whole episode may take only "

@@ -24,6 +24,7 @@ from vlrl.models.head import Head, TokenScores
 from vlrl.models.network import materialise
 from vlrl.models.pack import Pack
 from vlrl.training.backend import BackendSpec
+from vlrl.types import size_of
 
 
 class _Norm(nn.RMSNorm):
@@ -220,7 +221,7 @@ class Stage(MegatronModule):
         images = pack.images
         rule = self._spec.model.prompt_format.pixels
         assert rule
-        counts = [rule.token_count((image.shape[1], image.shape[0])) for image in images]
+        counts = [rule.token_count(size_of(image)) for image in images]
         if self._trains_tower:
             owners = np.zeros(len(images), int)
             loads = np.zeros(group.size(), int)
