@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import transformers
 
 import vlrl
 from tests.support import games, tools
-from tests.support.commands import read_lines, read_metrics, read_summary, read_weights, run_cli
+from tests.support.commands import VLRL, read_lines, read_metrics, read_summary, read_weights, run_cli
 from tests.support.engines import DEVICE, SHARED_DEVICE
 from tests.support.recipes import environment as ray_environment
 from tests.support.reports import page_data
@@ -141,6 +143,22 @@ def test_a_resumed_run_equals_the_unbroken_one(config, trained, tmp_path):
     resumed = vlrl.train(config, [f"output_dir={tmp_path}", f"checkpoint.resume={run}/checkpoints/step-000001"])
     assert read_lines(resumed / "rollouts/step-000002.jsonl") == read_lines(run / "rollouts/step-000002.jsonl")
     torch.testing.assert_close(read_weights(resumed / "model"), read_weights(run / "model"), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_and_resumed_equals_the_unbroken_one(config, tmp_path):
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    overrides = ["train.steps=8", "eval.every_steps=0"]
+    run = tmp_path / "run"
+    with subprocess.Popen([*VLRL, "train", tmp_path / "config.yaml", *overrides, f"output_dir={run}"]) as process:
+        while not (run / "checkpoints/step-000002").exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    assert len(read_metrics(run)) < 8
+    resumed = vlrl.train(config, [*overrides, f"output_dir={run}"])
+    unbroken = vlrl.train(config, [*overrides, f"output_dir={tmp_path}/unbroken"])
+    torch.testing.assert_close(read_weights(resumed / "model"), read_weights(unbroken / "model"), atol=0, rtol=0)
 
 
 @pytest.mark.vllm
