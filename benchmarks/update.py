@@ -48,7 +48,7 @@ from vlrl.processing.spec import ModelSpec
 from vlrl.training.backend import BackendSpec
 from vlrl.training.loss import GrpoLoss
 from vlrl.training.work import Trajectory, Work
-from vlrl.types import Completion
+from vlrl.types import Completion, Media
 
 GROUPS = 4 if ON_GPU else 1
 BATCHES = (1, 2, 4, 8, 16)  # completions in a pass
@@ -61,12 +61,12 @@ def make_episode(workload: Workload, prompt_format: PromptFormat, tokens: int, c
     ids, *later_turns = np.array_split(sampled, 1 + len(workload.crop_sizes))
     crops, replies = [], []
     for size, turn in zip(workload.crop_sizes, later_turns, strict=True):
-        crops.append(np.asarray(noise_image(chance.integers(1 << 30), on_grid(size, prompt_format))))
+        crops.append(Media.of_image(noise_image(chance.integers(1 << 30), on_grid(size, prompt_format))))
         reply = prompt_format.tool_turn([crops[-1:]], -1, {})
         replies.append(range(len(ids), len(ids) + len(reply)))
         ids = np.concatenate([ids, reply, turn])
     return Completion(
-        token_ids=ids, logprobs=np.zeros(tokens), finish_reason="length", replies=tuple(replies), images=tuple(crops)
+        token_ids=ids, logprobs=np.zeros(tokens), finish_reason="length", replies=tuple(replies), media=tuple(crops)
     )
 
 
@@ -117,10 +117,10 @@ def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
     """Its inputs are made beforehand, which favours it."""
     patcher = transformers.AutoProcessor.from_pretrained(folder).image_processor
 
-    def patches(images: Iterable[Any]) -> Any:
-        return patcher(images=[image.copy() for image in images], return_tensors="pt").to(DEVICE)
+    def patches(media: Iterable[Media]) -> Any:
+        return patcher(images=[item.frames[0].copy() for item in media], return_tensors="pt").to(DEVICE)
 
-    rows = [(g.prompt, patches(g.prompt.images + r.completion.images), r) for g in work for r in g.trajectories]
+    rows = [(g.prompt, patches(g.prompt.media + r.completion.media), r) for g in work for r in g.trajectories]
 
     def run(size: int) -> None:
         model.zero_grad()

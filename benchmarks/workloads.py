@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from vlrl.demo.model import CHAT_TEMPLATE, IMAGE_SETTINGS, SPECIAL_TOKENS, save_model, vision_token_ids
 from vlrl.processing.prompts import PromptFormat
 from vlrl.protocols import Engine
-from vlrl.types import Group, Prompt, Request, Sampling, Size
+from vlrl.types import Group, Media, MediaShape, Prompt, Request, Sampling, Size
 
 T = TypeVar("T")
 ON_GPU = torch.cuda.is_available()
@@ -134,9 +134,9 @@ def write_model(folder: Path, family: str = "qwen2_5_vl") -> Path:
 def make_prompt(workload: Workload, prompt_format: PromptFormat, row: int) -> Prompt:
     """Its text is random ids, since transformers gives Qwen3.5 a tokenizer class that cannot read these words."""
     image = noise_image(row, on_grid(workload.image_size, prompt_format))
-    ids = prompt_format.encode(({"role": "user", "content": "<image>"},), [image.size], {})
+    ids = prompt_format.encode(({"role": "user", "content": "<image>"},), [MediaShape(image.size)], {})
     ids = np.append(ids, np.random.default_rng(row).integers(1, 1000, workload.prompt_tokens - len(ids), np.int32))
-    return Prompt(file="", row=row, tag="", domain="", token_ids=ids, images=(np.asarray(image),))
+    return Prompt(file="", row=row, tag="", domain="", token_ids=ids, media=(Media.of_image(image),))
 
 
 def make_requests(workload: Workload, prompt_format: PromptFormat, count: int, first_row: int = 0) -> list[Request]:

@@ -20,9 +20,70 @@ BoxFrame = Literal["pixels", "grid_1000"]
 IMAGE_MARK = "<image>"
 
 
-def size_of(image: NDArray[Any]) -> Size:
-    """The size of an image's array, whose rows come first."""
-    return image.shape[1], image.shape[0]
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Which frames of a video were sampled for a clip, and when they are shown."""
+
+    indices: tuple[int, ...]
+    """Each sampled frame's place among all the video's frames."""
+    seconds: tuple[float, ...]
+    """When each sampled frame is shown, counted from the video's first frame."""
+    source_fps: float
+    source_frame_count: int
+
+
+@dataclass(frozen=True)
+class MediaShape:
+    """All that the tokens of an image or a clip depend on, so that they can be counted without any pixels."""
+
+    size: Size
+    timing: Timing | None = None
+    """An image has none."""
+
+    @property
+    def is_clip(self) -> bool:
+        return self.timing is not None
+
+    @property
+    def frame_count(self) -> int:
+        return len(self.timing.indices) if self.timing else 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Media:
+    """An image or a clip, as the model is given it."""
+
+    frames: NDArray[Any]
+    """The pixels as uint8, frames x height x width x 3. An image has one frame."""
+    original_size: Size
+    """The upright size, before any resizing."""
+    timing: Timing | None = None
+    """An image has none."""
+
+    @classmethod
+    def of_image(cls, image: Image | NDArray[Any], original_size: Size | None = None) -> Media:
+        """Wrap one RGB image. If it has been resized, `original_size` is the size that it had before."""
+        import numpy as np
+
+        pixels = np.array(image)
+        height, width = pixels.shape[:2]
+        return cls(frames=pixels[None], original_size=original_size or (width, height))
+
+    @property
+    def size(self) -> Size:
+        return self.frames.shape[2], self.frames.shape[1]
+
+    @property
+    def is_clip(self) -> bool:
+        return self.timing is not None
+
+    @property
+    def shape(self) -> MediaShape:
+        return MediaShape(self.size, self.timing)
+
+
+def shapes_of(media: Sequence[Media]) -> list[MediaShape]:
+    return [item.shape for item in media]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,8 +95,7 @@ class Prompt:
     tag: str
     domain: str
     token_ids: NDArray[Any]  # one placeholder per image token
-    images: tuple[NDArray[Any], ...] = ()  # resized; uint8, height x width x 3
-    original_sizes: tuple[Size, ...] = ()  # upright, before resizing
+    media: tuple[Media, ...] = ()  # in the order of their marks
     messages: tuple[Message, ...] = ()  # system prompt and suffix included
     text_prompt: tuple[str, str] | None = None  # the column and its text, where the row's prompt is not messages
     ground_truth: Any = None
@@ -46,8 +106,13 @@ class Prompt:
     original: Prompt | None = None  # under `eval.blind`, the row with its own images, which rewards are given
 
     @property
+    def original_sizes(self) -> tuple[Size, ...]:
+        """The upright size of each image, before any resizing. Boxes refer to images, so clips are left out."""
+        return tuple(item.original_size for item in self.media if not item.is_clip)
+
+    @property
     def resized_sizes(self) -> tuple[Size, ...]:
-        return tuple(map(size_of, self.images))
+        return tuple(item.size for item in self.media if not item.is_clip)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +167,7 @@ class Completion:
     finish_reason: FinishReason
     weights_version: int = 0  # training steps that the engine's weights had taken
     replies: tuple[range, ...] = ()  # where in `token_ids` the environment's replies stand
-    images: tuple[NDArray[Any], ...] = ()  # of the replies, in the form of a prompt's
+    media: tuple[Media, ...] = ()  # of the replies
     turns: tuple[Turn, ...] = ()
     token_weights: NDArray[Any] | None = None  # of a demonstration's sampled tokens, where they are not all 1
     text: str | None = None  # from an endpoint, which gives text in place of token ids
@@ -130,10 +195,6 @@ class Completion:
     @property
     def sampled_count(self) -> int:
         return len(self.token_ids) - sum(map(len, self.replies))
-
-    @property
-    def resized_sizes(self) -> tuple[Size, ...]:
-        return tuple(map(size_of, self.images))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

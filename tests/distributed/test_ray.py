@@ -219,13 +219,15 @@ from vlrl.placement.actors import Serializer
 from vlrl.protocols import Handle
 from vlrl.types import Prompt
 ray.init("local", num_cpus=1, include_dashboard=False)
-prompt = Prompt(file="", row=0, tag="", domain="", token_ids=np.zeros(2), images=(np.ones((512, 512, 3), np.uint8),))
+from vlrl.types import Media
+image = Media.of_image(np.ones((512, 512, 3), np.uint8))
+prompt = Prompt(file="", row=0, tag="", domain="", token_ids=np.zeros(2), media=(image,))
 serializer, result = Serializer(), Handle(ray.put(np.ones(100_000)), None)
 first, second = serializer.pack([prompt, result]), serializer.pack([[prompt, prompt]])
 assert len(first[0]) < 200 > len(second[0])
 assert len({*first[1], *second[1]}) == 2
 arrived, array = Serializer.unpack(first)
-assert (arrived.images[0].sum(), array.sum()) == (512 * 512 * 3, 100_000)
+assert (arrived.media[0].frames.sum(), array.sum()) == (512 * 512 * 3, 100_000)
 """
     subprocess.run([OFFLINE, sys.executable, "-c", script], env=environment, check=True)
 

@@ -18,7 +18,7 @@ from vlrl import RunError, Sample, UserError
 from vlrl.config.schema import Config
 from vlrl.config.sections.domains import DomainConfig
 from vlrl.rewards import Router, check_rewards, score_group
-from vlrl.types import Completion, Group, Prompt
+from vlrl.types import Completion, Group, Media, Prompt
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -294,7 +294,7 @@ def test_a_reward_sees_the_whole_sample():
     expected += ["(sample.ground_truth, sample.row, sample.tag) == (3, {'level': 2}, 't')"]
     expected += ["(sample.progress, sample.box_frame, sample.finish_reason) == (0.5, 'grid_1000', 'length')"]
     expected += ["sample.token_count == len(sample.response) and sample.messages[0]['content'] == 'hi'"]
-    images = {"images": (np.zeros((2, 4, 3)),), "original_sizes": ((9, 5),)}
+    images = {"media": (Media.of_image(np.zeros((2, 4, 3)), (9, 5)),)}
     images["load_images"] = partial(list, [Image.new("RGB", (9, 5))])
     messages = ({"role": "user", "content": "hi"},)
     group = group_of(*expected, ground_truth=3, columns={"level": 2}, messages=messages, **images)

@@ -304,5 +304,5 @@ def test_a_sleeping_engine_gives_its_memory_back(rig):
 
 def test_episodes_with_tool_images_match_transformers_over_the_whole_transcript(rig):
     groups = converse(rig.replicas, rig.prompt_format, mixed_prompts(rig.prompt_format))
-    assert {len(episode.images) for group in groups for episode in group.completions} == {1, 2, 3}
+    assert {len(episode.media) for group in groups for episode in group.completions} == {1, 2, 3}
     assert worst_gap(rig.plain, groups) < TOLERANCE

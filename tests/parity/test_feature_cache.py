@@ -11,6 +11,7 @@ from tests.support.embedded import generate, make_engine, tokens_of
 from tests.support.tiny import mixed_prompts
 from vlrl.engines.embedded.engine import EmbeddedEngine
 from vlrl.models.layers import LayerRunner
+from vlrl.types import Media
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def encoded(tiny_vl, monkeypatch):
     """Every image that reaches a tower."""
     family, images = prompt_format_of(tiny_vl).family, []
     plain = family.image_features
-    monkeypatch.setattr(family, "image_features", lambda model, given: images.extend(given) or plain(model, given))
+    monkeypatch.setattr(family, "image_features", lambda *given: images.extend(given[1]) or plain(*given))
     return images
 
 
@@ -47,9 +48,9 @@ def test_megatron_keeps_features_across_steps(tiny_vl, encoded):
 def test_one_row_with_other_pixels_gets_other_features(tiny_vl):
     cached, plain = make_backend(tiny_vl, "model.freeze_vision=true"), make_backend(tiny_vl)
     group = make_work(tiny_vl)[1]
-    (image,) = group.prompt.images
+    (image,) = group.prompt.media[0].frames
     for pixels in (image, 255 - image, image.reshape(image.shape[1], -1, 3)):
-        work = [replace(group, prompt=replace(group.prompt, images=(pixels,)))]
+        work = [replace(group, prompt=replace(group.prompt, media=(Media.of_image(pixels),)))]
         torch.testing.assert_close(cached.logprobs(work), plain.logprobs(work))
 
 

@@ -22,7 +22,7 @@ from tests.support.tiny import Plain, mixed_prompts, random_groups
 from vlrl.placement.local import LocalPlacement
 from vlrl.training.learner import Learner, learning_rate
 from vlrl.training.work import Work, share
-from vlrl.types import Outcome, Prompt, ScoredGroup
+from vlrl.types import Media, Outcome, Prompt, ScoredGroup
 
 REWARDS = [(1.0, 0.0, 0.5, 0.0), (0.0, 0.0, 1.0, 1.0), (0.2, 0.9, 0.1, 0.4), (1.0, 1.0, 1.0, 1.0)]
 BASE = ["rollout.prompts_per_step=4", "train.learning_rate=1e-3", "train.adam_eps=1e-4"]
@@ -223,8 +223,8 @@ def test_schedules_match_transformers(tiny_text, schedule):
 
 def test_ranks_get_whole_groups_of_even_cost_with_images_counted():
     def group(tokens, side=0):
-        images = (np.zeros((side, side, 3), np.uint8),) if side else ()
-        return Work(Prompt(file="", row=0, tag="", domain="", token_ids=np.zeros(tokens), images=images), ())
+        media = (Media.of_image(np.zeros((side, side, 3), np.uint8)),) if side else ()
+        return Work(Prompt(file="", row=0, tag="", domain="", token_ids=np.zeros(tokens), media=media), ())
 
     # The image's 400 cells make the first group as dear as the other five together.
     work = [group(100, side=560), *(group(100) for _ in range(5))]

@@ -1,6 +1,5 @@
 """The tokens of tools in a prompt and between turns, against the model's processor on the whole chat."""
 
-import numpy as np
 import pytest
 import transformers
 
@@ -20,7 +19,7 @@ QUESTION = [{"role": "user", "content": "Which?"}]
 def test_appended_turns_are_the_whole_chat(tiny_model, family):
     described = prompt_format_of(tiny_model(family))
     prompt = make_prompt(described, "<image>Which?", [noise_image(0, (90, 60))])
-    crops = [np.asarray(described.pixels.resize(noise_image(1, size))) for size in ((64, 130), (70, 70))]
+    crops = [described.pixels.media(noise_image(1, size)) for size in ((64, 130), (70, 70))]
     said = described.tokenizer.encode("Let me look.<|im_end|>")
     reply = described.tool_turn([["Left:", crops[0], crops[1]], ["Error: no"]], said[-1], {})
 
@@ -36,7 +35,8 @@ def test_appended_turns_are_the_whole_chat(tiny_model, family):
     chat = [{"role": role, "content": parts} for role, parts in zip(("user", "assistant", "user"), turns, strict=True)]
     processor = transformers.AutoProcessor.from_pretrained(tiny_model(family))
     rendered = processor.apply_chat_template(chat, add_generation_prompt=True)
-    expected = processor(text=[rendered], images=[*prompt.images, *crops], do_resize=False)["input_ids"][0]
+    images = [item.frames[0] for item in (*prompt.media, *crops)]
+    expected = processor(text=[rendered], images=images, do_resize=False)["input_ids"][0]
     assert [*prompt.token_ids, *said, *reply] == list(expected)
 
 

@@ -127,7 +127,7 @@ def test_sft_on_a_transcript_has_the_tokens_that_it_had_in_rl(config, trained, t
     assert taught.prompt.token_ids.tolist() == group.prompt.token_ids.tolist()
     assert taught.completions[0].token_ids.tolist() == episode.token_ids.tolist()
     assert taught.completions[0].replies == episode.replies
-    np.testing.assert_array_equal(taught.completions[0].images, episode.images)
+    np.testing.assert_array_equal(*([item.frames for item in each.media] for each in (taught.completions[0], episode)))
 
 
 def test_the_report_holds_each_observation(trained):

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.browser import CHROMIUM, DESKTOP, PHONE, open_browser
 from tests.support.reports import CAT, FAR, NEAR, boxes, evaluate, make_run
-from tests.support.scored import group, outcome
+from tests.support.scored import group, media_of, outcome
 from vlrl import RunError
 from vlrl.commands.report import report
 from vlrl.monitoring.metrics import step_metrics
@@ -419,7 +419,7 @@ def test_each_turn_is_shown_with_its_replies_and_crops(visit, tmp_path):
     scored = group(outcome(1, response="It is red."))
     turns = Turn(text="Let me look.", calls=calls), Turn(text="It is red.")
     with make_run(tmp_path) as records:
-        episode = replace(scored.completions[0], turns=turns, images=(crop,))
+        episode = replace(scored.completions[0], turns=turns, media=media_of([crop]))
         records.evaluation(0, [replace(scored, completions=(episode,))], {}, 0)
     page = visit(tmp_path)
     assert texts(page, ".response, .call pre") == ["Let me look.", MARKUP, "not valid JSON", "It is red."]
@@ -596,7 +596,7 @@ def test_samples_that_no_reward_graded_are_neither_right_nor_wrong(visit, tmp_pa
 def played(*turns, ending, images=(), reward=0, row=0):
     """A group of one episode."""
     scored = group(outcome(reward, response=turns[-1].text), row=row)
-    episode = replace(scored.completions[0], turns=turns, ending=ending, images=images)
+    episode = replace(scored.completions[0], turns=turns, ending=ending, media=media_of(images))
     return replace(scored, completions=(episode,))
 
 

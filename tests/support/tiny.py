@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from vlrl.demo.model import IMAGE_SETTINGS, byte_tokenizer, save_model, vision_token_ids
-from vlrl.types import Completion, Group, Prompt
+from vlrl.types import Completion, Group, Prompt, shapes_of
 
 SMOL_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}:{% for c in m.content %}"
@@ -137,13 +137,12 @@ def noise_image(seed, size):
 
 
 def make_prompt(prompt_format, text, images=(), row=0, **fields):
-    resized = [prompt_format.pixels.resize(image) for image in images]
+    media = tuple(prompt_format.pixels.media(image) for image in images)
     messages = ({"role": "user", "content": text},)
     return Prompt(
         **{"file": "memory", "row": row, "tag": "t", "domain": "d", **fields},
-        token_ids=prompt_format.encode(messages, [image.size for image in resized], {}),
-        images=tuple(np.asarray(image) for image in resized),
-        original_sizes=tuple(image.size for image in images),
+        token_ids=prompt_format.encode(messages, shapes_of(media), {}),
+        media=media,
         messages=messages,
     )
 
@@ -176,13 +175,13 @@ def random_groups(prompts, seed=0, lengths=(7, 1, 12, 4)):
 
 def with_reply(prompt_format, episode, sizes, seed=0):
     """The episode, then a tool's reply with an image of each size."""
-    images = [np.asarray(prompt_format.pixels.resize(noise_image([seed, *size], size))) for size in sizes]
+    images = [prompt_format.pixels.media(noise_image([seed, *size], size)) for size in sizes]
     reply, length = prompt_format.tool_turn([["seen", *images]], episode.token_ids[-1], {}), len(episode.token_ids)
     return replace(
         episode,
         token_ids=np.append(episode.token_ids, reply),
         replies=(*episode.replies, range(length, length + len(reply))),
-        images=(*episode.images, *images),
+        media=(*episode.media, *images),
     )
 
 
@@ -219,15 +218,15 @@ class Plain:
         for index, text in enumerate(message["content"].split("<image>")):
             parts += [{"type": "image"}] * (index > 0) + [{"type": "text", "text": text}] * bool(text)
         text = self.processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
-        images = [Image.fromarray(image) for image in prompt.images]
+        images = [Image.fromarray(item.frames[0]) for item in prompt.media]
         resize = {"do_resize": False} if images else {}
         return dict(self.processor(text=[text], images=images or None, return_tensors="pt", **resize))
 
-    def logits(self, prompt, token_ids, images=()):
-        """The logits that predict each of `token_ids`, among which stand the placeholders of `images`."""
+    def logits(self, prompt, token_ids, media=()):
+        """The logits that predict each of `token_ids`, among which stand the placeholders of `media`."""
         assert self.inputs(prompt)["input_ids"][0].tolist() == prompt.token_ids.tolist()
-        marks = ({"role": "user", "content": "<image>" * len(prompt.images + images)},)
-        inputs = self.inputs(replace(prompt, messages=marks, images=prompt.images + images) if images else prompt)
+        marks = ({"role": "user", "content": "<image>" * len(prompt.media + media)},)
+        inputs = self.inputs(replace(prompt, messages=marks, media=prompt.media + media) if media else prompt)
         inputs["input_ids"] = ids = torch.tensor([[*prompt.token_ids, *token_ids]], dtype=torch.long)
         inputs["attention_mask"] = torch.ones_like(ids)
         if "mm_token_type_ids" in inputs:
@@ -237,10 +236,10 @@ class Plain:
     def sampled_logprobs(self, prompt, episode, temperature=1.0, barred=(), **cuts):
         """One pass over the whole transcript, of which the tools' replies are then left out."""
         written = [i for i in range(len(episode.token_ids)) if not any(i in reply for reply in episode.replies)]
-        return self.logprobs(prompt, episode.token_ids, temperature, barred, episode.images, **cuts)[written]
+        return self.logprobs(prompt, episode.token_ids, temperature, barred, episode.media, **cuts)[written]
 
-    def logprobs(self, prompt, token_ids, temperature=1.0, barred=(), images=(), top_k=None, top_p=1.0):
-        logits = self.logits(prompt, token_ids, images) / temperature
+    def logprobs(self, prompt, token_ids, temperature=1.0, barred=(), media=(), top_k=None, top_p=1.0):
+        logits = self.logits(prompt, token_ids, media) / temperature
         logits = logits.index_fill(1, torch.tensor(barred, dtype=torch.long), -torch.inf)
         logits = cut_by_transformers(logits, top_k, top_p)
         return logits.log_softmax(-1)[range(len(token_ids)), np.array(token_ids).tolist()]

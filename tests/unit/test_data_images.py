@@ -32,8 +32,8 @@ def test_exif_rotation_is_applied_once_for_bytes_and_paths(tmp_path, tiny_vl):
     for prompt in prompts:
         assert prompt.original_sizes == prompt.resized_sizes == ((56, 112),)
         (original,) = prompt.load_images()
-        assert np.array_equal(original, prompt.images[0]) and not original.getexif()
-        assert (prompt.images[0][20, 28].argmax(), prompt.images[0][90, 28].argmax()) == (0, 2)
+        assert np.array_equal(original, prompt.media[0].frames[0]) and not original.getexif()
+        assert (prompt.media[0].frames[0][20, 28].argmax(), prompt.media[0].frames[0][90, 28].argmax()) == (0, 2)
 
 
 def test_every_mode_becomes_rgb_on_white(tmp_path, tiny_vl):
@@ -52,7 +52,7 @@ def test_every_mode_becomes_rgb_on_white(tmp_path, tiny_vl):
     with check(tiny_vl, write_parquet(tmp_path / "a.parquet", [{"prompt": "Hi", "image": f} for f in files])) as result:
         prompts = all_prompts(result)
     for prompt, expected in zip(prompts, [SHAPE_ON_WHITE] * 5 + [SHAPE_ON_WHITE.clip(max=128)], strict=True):
-        assert prompt.images[0].dtype == np.uint8 and np.array_equal(prompt.images[0], expected)
+        assert prompt.media[0].frames[0].dtype == np.uint8 and np.array_equal(prompt.media[0].frames[0], expected)
         assert np.array_equal(prompt.load_images()[0], expected)
 
 

@@ -58,7 +58,7 @@ def test_image_and_text_files_with_different_schemas_mix(tmp_path, tiny_vl):
         assert result.refusal is None
         for split in ("train", "eval"):
             assert [
-                (p.tag, p.ground_truth, len(p.images), p.columns["extra_info"]) for p in all_prompts(result, split)
+                (p.tag, p.ground_truth, len(p.media), p.columns["extra_info"]) for p in all_prompts(result, split)
             ] == [
                 ("a", "3", 1, {"id": "x"}),
                 ("b", 4, 0, {"day": "2020-01-02", "mask": b"\xff\x00"}),
@@ -138,7 +138,7 @@ def test_messages_rows_and_every_way_to_give_an_image(tmp_path, tiny_vl, monkeyp
     assert len(prompts) == 5
     for prompt in prompts:
         assert (prompt.messages, prompt.ground_truth) == (({"role": "user", "content": "<image>Colour?"},), "red")
-        assert (prompt.images[0] == (255, 0, 0)).all()
+        assert (prompt.media[0].frames == (255, 0, 0)).all()
 
 
 def test_other_column_names_are_mapped(tmp_path, tiny_vl):
@@ -150,7 +150,7 @@ def test_other_column_names_are_mapped(tmp_path, tiny_vl):
         check(tiny_vl, {"path": path, "columns": columns | {"images": "foto"}})
     with check(tiny_vl, {"path": path, "columns": columns}) as result:
         (prompt,) = all_prompts(result)
-    assert (prompt.tag, prompt.ground_truth, len(prompt.images)) == ("k", 7, 1)
+    assert (prompt.tag, prompt.ground_truth, len(prompt.media)) == ("k", 7, 1)
     assert prompt.columns == {"meta": {"gold": 7}, "kind": "k"}
 
 
@@ -230,7 +230,7 @@ def test_saved_folders_and_datasets_names(tmp_path, tiny_vl, monkeypatch):
         prompts = all_prompts(result)
         assert [prompt.ground_truth for prompt in all_prompts(result, "eval")] == ["3"]
     assert [prompt.row for prompt in prompts] == [0, 1, 2, 3, 0, 0]
-    assert all((prompt.images[0] == (255, 0, 0)).all() for prompt in prompts)
+    assert all((prompt.media[0].frames == (255, 0, 0)).all() for prompt in prompts)
     assert asked[0] == ("someone/pictures", "main") and prompts[-1].file == "someone/pictures:main/train"
 
 

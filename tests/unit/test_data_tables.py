@@ -234,7 +234,7 @@ def test_image_folders_working_directory_paths_and_columns_that_select(tmp_path,
     mixed = write_jsonl(tmp_path / "mixed.jsonl", [*questions(2, split="test"), *questions(1, split="Train")])
     sources = ["plates", labelled, {"path": mixed, "split": "train", "tag": "b"}]
     with check(tiny_vl, sources, {name: {"tags": [name], "rewards": ["format"]} for name in "ab"}) as result:
-        found = [(p.file, p.row, p.domain, p.ground_truth, len(p.images)) for p in all_prompts(result)]
+        found = [(p.file, p.row, p.domain, p.ground_truth, len(p.media)) for p in all_prompts(result)]
     assert found == [("plates/train", 0, "a", "007", 1), (str(labelled), 0, "b", "0", 1), (str(mixed), 2, "b", "0", 0)]
 
 
@@ -250,7 +250,7 @@ def test_holdout_is_seeded_and_keeps_an_images_rows_together(tmp_path, tiny_vl):
 
     def colours(seed, splits=("train", "eval")):
         with check(tiny_vl, sources, seed=seed, splits=splits) as result:
-            return [[image[0, 0, 0] for p in all_prompts(result, split) for image in p.images] for split in splits]
+            return [[item.frames.flat[0] for p in all_prompts(result, split) for item in p.media] for split in splits]
 
     trained, held = colours(1)
     assert set(trained).isdisjoint(held) and (len(trained), len(held)) == (64, 16)

@@ -21,7 +21,7 @@ from vlrl.rollout.tools.signature import Signature
 from vlrl.rollout.tools.syntax import written_calls
 from vlrl.rollout.tools.tool import Tool, ToolRequest, tool_schemas
 from vlrl.rollout.tools.toolbox import Toolbox
-from vlrl.types import ToolCall, Turn
+from vlrl.types import Media, ToolCall, Turn
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (448, 5600, 3), np.uint8))
 PIXELS = PixelRule(factor=28, min_pixels=28 * 28, max_pixels=10**6)
@@ -45,8 +45,8 @@ def box():
 def prompt(tmp_path_factory):
     """The model sees the photo at a quarter of its size."""
     PHOTO.save(path := tmp_path_factory.mktemp("photo") / "photo.bmp")
-    seen = group(outcome(0), domain="d", images=(np.asarray(PHOTO.resize((1400, 112))),)).prompt
-    return replace(seen, original_sizes=(PHOTO.size,), load_images=partial(load_images, [ImageRef(str(path))]))
+    seen = group(outcome(0), domain="d", media=(Media.of_image(PHOTO.resize((1400, 112)), PHOTO.size),)).prompt
+    return replace(seen, load_images=partial(load_images, [ImageRef(str(path))]))
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_zoom_crops_the_original_where_the_model_pointed(run):
     for name in ("zoom", "image_zoom_in_tool"):
         ((done, (crop,)),) = run(call(name, bbox_2d=[1386, -5, 2000, 28.0], label="the corner"))
         assert (done.error, done.reply, done.image_count) == (None, "<image>", 1)
-        assert np.array_equal(crop, PHOTO.crop((5544, 0, 5600, 112)))
+        assert np.array_equal(crop.frames[0], PHOTO.crop((5544, 0, 5600, 112)))
     on_grid = ToolContext(original_sizes=((200, 100),), resized_sizes=((56, 28),), box_frame="grid_1000")
     assert on_grid.to_original([100, 500, 1200, 750]) == (20, 50, 200, 75)
 
@@ -150,7 +150,7 @@ def test_only_some_calls_are_run(run):
 def test_a_tool_may_return_text_images_or_data(run):
     ((done, (before, image, after)),) = run(call("act", how="both"))
     assert (before, after, done.reply) == ("before", "after", "before<image>after")
-    assert image.shape == (28, 56, 3) and image.min() == 255  # transparent, on white
+    assert image.size == (56, 28) and image.frames.min() == 255  # transparent, on white
     assert [run(call("act", how=how))[0][0].reply for how in ("data", "surrogate")] == ['{"sizes": [1, 2]}', "?"]
     assert len(run(call("act", how="long"))[0][0].reply) < 50_000
     run(call("act", how="spoil"))

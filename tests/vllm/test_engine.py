@@ -53,7 +53,7 @@ def test_a_family_matches_transformers_before_and_after_a_sync(model_type, tiny_
         assert worst_gap(rig.plain, generate(rig.engine, requests)) < TOLERANCE
         assert worst_gap(rig.plain, converse(rig.engine, rig.prompt_format, [requests[1].prompt])) < TOLERANCE
 
-        if not (prompt := requests[1].prompt).images:
+        if not (prompt := requests[1].prompt).media:
             return
         longer = prompt.token_ids.repeat(1 + (prompt.token_ids == rig.model.family.config.image_token_id))
         with pytest.raises(RunError, match=r"memory row 1: vLLM expanded the prompt to other tokens"):

@@ -17,7 +17,7 @@ from vlrl.data.problems import BadRow, shown
 from vlrl.data.routing import Chat, Domain
 from vlrl.data.rows import Row
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, with_thought
-from vlrl.types import IMAGE_MARK, Completion, Message, Turn
+from vlrl.types import IMAGE_MARK, Completion, Media, Message, Turn
 
 if TYPE_CHECKING:
     from vlrl.processing.prompts import Parts, PromptFormat
@@ -35,7 +35,7 @@ class Exchange(NamedTuple):
 
 class Lesson(NamedTuple):
     opening: Chat
-    opening_image_count: int
+    opening_media_count: int
     exchanges: list[Exchange]
 
 
@@ -89,13 +89,13 @@ def written_reply(reply: Message, prompt_format: PromptFormat) -> str:
 def encode_episode(
     lesson: Lesson,
     opening_ids: NDArray[Any],
-    images: Sequence[NDArray[Any]],
+    media: Sequence[Media],
     prompt_format: PromptFormat,
     template_args: Mapping[str, Any],
 ) -> Completion:
-    """All that follows the opening. `images` are the row's. A turn of weight 0 carries no loss, like a reply."""
-    later_images = images[lesson.opening_image_count :]
-    unplaced_images = iter(later_images)
+    """All that follows the opening. `media` are the row's. A turn of weight 0 carries no loss, like a reply."""
+    later_media = media[lesson.opening_media_count :]
+    unplaced_media = iter(later_media)
     pieces: list[tuple[NDArray[Any], float]] = []  # Each is some ids, and their weight.
     turns = []
     before = opening_ids
@@ -106,7 +106,7 @@ def encode_episode(
         observation = "\n".join(answer["content"] for answer in exchange.answers)
         turns.append(Turn(text=text, observation=observation or None, image_count=observation.count(IMAGE_MARK)))
         if exchange is not lesson.exchanges[-1]:
-            answers = [(role, _parts(content, unplaced_images)) for role, content in _answers(exchange.answers)]
+            answers = [(role, _parts(content, unplaced_media)) for role, content in _answers(exchange.answers)]
             before = prompt_format.between_turns(answers, int(written[-1]), template_args)
             pieces.append((before, 0.0))
 
@@ -120,7 +120,7 @@ def encode_episode(
         logprobs=np.zeros_like(taught),
         finish_reason="stop",
         replies=untaught_spans,
-        images=tuple(later_images[:placed_image_count]),
+        media=tuple(later_media[:placed_image_count]),
         turns=tuple(turns),
         token_weights=None if (taught == 1).all() else taught,
     )
@@ -137,11 +137,11 @@ def _answers(messages: Sequence[Message]) -> Iterator[tuple[str, str]]:
             yield message["role"], content
 
 
-def _parts(content: str, images: Iterator[NDArray[Any]]) -> Parts:
-    parts: list[str | NDArray[Any]] = []
+def _parts(content: str, media: Iterator[Media]) -> Parts:
+    parts: list[str | Media] = []
     for index, text in enumerate(content.split(IMAGE_MARK)):
         if index:
-            parts.append(next(images))
+            parts.append(next(media))
         if text:
             parts.append(text)
     return parts

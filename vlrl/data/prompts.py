@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from vlrl.data.images import load_images
@@ -19,7 +18,7 @@ from vlrl.data.problems import BadRow
 from vlrl.data.read.store import RowStore
 from vlrl.data.routing import Chat, RowRules
 from vlrl.errors import UserError
-from vlrl.types import Completion, Group, Prompt, Size, size_of
+from vlrl.types import Completion, Group, Media, MediaShape, Prompt, shapes_of
 from vlrl.workers.jobs import WorkerPool, reporting
 
 if TYPE_CHECKING:
@@ -58,18 +57,15 @@ class Loader:
         self.rules = rules
         self.prompt_format = prompt_format
 
-    def encode(self, chat: Chat, sizes: Sequence[Size], domain: str) -> NDArray[Any]:
+    def encode(self, chat: Chat, shapes: Sequence[MediaShape], domain: str) -> NDArray[Any]:
         template_args = self.rules.routing.domains[domain].template_args
-        return self.prompt_format.encode(chat.messages, sizes, template_args, chat.tools, chat.runs_tools)
+        return self.prompt_format.encode(chat.messages, shapes, template_args, chat.tools, chat.runs_tools)
 
-    def encode_lesson(
-        self, lesson: Lesson, images: Sequence[NDArray[Any]], domain: str
-    ) -> tuple[NDArray[Any], Completion]:
+    def encode_lesson(self, lesson: Lesson, media: Sequence[Media], domain: str) -> tuple[NDArray[Any], Completion]:
         """The ids of the lesson's opening, and the episode that follows them."""
-        sizes = [size_of(image) for image in images[: lesson.opening_image_count]]
-        opening_ids = self.encode(lesson.opening, sizes, domain)
+        opening_ids = self.encode(lesson.opening, shapes_of(media[: lesson.opening_media_count]), domain)
         template_args = self.rules.routing.domains[domain].template_args
-        return opening_ids, encode_episode(lesson, opening_ids, images, self.prompt_format, template_args)
+        return opening_ids, encode_episode(lesson, opening_ids, media, self.prompt_format, template_args)
 
     def start(self, refs: Sequence[RowRef]) -> Pending:
         rows_per_task = max(MIN_ROWS_PER_TASK, math.ceil(len(refs) / self.pool.size))
@@ -81,8 +77,7 @@ class Loader:
 
     def _prompt(self, row: LoadedRow) -> Prompt:
         fields = row.fields
-        sizes = [size_of(image) for image in fields["images"]]
-        token_ids = self.encode(row.chat, sizes, fields["domain"])
+        token_ids = self.encode(row.chat, shapes_of(fields["media"]), fields["domain"])
         if len(token_ids) > self.rules.max_prompt_tokens:
             raise UserError(
                 f"{fields['file']}, row {fields['row']}: since the check, an image has changed, and the prompt has "
@@ -95,13 +90,12 @@ class Loader:
         return prompt
 
     def _demonstration(self, prompt: Prompt, lesson: Lesson) -> Group:
-        opening_ids, episode = self.encode_lesson(lesson, prompt.images, prompt.domain)
+        opening_ids, episode = self.encode_lesson(lesson, prompt.media, prompt.domain)
         opening = replace(
             prompt,
             token_ids=opening_ids,
             messages=tuple(lesson.opening.messages),
-            images=prompt.images[: lesson.opening_image_count],
-            original_sizes=prompt.original_sizes[: lesson.opening_image_count],
+            media=prompt.media[: lesson.opening_media_count],
         )
         return Group(slot=0, prompt=opening, completions=(episode,))
 
@@ -119,7 +113,7 @@ def _load_row(ref: RowRef, rules: RowRules) -> LoadedRow:
     tag, domain = rules.routing.route(row, ref.given_tag)
     try:
         originals = load_images(row.images)
-        resized = tuple(np.array(rules.pixels[domain.name].resize(image, ref.token_cap)) for image in originals)
+        media = tuple(rules.pixels[domain.name].media(image, ref.token_cap) for image in originals)
     except ValueError as error:
         reason = f"an image {error}" if isinstance(error, BadRow) else f"an image has changed: {error}"
         raise UserError(f"{ref.store.file.name}, row {ref.row}: since the check, {reason}") from error
@@ -128,8 +122,7 @@ def _load_row(ref: RowRef, rules: RowRules) -> LoadedRow:
         "row": ref.row,
         "tag": tag,
         "domain": domain.name,
-        "images": resized,
-        "original_sizes": tuple(image.size for image in originals),
+        "media": media,
         "text_prompt": row.text_prompt and tuple(row.text_prompt),
         "ground_truth": row.ground_truth,
         "columns": row.columns,

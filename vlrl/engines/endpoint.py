@@ -21,7 +21,7 @@ from vlrl.processing.tool_prompt import as_episode_turns, lists_tools, with_tool
 from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
 from vlrl.system.futures import BackgroundLoop
 from vlrl.system.secrets import redacted
-from vlrl.types import IMAGE_MARK, Completion, Group, Prompt, Request, Sampling
+from vlrl.types import IMAGE_MARK, Completion, Group, Media, Prompt, Request, Sampling
 from vlrl.weights.routes import Route
 
 _RETRIES = 4
@@ -138,23 +138,23 @@ class EndpointEngine:
 
 def chat_messages(prompt: Prompt) -> list[dict[str, Any]]:
     """The prompt's messages in OpenAI's form, with each image in the place of its mark."""
-    images = iter(prompt.images)
+    images = iter(prompt.media)
     # Tools and their calls go as text, since a server reads them as fields only if it was started with a parser.
     turns = as_episode_turns(prompt.messages)
     if prompt.tools and not lists_tools(turns):
         turns = with_tool_section(turns, prompt.tools)
     messages: list[dict[str, Any]] = []
     for message in turns:
-        has_images = prompt.images and IMAGE_MARK in message["content"]
+        has_images = prompt.media and IMAGE_MARK in message["content"]
         content = list(_parts(message["content"], images)) if has_images else message["content"]
         messages.append({**message, "content": content})
     return messages
 
 
-def _parts(text: str, images: Iterator[NDArray[Any]]) -> Iterator[dict[str, Any]]:
+def _parts(text: str, images: Iterator[Media]) -> Iterator[dict[str, Any]]:
     for index, piece in enumerate(text.split(IMAGE_MARK)):
         if index:
-            yield {"type": "image_url", "image_url": {"url": _data_url(next(images))}}
+            yield {"type": "image_url", "image_url": {"url": _data_url(next(images).frames[0])}}
         if piece:
             yield {"type": "text", "text": piece}
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vlrl.data import Dataset
-from vlrl.types import Prompt, Size
+from vlrl.types import Media, Prompt, Size
 
 
 def choose_donors(rows: Dataset, seed: int) -> dict[int, int]:
@@ -44,10 +44,10 @@ def blinded_batches(
 
 def _blinded(prompt: Prompt, donor: Prompt) -> Prompt:
     """The donor's images take the sizes of the row's own, so that its tokens and its frame for boxes stay the same."""
-    resized = _at_sizes([Image.fromarray(pixels) for pixels in donor.images], prompt.resized_sizes)
+    resized = _at_sizes([Image.fromarray(item.frames[0]) for item in donor.media], prompt.resized_sizes)
     return replace(
         prompt,
-        images=tuple(map(np.array, resized)),
+        media=tuple(map(Media.of_image, resized, prompt.original_sizes)),
         load_images=partial(_load_at_sizes, donor.load_images, prompt.original_sizes),  # so that a tool is blind too
         original=prompt,
     )

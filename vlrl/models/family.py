@@ -18,7 +18,7 @@ from vlrl.models.experts import has_experts, routed_mlp
 from vlrl.models.files import read_json
 from vlrl.models.layers import ATTENTION, LayerRunner, Mixer, Mlp, dense_mlp
 from vlrl.models.pixels import PixelRule
-from vlrl.types import BoxFrame, Completion, Prompt
+from vlrl.types import BoxFrame, Completion, Media, Prompt
 
 
 class Family:
@@ -130,5 +130,5 @@ class VisionFamily(Family, ABC):
         """Put the tower's blocks on the packed path."""
 
     @abstractmethod
-    def image_features(self, model: nn.Module, images: Sequence[Tensor]) -> Tensor:
+    def image_features(self, model: nn.Module, media: Sequence[Media], device: torch.device) -> Tensor:
         """Tokens x depth x width. Depth 0 replaces the placeholders; depth i is added to them after layer i."""

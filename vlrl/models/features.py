@@ -3,29 +3,28 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vlrl.models.family import Family, VisionFamily
-from vlrl.types import size_of
+from vlrl.types import Media
 
 
-def encode_images(family: Family, model: nn.Module, images: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
+def encode_media(family: Family, model: nn.Module, media: Sequence[Media], device: torch.device) -> Tensor:
     """Pixels travel as uint8 and become patches on the device. With no images, the tower runs and yields no rows."""
     assert isinstance(family, VisionFamily)
-    if not images:
+    if not media:
         width, height = family.pixel_rule(None, None).resized_size((1, 1))
-        return encode_images(family, model, [np.zeros((height, width, 3), np.uint8)], device)[:0]
-    return family.image_features(model, [torch.tensor(image, device=device) for image in images])
+        blank = Media.of_image(np.zeros((height, width, 3), np.uint8))
+        return encode_media(family, model, [blank], device)[:0]
+    return family.image_features(model, media, device)
 
 
-def image_digest(image: NDArray[Any]) -> bytes:
-    digest = hashlib.sha256(repr(image.shape).encode())
-    digest.update(np.ascontiguousarray(image).data)
+def media_digest(item: Media) -> bytes:
+    digest = hashlib.sha256(repr(item.shape).encode())
+    digest.update(np.ascontiguousarray(item.frames).data)
     return digest.digest()
 
 
@@ -42,18 +41,18 @@ class FeatureCache:
         self.held_bytes = 0
 
     @torch.no_grad()
-    def encode(self, family: Family, model: nn.Module, images: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
-        """What `encode_images` gives, with the tower run only on images that it has not seen."""
+    def encode(self, family: Family, model: nn.Module, media: Sequence[Media], device: torch.device) -> Tensor:
+        """What `encode_media` gives, with the tower run only on images that it has not seen."""
         assert isinstance(family, VisionFamily)
-        digests = [image_digest(image) for image in images]
+        digests = [media_digest(item) for item in media]
         rule = family.pixel_rule(None, None)
         found = {digest: self._features[digest] for digest in digests if digest in self._features}
-        unseen = {digest: image for digest, image in zip(digests, images, strict=True) if digest not in found}
+        unseen = {digest: item for digest, item in zip(digests, media, strict=True) if digest not in found}
         # A GPU needs a batch to be busy. A CPU does not, and there a resumed run, whose cache starts empty, must
         # repeat every bit, which it could not if an image's rounding depended on its batch.
         for batch in [list(unseen)] if unseen and device.type == "cuda" else [[digest] for digest in unseen]:
-            features = encode_images(family, model, [unseen[digest] for digest in batch], device)
-            counts = [rule.token_count(size_of(unseen[digest])) for digest in batch]
+            features = encode_media(family, model, [unseen[digest] for digest in batch], device)
+            counts = [rule.token_count(unseen[digest].size) for digest in batch]
             found |= zip(batch, features.split(counts), strict=True)
         for digest, features in found.items():
             self._keep(digest, features)

@@ -14,7 +14,7 @@ from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.cpu_linear import CpuLinears
 from vlrl.models.experts import ExpertLoad
 from vlrl.models.family import Family, VisionFamily
-from vlrl.models.features import FeatureCache, encode_images
+from vlrl.models.features import FeatureCache, encode_media
 from vlrl.models.files import StoredWeights
 from vlrl.models.head import Head, TokenScores
 from vlrl.models.layers import LayerRunner
@@ -125,5 +125,5 @@ class Network(nn.Module):
         return hidden
 
     def _features(self, pack: Pack) -> Tensor:
-        encode = self.frozen_features.encode if self.frozen_features else encode_images
-        return encode(self.family, self.model, pack.images, self.device)
+        encode = self.frozen_features.encode if self.frozen_features else encode_media
+        return encode(self.family, self.model, pack.media, self.device)

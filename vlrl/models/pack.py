@@ -11,14 +11,14 @@ from torch import Tensor
 
 from vlrl.models.attention import Segment
 from vlrl.models.family import Family
-from vlrl.types import Completion, Prompt
+from vlrl.types import Completion, Media, Prompt
 
 
 @dataclass(frozen=True)
 class Pack:
     """One micro-batch on the device, without padding between its sequences."""
 
-    images: tuple[NDArray[Any], ...]  # in the order of their slots
+    media: tuple[Media, ...]  # in the order of their slots
     token_ids: Tensor
     positions: Tensor  # 3 x tokens
     segments: tuple[Segment, ...]
@@ -38,7 +38,7 @@ def build_pack(
     sources = [nothing]
     targets = [nothing]
     segments: list[Segment] = []
-    images: tuple[NDArray[Any], ...] = ()
+    media: tuple[Media, ...] = ()
 
     def append(tokens: NDArray[Any], places: NDArray[Any], prefix: range = range(0)) -> range:
         start = segments[-1].tokens.stop if segments else 0
@@ -50,8 +50,8 @@ def build_pack(
     for prompt, completions in groups:
         prefix = append(prompt.token_ids, family.positions(prompt))
         following = positions[-1].max() + 1
-        if prompt.images:
-            images += prompt.images
+        if prompt.media:
+            media += prompt.media
             slots.append(prefix.start + np.flatnonzero(prompt.token_ids == family.config.image_token_id))
         for completion in completions:
             tokens = completion.token_ids
@@ -60,8 +60,8 @@ def build_pack(
             span = append(tokens[:-1], following + family.positions(completion)[:, :-1], prefix)
             sources.append(np.append(prefix.stop - 1, np.arange(span.start, span.stop))[sampled])
             targets.append(tokens[sampled])
-            if completion.images:
-                images += completion.images
+            if completion.media:
+                media += completion.media
                 slots.append(span.start + np.flatnonzero((tokens == family.config.image_token_id) & ~sampled))
     padding = -segments[-1].tokens.stop % multiple
     append(np.zeros(padding, np.int64), np.arange(padding))
@@ -69,6 +69,4 @@ def build_pack(
     def joined(arrays: Sequence[NDArray[Any]]) -> Tensor:
         return torch.as_tensor(np.concatenate(arrays, axis=-1, dtype=np.int64), device=device)
 
-    return Pack(
-        images, joined(ids), joined(positions), tuple(segments), joined(slots), joined(sources), joined(targets)
-    )
+    return Pack(media, joined(ids), joined(positions), tuple(segments), joined(slots), joined(sources), joined(targets))

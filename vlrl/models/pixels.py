@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from vlrl.types import Size
+from vlrl.types import Media, Size
 
 MAX_ASPECT_RATIO = 200
 
@@ -77,6 +77,10 @@ class PixelRule:
 
     def resize(self, image: Image.Image, token_cap: int = 0) -> Image.Image:
         return image.resize(self.resized_size(image.size, token_cap), self.resample)
+
+    def media(self, image: Image.Image, token_cap: int = 0) -> Media:
+        """An upright RGB image, as the model is given it."""
+        return Media.of_image(self.resize(image, token_cap), image.size)
 
     def token_count(self, resized: Size) -> int:
         return (resized[0] // self.factor) * (resized[1] // self.factor)

@@ -22,7 +22,7 @@ from vlrl.models.folders import model_folder
 from vlrl.models.pixels import PixelRule
 from vlrl.processing.template import SAMPLE_REPLY, ChatTemplate
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, as_episode_turns, lists_tools, with_tool_section
-from vlrl.types import IMAGE_MARK, BoxFrame, Message, Prompt, Size, size_of
+from vlrl.types import IMAGE_MARK, BoxFrame, Media, MediaShape, Message, Prompt, shapes_of
 
 # This stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
 _ESCAPE = "\ud800{}\udfff"
@@ -36,7 +36,7 @@ _TOKENIZER_LOCK = threading.Lock()  # `split_special_tokens` changes the tokeniz
 _OPENING_TOKENS = 32  # This is enough for an empty thought and its newlines, byte by byte.
 _OBSERVATION = "vlrl.observation"  # This field of a message holds the parts that follow its content.
 
-Parts = Sequence[str | NDArray[Any]]  # These are texts and resized images, in order.
+Parts = Sequence[str | Media]
 
 
 def _ids(given: int | list[int] | None) -> set[int]:
@@ -150,7 +150,7 @@ class PromptFormat:
     def encode(
         self,
         messages: Sequence[Message],
-        resized_sizes: Sequence[Size],
+        shapes: Sequence[MediaShape],
         template_args: Mapping[str, Any],
         tools: Sequence[Mapping[str, Any]] = (),
         runs_tools: bool = True,
@@ -175,9 +175,9 @@ class PromptFormat:
                 template_args = {**template_args, "tools": self._escaped_value(list(tools))}
             else:
                 messages = with_tool_section(messages, tools)
-        has_marks = len(resized_sizes) > observation.count(None)
+        has_marks = len(shapes) > observation.count(None)
         conversation = [self._for_template(message, has_marks) for message in messages]
-        return self._token_ids(template.render(conversation, template_args), resized_sizes)
+        return self._token_ids(template.render(conversation, template_args), shapes)
 
     def encode_response(self, prompt_ids: NDArray[Any], response: str) -> NDArray[Any]:
         """The ids that the model would sample to give this response, with the end of its turn."""
@@ -231,9 +231,9 @@ class PromptFormat:
                 chat.append({"role": "user", "content": self.template.content(self._tool_replies(contents))})
             else:
                 chat += [{"role": role, "content": self.template.content(self._pieces(parts))} for parts in contents]
-        images = [part for _, parts in messages for part in parts if not isinstance(part, str)]
+        media = [part for _, parts in messages for part in parts if not isinstance(part, str)]
         text = self.template.render(chat, template_args).partition(SAMPLE_REPLY)[2]
-        ids = self._token_ids(text, [size_of(image) for image in images])
+        ids = self._token_ids(text, shapes_of(media))
         return ids[1:] if ids[0] == stop_id else ids
 
     def _tool_replies(self, replies: Sequence[Parts]) -> list[str]:
@@ -258,7 +258,7 @@ class PromptFormat:
                 pieces.append("")
         return pieces
 
-    def _token_ids(self, text: str, resized_sizes: Sequence[Size]) -> NDArray[Any]:
+    def _token_ids(self, text: str, shapes: Sequence[MediaShape]) -> NDArray[Any]:
         ids: list[int] = []
         with _TOKENIZER_LOCK:
             for index, piece in enumerate(_ESCAPED.split(text)):
@@ -267,7 +267,7 @@ class PromptFormat:
                 elif piece:
                     special = self._special[int(piece)]
                     ids += self.tokenizer.encode(special, add_special_tokens=False, split_special_tokens=True)
-        return np.array(self._expanded(ids, resized_sizes) if self.pixels else ids, np.int32)
+        return np.array(self._expanded(ids, shapes) if self.pixels else ids, np.int32)
 
     def decode(self, token_ids: NDArray[Any]) -> str:
         ids = [token for token in token_ids.tolist() if token not in self._unwritten_ids]
@@ -339,16 +339,16 @@ class PromptFormat:
         assert isinstance(self.family, VisionFamily)
         return [self.tokenizer.convert_tokens_to_ids(list(tokens)) for tokens in self.family.image_wrapping]
 
-    def _expanded(self, ids: list[int], resized_sizes: Sequence[Size]) -> list[int]:
+    def _expanded(self, ids: list[int], shapes: Sequence[MediaShape]) -> list[int]:
         assert self.pixels
         placeholder = self.family.config.image_token_id
-        if ids.count(placeholder) != len(resized_sizes):
-            raise ValueError(f"the chat template placed {ids.count(placeholder)} of {len(resized_sizes)} images")
+        if ids.count(placeholder) != len(shapes):
+            raise ValueError(f"the chat template placed {ids.count(placeholder)} of {len(shapes)} images")
         before, after = self._wrapping
         expanded: list[int] = []
         start = 0
-        for size in resized_sizes:
+        for shape in shapes:
             place = ids.index(placeholder, start)
-            expanded += ids[start:place] + before + [placeholder] * self.pixels.token_count(size) + after
+            expanded += ids[start:place] + before + [placeholder] * self.pixels.token_count(shape.size) + after
             start = place + 1
         return expanded + ids[start:]

@@ -93,7 +93,7 @@ class Collector:
         pending = []
         for prompt, generated in zip(prompts, self._episodes.start(work), strict=True):
             scored: Future[ScoredGroup] = then(generated, lambda group: self._score(group, progress))
-            held_bytes = prompt.token_ids.nbytes + sum(image.nbytes for image in prompt.images)
+            held_bytes = prompt.token_ids.nbytes + sum(item.frames.nbytes for item in prompt.media)
             pending.append(Pending(generated, scored, held_bytes))
         return pending
 

@@ -114,7 +114,7 @@ class Episodes:
                 was_cut=written.finish_reason == "length",
                 is_last=len(episode.turns) + 1 == max_turns,
                 room_tokens=sampling.max_completion_tokens - len(episode.token_ids) - 1,  # the next turn needs a token
-                images_so_far=len(episode.images),
+                images_so_far=len(episode.media),
             )
             reaction = await session.step(action)
             if reaction.token_ids is None:
@@ -128,7 +128,7 @@ class Episodes:
                 episode,
                 token_ids=np.concatenate([episode.token_ids, before]),
                 replies=(*episode.replies, range(length, length + len(before))),
-                images=(*episode.images, *reaction.images),
+                media=(*episode.media, *reaction.media),
                 turns=(*episode.turns, reaction.turn),
             )
             seed = derived_seed(request.seed, request.member, len(episode.turns))

@@ -5,13 +5,11 @@ import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from numpy.typing import NDArray
 from PIL import Image
 
 from vlrl.system.atomic import write_file
-from vlrl.types import Completion, Group, Prompt
+from vlrl.types import Completion, Group, Media, Prompt
 
 HELD_OUT_SIDE_PIXELS = 1024
 TRAINING_SIDE_PIXELS = 640  # smaller, since every step brings new rows
@@ -26,13 +24,14 @@ class Thumbnails:
     def save_group(self, group: Group, max_side_pixels: int) -> list[list[str]]:
         """The names of the prompt's images, and then of each episode's."""
         parts: list[Prompt | Completion] = [group.prompt, *group.completions]
-        return [self.save(group.prompt, max_side_pixels, part.images) for part in parts]
+        return [self.save(group.prompt, max_side_pixels, part.media) for part in parts]
 
-    def save(self, prompt: Prompt, max_side_pixels: int, images: Sequence[NDArray[Any]] | None = None) -> list[str]:
+    def save(self, prompt: Prompt, max_side_pixels: int, media: Sequence[Media] | None = None) -> list[str]:
         """The file names, in `folder`, of the prompt's images or of others that go with it. Each is written once."""
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(prompt.file).stem)[-40:]
         names = []
-        for index, pixels in enumerate(prompt.images if images is None else images):
+        for index, item in enumerate(prompt.media if media is None else media):
+            pixels = item.frames[0]
             # The checksum keeps apart files that share a name, and a file that has been rewritten.
             names.append(f"{stem}-{prompt.row}-{index}-{zlib.crc32(pixels.tobytes()):08x}.jpg")
             if not (path := self.folder / names[-1]).exists():

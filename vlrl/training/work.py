@@ -48,8 +48,10 @@ class Work:
 
     @property
     def pixel_count(self) -> int:
-        from_tools = (size for trajectory in self.trajectories for size in trajectory.completion.resized_sizes)
-        return sum(width * height for width, height in (*self.prompt.resized_sizes, *from_tools))
+        media = list(self.prompt.media)
+        for trajectory in self.trajectories:
+            media += trajectory.completion.media
+        return sum(item.frames.size // 3 for item in media)
 
     @property
     def size(self) -> PieceSize:

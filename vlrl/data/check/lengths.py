@@ -13,6 +13,7 @@ from vlrl.data.prompts import Loader
 from vlrl.data.routing import Chat
 from vlrl.data.verdicts import Verdict
 from vlrl.errors import counted
+from vlrl.types import Media, MediaShape
 
 MAX_CHARS_PER_TOKEN = 32
 CHARS_PER_COUNT = 100_000  # Tokenising takes some 300 bytes a character, so a huge text is counted in pieces.
@@ -37,7 +38,7 @@ def judge(row: Inspection, config: Config, loader: Loader) -> Judgement:
         if least_tokens:
             problem = f"the prompt has over {least_tokens:,} tokens, beyond the model's context"
             return Judgement(Verdict.OVERLONG, problem, least_tokens)
-        token_ids = loader.encode(row.chat, row.resized_sizes, row.domain)
+        token_ids = loader.encode(row.chat, [MediaShape(size) for size in row.resized_sizes], row.domain)
         judgement = _judge_length(row, len(token_ids), loader)
         if row.lesson and judgement.verdict == Verdict.USABLE:
             lesson_problem = _overlong_lesson(row, token_ids, judgement.token_cap, config, loader)
@@ -98,7 +99,7 @@ def _overlong_lesson(
         return problem
 
     sizes = [loader.rules.pixels[row.domain].resized_size(size, token_cap) for size in row.original_sizes]
-    stand_ins = [np.empty((height, width, 0)) for width, height in sizes]  # The tokens depend only on the sizes.
+    stand_ins = [Media.of_image(np.empty((height, width, 0))) for width, height in sizes]  # They need no pixels.
     opening_ids, episode = loader.encode_lesson(row.lesson, stand_ins, row.domain)
     tokens = len(opening_ids) + len(episode.token_ids)
     limit = loader.rules.max_prompt_tokens + completion_tokens

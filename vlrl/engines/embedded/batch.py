@@ -174,7 +174,7 @@ class Batch:
         sequence = self.sequences[row]
         request = sequence.job.request
         prompt = sequence.job.prompt
-        member, images = (request.member, len(request.history.images)) if request.history else (sequence.index, 0)
+        member, images = (request.member, len(request.history.media)) if request.history else (sequence.index, 0)
         held = self.cache.completions.read(row, sequence.cached_tokens)
         self._paused.put(key._replace(member=member), Paused(held, image_count=images))
         if not self._paused.get(key):

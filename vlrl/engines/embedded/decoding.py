@@ -136,7 +136,7 @@ class Decoder:
         ids = uncached([episode.history.token_ids for episode in episodes])
         places = uncached(positions)
         in_reply = uncached([~episode.history.sampled for episode in episodes])
-        images = tuple(image for episode in episodes for image in episode.history.images[episode.cached_images :])
+        images = tuple(image for episode in episodes for image in episode.history.media[episode.cached_images :])
         slots = ((ids == family.config.image_token_id) * in_reply).nonzero()[:, 0] if images else ids[:0]
         pack = Pack(images, ids, places, segments=(), image_slots=slots, sources=ids[:0], targets=ids[:0])
         return pack, [int(found.max()) + 1 for found in positions]

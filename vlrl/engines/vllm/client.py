@@ -18,9 +18,9 @@ from vlrl.config import Config
 from vlrl.engines.vllm.http import Connection, WorkerFault, server_token, server_url
 from vlrl.engines.vllm.settings import (
     architecture,
-    image_keys,
     make_group,
     max_model_tokens,
+    media_keys,
     sampling_arguments,
     whole_prompt,
 )
@@ -158,11 +158,11 @@ class VllmServerEngine:
     async def _group(self, request: Request, sampling: Sampling) -> Group:
         async with self._open_requests:
             prompt = whole_prompt(request)
-            urls = await asyncio.to_thread(lambda: [_data_url(image) for image in prompt.images])
+            urls = await asyncio.to_thread(lambda: [_data_url(item.frames[0]) for item in prompt.media])
             version = self._version
             first_label = len(self._labels) - 1
             salt = self._labels[first_label]
-            images = zip(urls, image_keys(prompt, salt), strict=True)
+            images = zip(urls, media_keys(prompt, salt), strict=True)
             body = {
                 "token_ids": self._prompt_format.collapsed(prompt.token_ids),
                 "content_parts": [{"type": "image_url", "url": url, "uuid": key} for url, key in images] or None,

@@ -16,8 +16,8 @@ from vlrl.config import Config
 from vlrl.engines.vllm.settings import (
     engine_arguments,
     environment,
-    image_keys,
     make_group,
+    media_keys,
     reads_experts,
     sampling_arguments,
     whole_prompt,
@@ -80,8 +80,8 @@ class VllmEngine:
             arguments = sampling_arguments(self._prompt_format, request, sampling)
             self._running[request.slot] = request, sampling, self._version
             token_ids = self._prompt_format.collapsed(prompt.token_ids)
-            keys = image_keys(prompt, self._cache_salt)
-            self._call("add", request.slot, token_ids, prompt.images, keys, self._cache_salt, arguments)
+            keys = media_keys(prompt, self._cache_salt)
+            self._call("add", request.slot, token_ids, prompt.media, keys, self._cache_salt, arguments)
         groups = []
         for slot, seen_ids, choices in self._call("poll"):
             request, sampling, version = self._running.pop(slot)

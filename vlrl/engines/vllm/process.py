@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from vlrl.errors import ProcessDied, RunError, UserError
 from vlrl.protocols import POLL_SECONDS
+from vlrl.types import Media
 
 
 class EngineProcess:
@@ -34,8 +35,8 @@ class EngineProcess:
         self,
         slot: int,
         token_ids: list[int],
-        images: tuple[Any, ...],
-        image_keys: list[str],
+        media: tuple[Media, ...],
+        media_keys: list[str],
         cache_salt: str,
         arguments: dict[str, Any],
     ) -> None:
@@ -43,9 +44,9 @@ class EngineProcess:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         prompt: dict[str, Any] = {"prompt_token_ids": token_ids, "cache_salt": cache_salt}
-        if images:
-            prompt["multi_modal_data"] = {"image": [Image.fromarray(image) for image in images]}
-            prompt["multi_modal_uuids"] = {"image": image_keys}
+        if media:
+            prompt["multi_modal_data"] = {"image": [Image.fromarray(item.frames[0]) for item in media]}
+            prompt["multi_modal_uuids"] = {"image": media_keys}
         (rendered,) = self._engine.renderer.render_cmpl([prompt])
         params = SamplingParams(**arguments, output_kind=RequestOutputKind.FINAL_ONLY, flat_logprobs=True)
         self._engine.add_request(str(slot), rendered, params)

@@ -12,7 +12,7 @@ import numpy as np
 from vlrl.config import Config
 from vlrl.errors import RunError, UserError, suggest
 from vlrl.models.family import VisionFamily
-from vlrl.models.features import image_digest
+from vlrl.models.features import media_digest
 from vlrl.models.files import read_json
 from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
@@ -149,17 +149,15 @@ def whole_prompt(request: Request) -> Prompt:
     history = request.history
     if not history:
         return prompt
-    return replace(
-        prompt, token_ids=np.append(prompt.token_ids, history.token_ids), images=prompt.images + history.images
-    )
+    return replace(prompt, token_ids=np.append(prompt.token_ids, history.token_ids), media=prompt.media + history.media)
 
 
-def image_keys(prompt: Prompt, cache_salt: str) -> list[str]:
+def media_keys(prompt: Prompt, cache_salt: str) -> list[str]:
     """vLLM caches prefixes by a request's salt and image features by these keys, so a new salt makes both start afresh.
 
     Emptying its caches in a sync would do the same, but crashes it if requests with images are running.
     """
-    return [f"{cache_salt}-{image_digest(image).hex()}" for image in prompt.images]
+    return [f"{cache_salt}-{media_digest(item).hex()}" for item in prompt.media]
 
 
 Choice = tuple[Sequence[int], Sequence[float], str]  # token ids, their log-probs, and vLLM's finish reason

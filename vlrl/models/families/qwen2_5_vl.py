@@ -16,7 +16,7 @@ from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.family import VisionFamily
 from vlrl.models.layers import LayerRunner, rotate
 from vlrl.models.pixels import PixelRule
-from vlrl.types import Completion, Prompt
+from vlrl.types import Completion, Media, Prompt
 
 
 class Qwen25VL(VisionFamily):
@@ -58,7 +58,8 @@ class Qwen25VL(VisionFamily):
         parts = []
         token = 0
         position = 0
-        for width, height in part.resized_sizes:
+        for item in part.media:
+            width, height = item.size
             rows = height // self.token_side
             columns = width // self.token_side
             text_tokens = slots[0] - token
@@ -81,11 +82,12 @@ class Qwen25VL(VisionFamily):
         for block in self.vision_blocks(model):
             block.forward = partial(_block_forward, block, runner, plans)
 
-    def image_features(self, model: Any, images: Sequence[Tensor]) -> Tensor:
+    def image_features(self, model: Any, media: Sequence[Media], device: torch.device) -> Tensor:
         tower = model.model.visual
         vision = self.config.vision_config
         side = vision.patch_size
         merge = vision.spatial_merge_size
+        images = [torch.tensor(item.frames[0], device=device) for item in media]
         patches = []
         for image in images:
             blocks = self.normalised(image).view(len(image) // self.token_side, merge, side, -1, merge, side, 3)

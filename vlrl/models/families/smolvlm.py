@@ -14,6 +14,7 @@ from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.family import VisionFamily
 from vlrl.models.layers import LayerRunner
 from vlrl.models.pixels import PixelRule
+from vlrl.types import Media
 
 
 class SmolVLM(VisionFamily):
@@ -51,9 +52,10 @@ class SmolVLM(VisionFamily):
         for block in self.vision_blocks(model):
             block.forward = partial(_block_forward, block, runner)
 
-    def image_features(self, model: Any, images: Sequence[Tensor]) -> Tensor:
+    def image_features(self, model: Any, media: Sequence[Media], device: torch.device) -> Tensor:
         tower = model.model.vision_model
-        pixels = self.normalised(torch.stack(list(images))).permute(0, 3, 1, 2).to(tower.dtype)
+        images = [torch.tensor(item.frames[0], device=device) for item in media]
+        pixels = self.normalised(torch.stack(images)).permute(0, 3, 1, 2).to(tower.dtype)
         return model.model.connector(tower(pixels).last_hidden_state).flatten(0, 1)[:, None]
 
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from vlrl.types import Completion, Ending, Prompt, Turn
+from vlrl.types import Completion, Ending, Media, Prompt, Turn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class Reaction:
     turn: Turn
     ending: Ending | None = None
     token_ids: NDArray[Any] | None = None  # the reply, with the chat template around it
-    images: tuple[NDArray[Any], ...] = ()
+    media: tuple[Media, ...] = ()
     error: str | None = None
 
 

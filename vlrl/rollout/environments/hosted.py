@@ -14,14 +14,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL.Image import Image
 
 from vlrl.errors import UserError
 from vlrl.models.pixels import PixelRule, as_rgb
 from vlrl.rewards.results import finite
 from vlrl.rollout.environments.generators import redirect_global_generators, start_episode_generators
-from vlrl.types import Step, ToolCall
+from vlrl.types import Media, Step, ToolCall
 from vlrl.workers.user_code import load_named
 
 # The environments that come with vlrl. They are named, so that a run imports only the one that it uses.
@@ -30,7 +29,7 @@ BUILT_INS = {
     "trl": "vlrl.rollout.environments.trl:TrlEnvironment",
 }
 MAX_FIRST_CHARS = 1_000_000
-Parts = tuple[str | NDArray[Any], ...]  # texts and resized images, in order
+Parts = tuple[str | Media, ...]  # texts and resized images, in order
 
 
 @dataclass(frozen=True)
@@ -209,12 +208,12 @@ def _parts(observation: Any, limits: Limits) -> Parts:
     image_count = sum(not isinstance(item, str) for item in items)
     if image_count > limits.max_images:
         raise UserError(f"an observation has {image_count} images, above max_tool_images ({limits.max_images})")
-    parts: list[str | NDArray[Any]] = []
+    parts: list[str | Media] = []
     for item in items:
         if isinstance(item, str):
             parts.append(item[: limits.max_chars + 1])
         elif limits.pixels:
-            parts.append(np.array(limits.pixels.resize(item, limits.token_cap)))
+            parts.append(limits.pixels.media(item, limits.token_cap))
         else:
             raise UserError("an observation has an image, but the model reads only text")
     return tuple(parts)

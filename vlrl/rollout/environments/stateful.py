@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from vlrl.config import Config
@@ -21,7 +20,7 @@ from vlrl.rollout.environments.hosted import EnvironmentFactory, Farewell, First
 from vlrl.rollout.tools.toolbox import MAX_CHARS_PER_TOKEN
 from vlrl.system.futures import awaited
 from vlrl.system.literals import whole_number
-from vlrl.types import IMAGE_MARK, Completion, Ending, Prompt, Size, Turn, size_of
+from vlrl.types import IMAGE_MARK, Completion, Ending, Media, MediaShape, Prompt, Size, Turn, shapes_of
 from vlrl.workers.instances import CLOSE, InstanceAnswer, InstancePool
 
 # In the text that rewards and the report get, this stands for an observation's own "<image>", which marks no image.
@@ -74,11 +73,11 @@ class StatefulEnvironment:
     def close(self) -> None:
         self.pool.close()
 
-    def require_room_for(self, images: Sequence[Any]) -> None:
+    def require_room_for(self, images: Sequence[Media]) -> None:
         """Images that no episode has room for would end every episode at its first turn."""
         if not self.pixels:
             return
-        tokens = sum(self.pixels.token_count(size_of(image)) for image in images)
+        tokens = sum(self.pixels.token_count(image.size) for image in images)
         if tokens >= self._max_completion_tokens:
             raise UserError(
                 f"{self.key}: one observation's images take {tokens} tokens, and a whole episode may take only "
@@ -91,7 +90,7 @@ class StatefulEnvironment:
         originals = _decoded(encoded_images)
         if originals and not self.pixels:
             raise UserError(f"{self.key}: reset gave an image, but the model reads only text")
-        if len(prompt.images) + len(originals) > self._data.max_images_per_prompt:
+        if len(prompt.media) + len(originals) > self._data.max_images_per_prompt:
             raise UserError(f"{self.key}: reset gave {len(originals)} images, above data.max_images_per_prompt")
 
         messages = [dict(message) for message in prompt.messages]
@@ -107,12 +106,12 @@ class StatefulEnvironment:
             parts.insert(0, "\n")
 
         def encode(sizes: Sequence[Size]) -> Any:
-            all_sizes = [*prompt.resized_sizes, *sizes]
+            shapes = [*shapes_of(prompt.media), *map(MediaShape, sizes)]
             tools = first.tools or prompt.tools
-            return self.prompt_format.encode(messages, all_sizes, self.template_args, tools, bool(first.tools), parts)
+            return self.prompt_format.encode(messages, shapes, self.template_args, tools, bool(first.tools), parts)
 
         token_cap = self._token_cap([image.size for image in originals], encode)
-        resized = [self.pixels.resize(image, token_cap) for image in originals if self.pixels]
+        resized = [self.pixels.media(image, token_cap) for image in originals if self.pixels]
         token_ids = encode([image.size for image in resized])
         if len(token_ids) > self._data.max_prompt_tokens:
             raise UserError(
@@ -125,8 +124,7 @@ class StatefulEnvironment:
             token_ids=token_ids,
             messages=tuple(messages),
             text_prompt=None,
-            images=(*prompt.images, *map(np.array, resized)),
-            original_sizes=(*prompt.original_sizes, *(image.size for image in originals)),
+            media=(*prompt.media, *resized),
             load_images=partial(_load_both, prompt.load_images, encoded_images),
         )
         return observed, token_cap
@@ -186,7 +184,7 @@ class StatefulSession:
             token_ids = prompt_format.between_turns(messages, action.last_token_id, environment.template_args)
         images = tuple(image for parts in replies for image in _images(parts))
         environment.require_room_for(images)
-        return Reaction(turn, token_ids=token_ids, images=images)
+        return Reaction(turn, token_ids=token_ids, media=images)
 
     async def close(self, episode: Completion) -> Completion:
         if self.error:
@@ -224,7 +222,7 @@ def _ending(result: StepResult, action: Action) -> Ending | None:
     return None
 
 
-def _images(parts: Parts) -> list[Any]:
+def _images(parts: Parts) -> list[Media]:
     return [part for part in parts if not isinstance(part, str)]
 
 

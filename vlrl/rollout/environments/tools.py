@@ -58,7 +58,7 @@ class ToolSession:
         turn = Turn(text=action.text, calls=tuple(call for call, _ in answered))
         token_ids = environment.prompt_format.tool_turn(replies, action.last_token_id, environment.template_args)
         images = tuple(part for parts in replies for part in parts if not isinstance(part, str))
-        return Reaction(turn, token_ids=token_ids, images=images)
+        return Reaction(turn, token_ids=token_ids, media=images)
 
     async def close(self, episode: Completion) -> Completion:
         return episode

@@ -12,7 +12,6 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL.Image import Image
 
 from vlrl.errors import UserError, suggest
@@ -20,6 +19,7 @@ from vlrl.models.pixels import PixelRule, as_rgb
 from vlrl.rollout.tools.context import ToolContext
 from vlrl.rollout.tools.signature import Schema, Signature
 from vlrl.rollout.tools.zoom import zoom
+from vlrl.types import Media
 from vlrl.workers.protocol import describe
 from vlrl.workers.user_code import check_named, load_named
 
@@ -43,7 +43,7 @@ class ToolRequest(NamedTuple):
 class Reply(NamedTuple):
     """What the model is shown: texts and resized images, in order, or else its mistake."""
 
-    parts: tuple[str | NDArray[Any], ...] = ()
+    parts: tuple[str | Media, ...] = ()
     error: str | None = None
 
 
@@ -100,7 +100,7 @@ class Tool:
         return Reply(error=str(error)) if isinstance(error, UserError) else describe(error)
 
 
-def _part(item: Any, request: ToolRequest) -> str | NDArray[Any]:
+def _part(item: Any, request: ToolRequest) -> str | Media:
     if not isinstance(item, Image):
         text = str(item) if isinstance(item, str) else json.dumps(item, ensure_ascii=False, default=_listed)
         return text[: request.max_chars + 1]
@@ -108,12 +108,12 @@ def _part(item: Any, request: ToolRequest) -> str | NDArray[Any]:
     if not item.width or not item.height:
         raise UserError("the image is empty")
     try:
-        return np.array(request.pixels.resize(as_rgb(item)))
+        return request.pixels.media(as_rgb(item))
     except ValueError as error:  # its shape most likely follows from the model's box
         raise UserError(str(error)) from error
 
 
-def _on_their_own_lines(parts: list[str | NDArray[Any]]) -> tuple[str | NDArray[Any], ...]:
+def _on_their_own_lines(parts: list[str | Media]) -> tuple[str | Media, ...]:
     """Texts that follow one another, such as the words that OCR found, must not run together."""
     return tuple(
         f"\n{part}" if index and isinstance(part, str) and isinstance(parts[index - 1], str) else part

@@ -3,9 +3,6 @@
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
-
-from numpy.typing import NDArray
 
 from vlrl.config.sections.domains import DomainConfig
 from vlrl.errors import UserError
@@ -16,7 +13,7 @@ from vlrl.rollout.tools.syntax import parse_call
 from vlrl.rollout.tools.tool import Reply, ToolRequest, tool_schemas, tools_of
 from vlrl.system.futures import awaited
 from vlrl.system.secrets import redacted
-from vlrl.types import IMAGE_MARK, BoxFrame, Prompt, ToolCall
+from vlrl.types import IMAGE_MARK, BoxFrame, Media, Prompt, ToolCall
 from vlrl.workers.pool import Limits, PoolSpec
 from vlrl.workers.supervisor import Supervisor
 
@@ -24,7 +21,7 @@ MAX_CALLS_PER_TURN = 8
 _MAX_ERROR_CHARS = 500
 MAX_CHARS_PER_TOKEN = 32  # a longer reply cannot fit, and is not worth sending or tokenising
 _DEEPEYES_ZOOM = "image_zoom_in_tool"  # the name in the system prompts of DeepEyes' rows
-Parts = Sequence[str | NDArray[Any]]
+Parts = Sequence[str | Media]
 
 
 class Toolbox:

@@ -19,12 +19,11 @@ from torch import Tensor, nn
 
 from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.family import VisionFamily
-from vlrl.models.features import FeatureCache, encode_images, image_digest
+from vlrl.models.features import FeatureCache, encode_media, media_digest
 from vlrl.models.head import Head, TokenScores
 from vlrl.models.network import materialise
 from vlrl.models.pack import Pack
 from vlrl.training.backend import BackendSpec
-from vlrl.types import size_of
 
 
 class _Norm(nn.RMSNorm):
@@ -162,9 +161,7 @@ class Stage(MegatronModule):
         self.requires_grad_(spec.trains)
         self._trains_tower = bool(self.towers) and spec.trains and not spec.config.model.freeze_vision
         self.towers.requires_grad_(self._trains_tower)
-        self._encode = (
-            encode_images if self._trains_tower else FeatureCache(spec.config.model.vision_cache_bytes).encode
-        )
+        self._encode = encode_media if self._trains_tower else FeatureCache(spec.config.model.vision_cache_bytes).encode
 
     def forward(self, pack: Pack) -> Tensor:
         held, order = self._context_split(len(pack.token_ids))
@@ -218,26 +215,26 @@ class Stage(MegatronModule):
     def _features(self, pack: Pack) -> Tensor:
         """Each image is encoded by one of the ranks that share the pack."""
         group = parallel_state.get_tensor_and_context_parallel_group()
-        images = pack.images
+        media = pack.media
         rule = self._spec.model.prompt_format.pixels
         assert rule
-        counts = [rule.token_count(size_of(image)) for image in images]
+        counts = [rule.token_count(item.size) for item in media]
         if self._trains_tower:
-            owners = np.zeros(len(images), int)
+            owners = np.zeros(len(media), int)
             loads = np.zeros(group.size(), int)
             for index in np.argsort(counts, kind="stable")[::-1]:
                 owners[index] = loads.argmin()
                 loads[owners[index]] += counts[index]
         else:  # by content, so that an image returns to the rank that has it cached
-            owners = np.array([image_digest(image)[0] % group.size() for image in images])
-        mine = [image for image, owner in zip(images, owners, strict=True) if owner == group.rank()]
+            owners = np.array([media_digest(item)[0] % group.size() for item in media])
+        mine = [item for item, owner in zip(media, owners, strict=True) if owner == group.rank()]
         if mine or self._trains_tower:
             features = self._encode(self._family, self._lender[0], mine, pack.token_ids.device)
         else:
             assert isinstance(self._family, VisionFamily)
             like = self.gpt.embedding.word_embeddings.weight
             features = like.new_empty(0, self._family.feature_depth, self.config.hidden_size)
-        if group.size() == 1 or not images:
+        if group.size() == 1 or not media:
             return features
         rows = torch.as_tensor(np.flatnonzero(np.repeat(owners, counts) == group.rank()), device=features.device)
         spread = features.new_zeros(sum(counts), *features.shape[1:]).index_copy(0, rows, features)
