@@ -154,7 +154,7 @@ def test_a_tool_may_return_text_images_or_data(run):
     assert [run(call("act", how=how))[0][0].reply for how in ("data", "surrogate")] == ['{"sizes": [1, 2]}', "?"]
     assert len(run(call("act", how="long"))[0][0].reply) < 50_000
     run(call("act", how="spoil"))
-    assert run(call("zoom", bbox_2d=[0, 0, 14, 14]))[0][1][0].any()
+    assert run(call("zoom", bbox_2d=[0, 0, 14, 14]))[0][1][0].frames.any()
 
 
 def test_texts_do_not_run_together_and_pixels_are_not_shown_as_numbers():
