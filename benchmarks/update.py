@@ -40,7 +40,6 @@ from workloads import (
 
 from vlrl.build import make_backend
 from vlrl.config import load_config
-from vlrl.models.attention import AttentionPlan
 from vlrl.models.cpu_linear import linear
 from vlrl.models.pack import build_pack
 from vlrl.processing.prompts import PromptFormat
@@ -185,8 +184,7 @@ def flops_per_group(model: ModelSpec, work: list[Work]) -> float:
     pack = build_pack(
         model.family, [(g.prompt, [r.completion for r in g.trajectories]) for g in work], torch.device("cpu")
     )
-    plan = AttentionPlan.prefixed(pack.segments, torch.device("cpu"))
-    pairs = float((plan.query_counts * (plan.key_counts - (plan.query_counts - 1) / 2)).sum())
+    pairs = sum(len(part.tokens) * (len(part.prefix) + (len(part.tokens) + 1) / 2) for part in pack.segments)
     width, patches = text.hidden_size, np.prod(work[0].prompt.resized_sizes[0]) / 14**2
     layer = width * (2 * width + 2 * text.num_key_value_heads * model.family.head_size + 3 * text.intermediate_size)
     decoder = text.num_hidden_layers * (6 * layer * len(pack.token_ids) + 12 * pairs * width)

@@ -13,7 +13,8 @@ from tests.support.published import write_config
 from vlrl.engines.embedded.cache import CacheShape, KVCache
 from vlrl.engines.embedded.decoding import Decoder
 from vlrl.engines.embedded.sampling import Stages
-from vlrl.models import attention
+from vlrl.engines.embedded.token_step import Sequences
+from vlrl.models.attention import kernels
 from vlrl.models.families import load_family
 from vlrl.models.head import Head
 from vlrl.models.layers import LayerRunner
@@ -77,7 +78,7 @@ def test_a_forward_pass_stays_on_the_gpu_and_takes_the_flash_kernel(fake_network
 
 def test_the_flash_path_gives_every_weight_a_gradient(fake_network, monkeypatch):
     """On fake CPU tensors, since autograd asks a GPU for its stream."""
-    monkeypatch.setattr(attention, "has_flash_kernel", lambda *_: True)
+    monkeypatch.setattr(kernels, "has_cuda_kernels", lambda *_: True)
     network, head = fake_network(torch.device("cpu"))
     with Calls() as calls:
         scores_of(network, head).logprobs.sum().backward()
@@ -91,8 +92,9 @@ def test_a_token_step_reads_no_value_back_and_so_can_be_a_cuda_graph(fake_networ
     network, head = fake_network(CUDA)
     decoder = Decoder(network, head.barred)
     decoder.graphs = None
-    cache = KVCache(network.family, CacheShape(2, 512, 16, 128), network.model.lm_head.weight)
-    hidden, _ = decoder.prefill(cache, [PROMPT, PROMPT], [0, 1])
-    rows, settings = np.zeros((4, 9), int), np.zeros((4, 9), np.float32)
-    picked = decoder.advance(cache, rows, np.array([300, 300]), settings, Stages(True, True, True))
-    assert (hidden.shape, picked.shape, picked.device) == ((2, network.family.text.hidden_size), (2, 9), CUDA)
+    cache = KVCache(network, CacheShape(2, 512, 16, 128))
+    decoder.prefill(cache, [PROMPT, PROMPT], [0, 1])
+    sequences = Sequences(*np.zeros((4, 9), int))
+    settings = np.zeros((4, 9), np.float32)
+    picked = decoder.advance(cache, sequences, np.array([300, 300]), settings, Stages(True, True, True))
+    assert (picked.shape, picked.device) == ((2, 9), CUDA)

@@ -13,7 +13,9 @@ from tests.support.tiny import Plain, mixed_prompts
 from vlrl.engines.embedded.cache import cache_bytes_per_token
 from vlrl.engines.embedded.engine import EmbeddedEngine
 from vlrl.engines.embedded.sampling import Stages, row_settings, sample
+from vlrl.models.attention import AttentionRule
 from vlrl.models.layers import LayerRunner
+from vlrl.models.network import Network
 from vlrl.training.work import Trajectory, Work
 from vlrl.types import Request, Sampling
 
@@ -208,3 +210,32 @@ def test_episodes_are_the_same_whatever_is_left_of_their_cache(tiny_model, famil
     engine._decoder.pads = trouble == "padding"
     found = converse(engine, described, prompts, lambda: trouble == "a sync" and engine.finish_update(1, {}))
     assert tokens_of(found) == expected
+
+
+@pytest.mark.parametrize("pads", [False, True])
+@pytest.mark.parametrize("window", [7, 40])
+def test_every_pass_of_the_engine_follows_a_layers_rule(tiny_vl, monkeypatch, window, pads):
+    """The trainer is the truth here, since tests/parity/test_attention.py holds it to a dense mask."""
+    rules = [AttentionRule(0.3, window, True, False), AttentionRule(sees_whole_image=True)]
+
+    def under_the_rules(method):
+        def run(*arguments):
+            *others, mixing = arguments
+
+            def attention(layer, query, key, value, _):
+                return mixing.attention(layer, query, key, value, rules[layer])
+
+            return method(*others, mixing._replace(attention=attention))
+
+        return run
+
+    for name in ("packed_states", "token_states"):
+        monkeypatch.setattr(Network, name, under_the_rules(getattr(Network, name)))
+    engine = make_engine(tiny_vl)
+    engine._stop_ids = frozenset(range(32))
+    engine._decoder.pads = pads
+    described = prompt_format_of(tiny_vl)
+    groups = converse(engine, described, mixed_prompts(described), tokens=30)
+    work = [Work(g.prompt, tuple(Trajectory((g.slot, i), c) for i, c in enumerate(g.completions))) for g in groups]
+    for (slot, index), (logprobs, _) in make_backend(tiny_vl, "rollout.temperature=1").logprobs(work).items():
+        assert logprobs == pytest.approx(groups[slot].completions[index].logprobs, abs=1e-4)

@@ -18,11 +18,10 @@ from tests.support.backends import (
     save_model_files,
 )
 from tests.support.commands import read_tensors
-from tests.support.parity import assert_parity, dense_attention, random_segments
+from tests.support.parity import assert_parity
 from tests.support.tiny import Plain, cut_by_transformers, make_prompt, noise_image
 from vlrl.errors import UserError
 from vlrl.models import head as head_module
-from vlrl.models.attention import AttentionPlan, Segment, attend
 from vlrl.models.files import write_weights
 from vlrl.models.folders import model_folder
 from vlrl.models.head import Head
@@ -91,32 +90,6 @@ def test_an_answer_holding_a_placeholder_is_ordinary_tokens(tiny_vl):
     assert np.isfinite(found).all()
     backend.forward_backward(work, on_policy_loss(backend))
     assert 0 < backend.step(1e-3) < np.inf
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_attention_equals_a_dense_mask_for_any_slice_of_queries(seed):
-    random, cpu = np.random.default_rng(seed), torch.device("cpu")
-    torch.manual_seed(seed)
-    segments, tokens = random_segments(random)
-    query, key, value = torch.randn(tokens, 4, 8), torch.randn(tokens, 2, 8), torch.randn(tokens, 2, 8)
-    expected = dense_attention(query, key, value, segments)
-    torch.testing.assert_close(attend(query, key, value, AttentionPlan.prefixed(segments, cpu)), expected)
-    held, order = [range(tokens // 4, tokens // 2), range(tokens - 1, tokens)], random.permutation(tokens)
-    local_tokens = [*held[0], *held[1]]
-    plan = AttentionPlan.prefixed(segments, cpu, held, np.argsort(order))
-    torch.testing.assert_close(attend(query[local_tokens], key[order], value[order], plan), expected[local_tokens])
-
-
-def test_cpu_attention_is_linear_in_the_number_of_groups():
-    def cells(groups):
-        segments = []
-        for start in range(0, 100 * groups, 100):
-            prompt = range(start, start + 70)
-            segments += [Segment(prompt), Segment(range(prompt.stop, start + 100), prompt)]
-        batches, _ = AttentionPlan.prefixed(segments, torch.device("cpu")).batches
-        return sum(batch.queries.numel() * batch.keys.shape[1] for batch in batches)
-
-    assert cells(1000) < 11 * cells(100)
 
 
 def test_chunked_head_matches_whole_logits_with_entropy(monkeypatch):

@@ -12,7 +12,7 @@ from tests.support.backends import (
     probed_gradients,
     worst_gradient_error,
 )
-from vlrl.models.attention import Segment
+from vlrl.models.attention import AttentionRule, Segment
 
 
 def assert_parity(folder, *overrides, device="cpu"):
@@ -28,20 +28,47 @@ def assert_parity(folder, *overrides, device="cpu"):
 
 
 def random_segments(random):
-    segments, start = [], 0
-    for _ in range(random.integers(1, 6)):
-        prefix = range(start, start := start + int(random.integers(1, 300)))
-        segments.append(Segment(prefix))
+    """Prompts and completions of uneven lengths, some with images. Also returns the count of tokens."""
+    segments = []
+
+    def append(length, prefix=range(0)):
+        start = segments[-1].tokens.stop if segments else 0
+        edges = start + np.unique(random.integers(0, length + 1, random.integers(0, 6)))
+        images = tuple(map(range, edges[::2], edges[1::2]))
+        segments.append(Segment(range(start, start + length), prefix, images))
+        return segments[-1].tokens
+
+    for _ in range(random.integers(1, 4)):
+        prompt = append(int(random.integers(1, 400)))
         for _ in range(random.integers(0, 5)):
-            segments.append(Segment(range(start, start := start + int(random.integers(0, 200))), prefix))
-    return segments, start
+            append(int(random.integers(0, 200)), prompt)
+    return segments, segments[-1].tokens.stop
 
 
-def dense_attention(query, key, value, segments):
-    seen = torch.zeros(len(query), len(query), dtype=torch.bool, device=query.device)
+def seen_keys(segments, rule):
+    """Queries x keys, written out from the definition of a rule."""
+    tokens = segments[-1].tokens.stop
+    seen = torch.zeros(tokens, tokens, dtype=torch.bool)
     for segment in segments:
-        tokens, prefix = (slice(span.start, span.stop) for span in (segment.tokens, segment.prefix))
-        seen[tokens, tokens] = seen[tokens, prefix] = True
+        sequence = torch.tensor([*segment.prefix, *segment.tokens], dtype=torch.long)
+        distance = torch.arange(len(sequence))[:, None] - torch.arange(len(sequence))
+        same_image = torch.zeros_like(distance, dtype=torch.bool)
+        for image in segment.images:
+            inside = (sequence >= image.start) & (sequence < image.stop)
+            same_image |= inside[:, None] & inside
+        visible = (distance >= 0) & (distance < (rule.window or tokens))
+        if rule.sees_whole_image:
+            visible |= same_image & (distance < 0)
+        if not rule.window_cuts_images:
+            visible |= same_image & (distance >= 0)
+        own = slice(len(segment.prefix), None)
+        seen[sequence[own, None], sequence] = visible[own]
+    return seen
+
+
+def dense_attention(query, key, value, segments, rule=None):
+    rule = rule or AttentionRule()
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[2] ** 0.5
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen.tril(), -torch.inf).softmax(-1), value)
+    scores = torch.einsum("qhd,khd->hqk", query, key) * (rule.scale or query.shape[2] ** -0.5)
+    unseen = ~seen_keys(segments, rule).to(query.device)
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), value)

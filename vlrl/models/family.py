@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vlrl.errors import UserError
+from vlrl.models.attention import AttentionLayer
 from vlrl.models.expert_layouts import fused_name
 from vlrl.models.experts import has_experts, routed_mlp
 from vlrl.models.files import read_json
@@ -57,6 +58,12 @@ class Family:
     @property
     def attention_layer_count(self) -> int:
         return self.text.num_hidden_layers - len(self.recurrent_layers)
+
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        """The shape of each layer that has attention. The KV cache, and estimates of its size, follow this."""
+        shape = AttentionLayer(self.text.num_attention_heads, self.text.num_key_value_heads, self.head_size)
+        return [shape] * self.attention_layer_count
 
     @property
     def experts_per_token(self) -> int:

@@ -10,7 +10,7 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from vlrl.models.attention import AttentionPlan, attend
+from vlrl.models.attention import AttentionLayer, AttentionPlan, AttentionRule, attend
 from vlrl.models.cpu_linear import CpuLinears
 from vlrl.models.experts import ExpertLoad
 from vlrl.models.family import Family, VisionFamily
@@ -25,8 +25,12 @@ from vlrl.models.recurrence import RecurrencePlan, recur
 class Mixing(NamedTuple):
     """How tokens see one another in one pass. Each function first gets its layer's number among those of its kind."""
 
-    attention: Callable[[int, Tensor, Tensor, Tensor], Tensor]
+    attention: Callable[[int, Tensor, Tensor, Tensor, AttentionRule], Tensor]
     recurrence: Callable[[int, nn.Module, Tensor, Tensor, Tensor], Tensor]  # and then the layer's DeltaNet
+
+
+def _plain_attention(mixing: Mixing, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return mixing.attention(layer, query, key, value, AttentionRule())
 
 
 def empty_model(family: Family, dtype: torch.dtype) -> Any:
@@ -86,13 +90,27 @@ class Network(nn.Module):
     def decoder(self) -> Any:
         return self.model.get_submodule(self.family.decoder_name)
 
-    def forward(self, pack: Pack, head: Head) -> TokenScores:
-        plan = AttentionPlan.prefixed(pack.segments, self.device)
-        runs = RecurrencePlan(pack.segments, self.device)
-        mixing = Mixing(
-            lambda _, query, key, value: attend(query, key, value, plan),
-            lambda _, mixer, inputs, log_decay, beta: recur(mixer, inputs, log_decay, beta, runs, self.runner.fused)[0],
-        )
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        return self.family.attention_layers
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.lm_head.weight.dtype
+
+    @property
+    def can_capture_graphs(self) -> bool:
+        """Whether a token step reads no value back to the host, so that it can be a CUDA graph."""
+        if self.device.type != "cuda":
+            return False
+        if not self.family.experts_per_token:
+            return True
+        # Torch's grouped product reads its groups' sizes back, except in bfloat16 on Hopper and Blackwell.
+        return self.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+
+    def forward(self, pack: Pack, head: Head, mixing: Mixing | None = None) -> TokenScores:
+        """Score a pack's targets. Unless `mixing` says otherwise, its tokens see only what the pack holds."""
+        mixing = mixing or self._mixing_within(pack)
         hidden = self.packed_states(pack, mixing)
         return head(self.decoder.norm(hidden.index_select(0, pack.sources)), self.model.lm_head.weight, pack.targets)
 
@@ -103,6 +121,13 @@ class Network(nn.Module):
         first, *deeper = self._features(pack).unbind(1)
         hidden = hidden.index_copy(0, pack.image_slots, first)
         return self.run_layers(hidden, pack.positions, mixing, [(pack.image_slots, rows) for rows in deeper])
+
+    def token_states(self, token_ids: Tensor, positions: Tensor, mixing: Mixing) -> Tensor:
+        """Return the last layer's states for one text token of each sequence. `positions` is 3 x tokens."""
+        return self.run_layers(self.decoder.embed_tokens(token_ids), positions, mixing)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.model.lm_head(self.decoder.norm(states))
 
     def run_layers(
         self,
@@ -119,10 +144,18 @@ class Network(nn.Module):
             if index in recurrent:
                 hidden = layer(hidden, rotation, partial(mixing.recurrence, earlier, layer.linear_attn))
             else:
-                hidden = layer(hidden, rotation, partial(mixing.attention, index - earlier))
+                hidden = layer(hidden, rotation, partial(_plain_attention, mixing, index - earlier))
             if index < len(additions):
                 hidden = hidden.index_add(0, *additions[index])
         return hidden
+
+    def _mixing_within(self, pack: Pack) -> Mixing:
+        plan = AttentionPlan.prefixed(pack.segments, self.device)
+        runs = RecurrencePlan(pack.segments, self.device)
+        return Mixing(
+            lambda _, query, key, value, rule: attend(query, key, value, plan, rule),
+            lambda _, mixer, inputs, log_decay, beta: recur(mixer, inputs, log_decay, beta, runs, self.runner.fused)[0],
+        )
 
     def _features(self, pack: Pack) -> Tensor:
         encode = self.frozen_features.encode if self.frozen_features else encode_media

@@ -1,7 +1,7 @@
 """A pack: `prompt | completion 1 | ... | completion n | next prompt | ...` as one flat run of tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,12 @@ class Pack:
     image_slots: Tensor  # a placeholder that the model sampled is an ordinary token
     sources: Tensor  # for each sampled token, the place whose hidden state predicts it
     targets: Tensor
+
+
+def consecutive_runs(slots: NDArray[Any]) -> tuple[range, ...]:
+    """Cut ascending image slots into the spans of their images."""
+    runs = np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1)
+    return tuple(range(run[0], run[-1] + 1) for run in runs if len(run))
 
 
 def build_pack(
@@ -53,6 +59,7 @@ def build_pack(
         if prompt.media:
             media += prompt.media
             slots.append(prefix.start + np.flatnonzero(prompt.token_ids == family.config.image_token_id))
+            segments[-1] = replace(segments[-1], images=consecutive_runs(slots[-1]))
         for completion in completions:
             tokens = completion.token_ids
             sampled = completion.sampled
@@ -63,6 +70,7 @@ def build_pack(
             if completion.media:
                 media += completion.media
                 slots.append(span.start + np.flatnonzero((tokens == family.config.image_token_id) & ~sampled))
+                segments[-1] = replace(segments[-1], images=consecutive_runs(slots[-1]))
     padding = -segments[-1].tokens.stop % multiple
     append(np.zeros(padding, np.int64), np.arange(padding))
 

@@ -12,6 +12,7 @@ from vlrl.engines.embedded.cache import KVCache
 from vlrl.engines.embedded.decoding import Decoder, Resumed
 from vlrl.engines.embedded.paused import Paused, PausedCache, PausedKey
 from vlrl.engines.embedded.sampling import Stages, row_settings
+from vlrl.engines.embedded.token_step import Sequences
 from vlrl.types import Completion, Group, Request, Sampling
 
 PREFILL_TOKENS = 8192
@@ -115,12 +116,11 @@ class Batch:
         return not paused
 
     def prefill(self, jobs: list[Job]) -> None:
-        found = self._decoder.prefill(
-            self.cache, [job.request.prompt for job in jobs], [job.prompt.row for job in jobs]
-        )
-        for job, hidden, position in zip(jobs, *found, strict=True):
-            job.prompt.last_hidden = hidden
-            job.prompt.next_position = position
+        prompts = [job.request.prompt for job in jobs]
+        rows = [job.prompt.row for job in jobs]
+        for job, end in zip(jobs, self._decoder.prefill(self.cache, prompts, rows), strict=True):
+            job.prompt.last_hidden = end.last_hidden
+            job.prompt.next_position = end.next_position
 
     def start(self) -> list[Group]:
         """Give the free rows to completions of admitted jobs, and sample their first tokens."""
@@ -140,32 +140,33 @@ class Batch:
                 if job.request.history:
                     resumed.append(self._restore(job, job.request.history, len(self.sequences) - 1))
         ends: list[Any] = [sequence.job.prompt.last_hidden for sequence in self.sequences[first:]]
-        for episode, end, position in zip(resumed, *self._decoder.resume(self.cache, resumed), strict=True):
-            ends[episode.row - first] = end
-            self.sequences[episode.row].first_position = position
+        for episode, end in zip(resumed, self._decoder.resume(self.cache, resumed), strict=True):
+            ends[episode.row - first] = end.last_hidden
+            self.sequences[episode.row].first_position = end.next_position
         hidden = torch.stack(ends)
         settings = torch.as_tensor(_settings(self.sequences[first:]), device=hidden.device)
         return self._extend(first, self._decoder.pick(hidden, settings, self._stages()))
 
     def advance(self) -> list[Group]:
         """One more token for every sequence."""
-        rows = np.array(
-            [
-                (s.tokens[-1], s.first_position + len(s.tokens) - 1, s.cached_tokens, s.job.prompt.row)
-                for s in self.sequences
-            ]
-        ).T
-        lengths = np.array([prompt.tokens for prompt in self.prompts])
-        return self._extend(
-            0, self._decoder.advance(self.cache, rows, lengths, _settings(self.sequences), self._stages())
+        running = self.sequences
+        sequences = Sequences(
+            last_tokens=np.array([sequence.tokens[-1] for sequence in running]),
+            positions=np.array([sequence.first_position + len(sequence.tokens) - 1 for sequence in running]),
+            cached_tokens=np.array([sequence.cached_tokens for sequence in running]),
+            prompt_rows=np.array([sequence.job.prompt.row for sequence in running]),
         )
+        prompt_lengths = np.array([prompt.tokens for prompt in self.prompts])
+        picked = self._decoder.advance(self.cache, sequences, prompt_lengths, _settings(running), self._stages())
+        return self._extend(0, picked)
 
     def _restore(self, job: Job, history: Completion, row: int) -> Resumed:
         prompt = job.prompt
         tokens = 0
         images = 0
         if paused := prompt.key and self._paused.take(prompt.key._replace(member=job.request.member)):
-            tokens = self.cache.completions.write(row, paused.row)
+            self.cache.completions.write(row, paused.row)
+            tokens = paused.row.tokens
             images = paused.image_count
         return Resumed(history, row, tokens, images, prompt.row, prompt.tokens, prompt.next_position)
 

@@ -1,8 +1,4 @@
-"""The model's passes over the KV cache: prefilling prompts and tools' replies, and one more token for each sequence.
-
-A sequence attends in two parts, which are then merged. All completions of a prompt read its keys and values in one
-product, and each reads the tokens that it has added in another.
-"""
+"""The model's passes over the KV cache: prefilling prompts and tools' replies, and one more token for each sequence."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -17,15 +13,16 @@ from torch import Tensor, nn
 from vlrl.engines.embedded.cache import KVCache, Rows
 from vlrl.engines.embedded.graphs import Graphs
 from vlrl.engines.embedded.sampling import Stages, sample
-from vlrl.models.attention import AttentionPlan, Segment, attend, has_flash_kernel
+from vlrl.engines.embedded.token_step import Groups, Sequences, TokenStep, Widths, places_in_groups
+from vlrl.models.attention import AttentionPlan, AttentionRule, Segment, attend, has_flash_kernel
 from vlrl.models.network import Mixing, Network
-from vlrl.models.pack import Pack, build_pack
-from vlrl.models.recurrence import Carry, RecurrencePlan, recur, recur_once
-from vlrl.types import Completion, Prompt
+from vlrl.models.pack import Pack, build_pack, consecutive_runs
+from vlrl.models.recurrence import Carry, RecurrencePlan, recur
+from vlrl.types import Completion, Media, Prompt
 
-ROW_STEP, TOKEN_STEP = 32, 256  # shapes are padded to these, so that a few CUDA graphs serve all
-# Queries are (rows x key heads) x queries x head size. Gives the output, and the log-sum of each query's scores.
-CachedAttention = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# On a GPU, a step's sequences and tokens are padded to multiples of these, so that a few CUDA graphs serve all steps.
+ROW_STEP = 32
+TOKEN_STEP = 256
 
 
 def rounded_up(count: int, step: int) -> int:
@@ -41,255 +38,257 @@ class Resumed(NamedTuple):
     cached_images: int
     prompt_row: int
     prompt_tokens: int
-    first_position: int  # of the episode
+    first_position: int
+    """The position of the episode's first token."""
+
+    @property
+    def tokens(self) -> int:
+        return len(self.history.token_ids)
 
     @property
     def new_tokens(self) -> int:
-        return len(self.history.token_ids) - self.cached_tokens
+        return self.tokens - self.cached_tokens
+
+
+class Prefilled(NamedTuple):
+    """Where a prompt or an episode stands once its tokens are in the cache."""
+
+    last_hidden: Tensor
+    next_position: int
+
+
+class _Cells(NamedTuple):
+    """The row and the column in a table of the cache for each of some tokens."""
+
+    rows: Tensor
+    columns: Tensor
+
+    def write(self, table: Tensor, key: Tensor, value: Tensor) -> None:
+        table[0, self.rows, :, self.columns] = key
+        table[1, self.rows, :, self.columns] = value
+
+    def read(self, table: Tensor) -> Tensor:
+        """Return tokens x (key, value) x heads x head size."""
+        return table[:, self.rows, :, self.columns]
+
+
+class _StepShape(NamedTuple):
+    """The sizes of a token step's tensors, with their padding."""
+
+    sequences: int
+    prompts: int
+    group_size: int
+    widths: Widths
 
 
 class Decoder:
-    """The model's passes over the KV cache: prefill, going on after a tool's reply, and one token step."""
+    """Runs the network over the KV cache. It keeps no state of its own but CUDA graphs."""
 
     def __init__(self, network: Network, barred: Tensor) -> None:
         self._network = network
+        self._device = network.device
         self._barred = barred
-        self.graphs = Graphs() if network.device.type == "cuda" and _can_capture(network) else None
         self.pads = network.device.type == "cuda"
+        self.graphs = Graphs() if network.can_capture_graphs else None
 
-    def prefill(self, cache: KVCache, prompts: Sequence[Prompt], rows: Sequence[int]) -> tuple[Tensor, list[int]]:
-        """Fill prompt rows. Returns each prompt's last hidden state, and the position after it."""
-        network = self._network
-        pack = build_pack(network.family, [(prompt, []) for prompt in prompts], network.device)
-        plan = AttentionPlan.prefixed(pack.segments, network.device)
+    def prefill(self, cache: KVCache, prompts: Sequence[Prompt], rows: Sequence[int]) -> list[Prefilled]:
+        """Fill these prompt rows."""
+        family = self._network.family
+        pack = build_pack(family, [(prompt, []) for prompt in prompts], self._device)
+        plan = AttentionPlan.prefixed(pack.segments, self._device)
         lengths = [len(prompt.token_ids) for prompt in prompts]
-        row, column = self._cells([(row, range(length)) for row, length in zip(rows, lengths, strict=True)])
+        cells = self._cells(rows, [range(length) for length in lengths])
 
-        def attention(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = cache.prompts.keys_and_values[layer]
-            keys[row, :, column] = key
-            values[row, :, column] = value
-            return attend(query, key, value, plan)
+        def attention(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+            cells.write(cache.prompts.table(layer), key, value)
+            return attend(query, key, value, plan, rule)
 
-        ends = torch.as_tensor(np.cumsum(lengths) - 1, device=network.device)
-        following = [int(network.family.positions(prompt).max()) + 1 for prompt in prompts]
-        mixing = Mixing(attention, self._recurrence(cache.prompts, rows, lengths, goes_on=False))
-        return network.packed_states(pack, mixing).index_select(0, ends), following
+        recurrence = self._recurrence(cache.prompts, rows, lengths, goes_on=False)
+        hidden = self._network.packed_states(pack, Mixing(attention, recurrence))
+        next_positions = [int(family.positions(prompt).max()) + 1 for prompt in prompts]
+        return self._ends(hidden, lengths, next_positions)
 
-    def resume(self, cache: KVCache, episodes: Sequence[Resumed]) -> tuple[Sequence[Tensor], list[int]]:
-        """Add to each episode's row the tokens that it lacks. Returns what `prefill` does."""
+    def resume(self, cache: KVCache, episodes: Sequence[Resumed]) -> list[Prefilled]:
+        """Add to each episode's row the tokens that it lacks."""
         if not episodes:
-            return [], []
-        network = self._network
-        device = self._network.device
-        pack, following = self._new_tokens(episodes)
-        # The keys are the distinct prompts' and then the episodes', and each episode lists those that it sees.
-        prompts = {episode.prompt_row: range(episode.prompt_tokens) for episode in episodes}
-        whole = [(episode.row, range(len(episode.history.token_ids))) for episode in episodes]
-        bounds = np.cumsum([0, *map(len, prompts.values()), *(len(columns) for _, columns in whole)])
-        spans = [np.arange(start, stop) for start, stop in itertools.pairwise(bounds)]
-        of_prompt = dict(zip(prompts, spans, strict=False))
-        seen = [
-            np.append(of_prompt[e.prompt_row], span) for e, span in zip(episodes, spans[len(prompts) :], strict=True)
-        ]
-        counts = np.array([episode.new_tokens for episode in episodes])
-        plan = AttentionPlan(counts, np.array(list(map(len, seen))), np.concatenate(seen), True, device)
-        read = [(cache.prompts, self._cells(list(prompts.items()))), (cache.completions, self._cells(whole))]
-        row, column = self._cells([(e.row, range(e.cached_tokens, len(e.history.token_ids))) for e in episodes])
+            return []
+        pack, next_positions = self._new_tokens(episodes)
+        prompt_lengths = {episode.prompt_row: episode.prompt_tokens for episode in episodes}
+        plan = self._resuming_plan(episodes, prompt_lengths, pack)
+        rows = [episode.row for episode in episodes]
+        new_cells = self._cells(rows, [range(episode.cached_tokens, episode.tokens) for episode in episodes])
+        episode_cells = self._cells(rows, [range(episode.tokens) for episode in episodes])
+        prompt_cells = self._cells(list(prompt_lengths), [range(length) for length in prompt_lengths.values()])
 
-        def attention(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = cache.completions.keys_and_values[layer]
-            keys[row, :, column] = key
-            values[row, :, column] = value
-            key, value = (
-                torch.cat([part.keys_and_values[layer, side][r, :, c] for part, (r, c) in read]) for side in (0, 1)
+        def attention(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+            new_cells.write(cache.completions.table(layer), key, value)
+            of_prompts = prompt_cells.read(cache.prompts.table(layer))
+            of_episodes = episode_cells.read(cache.completions.table(layer))
+            keys, values = torch.cat([of_prompts, of_episodes]).unbind(1)
+            return attend(query, keys, values, plan, rule)
+
+        counts = [episode.new_tokens for episode in episodes]
+        recurrence = self._recurrence(cache.completions, rows, counts, goes_on=True)
+        hidden = self._network.packed_states(pack, Mixing(attention, recurrence))
+        return self._ends(hidden, counts, next_positions)
+
+    def pick(self, hidden: Tensor, settings: Tensor, stages: Stages) -> Tensor:
+        """Sample a token from each hidden state. Returns the tokens and their log-probs, as two rows."""
+        return sample(self._network.logits(hidden), settings, self._barred, stages, self._network.runner)
+
+    @torch.inference_mode()  # A step is hundreds of small operators, each of which is then cheaper to call.
+    def advance(
+        self, cache: KVCache, sequences: Sequences, prompt_lengths: NDArray[Any], settings: NDArray[Any], stages: Stages
+    ) -> Tensor:
+        """Feed in each sequence's last token, and `pick` its next."""
+        live_count = len(sequences.last_tokens)
+        places = places_in_groups(sequences.prompt_rows)
+        widths = Widths(int(prompt_lengths.max()), int(sequences.cached_tokens.max()) + 1)
+        shape = self._padded(_StepShape(live_count, len(prompt_lengths), int(places.max()) + 1, widths), cache)
+
+        # The inputs travel as three arrays, since each is a copy to the device. A prompt's length precedes its members.
+        by_sequence = _with_columns(np.stack([*sequences, places]), shape.sequences)
+        by_prompt = np.zeros((shape.prompts, 1 + shape.group_size), np.int64)
+        by_prompt[:, 0] = 1
+        by_prompt[: len(prompt_lengths), 0] = prompt_lengths
+        by_prompt[sequences.prompt_rows, 1 + places] = np.arange(live_count)
+        arrays = (by_sequence, by_prompt, _with_columns(settings, shape.sequences))
+
+        step = partial(self._token_step, cache, shape.widths, stages)
+        if self.graphs:
+            return self.graphs.run(step, (shape.widths, stages), arrays)[:, :live_count]
+        tensors = [torch.as_tensor(array, device=self._device) for array in arrays]
+        commits = torch.ones((), dtype=torch.bool, device=self._device)
+        with self._network.cpu_linears.decoding():
+            return step(*tensors, commits)[:, :live_count]
+
+    def _padded(self, shape: _StepShape, cache: KVCache) -> _StepShape:
+        room = cache.shape
+        if not self.pads:
+            return shape._replace(sequences=min(self._network.cpu_linears.padded_rows(shape.sequences), room.sequences))
+        widest_head = max(layer.head_size for layer in self._network.attention_layers)
+        if has_flash_kernel(self._device.type, self._network.dtype, widest_head):
+            widths = Widths(room.prompt_tokens, room.completion_tokens)  # That kernel reads no padding.
+        else:
+            widths = Widths(
+                min(rounded_up(shape.widths.prompt_tokens, TOKEN_STEP), room.prompt_tokens),
+                min(rounded_up(shape.widths.completion_tokens, TOKEN_STEP), room.completion_tokens),
             )
-            return attend(query, key, value, plan)
+        return _StepShape(
+            sequences=min(rounded_up(shape.sequences, ROW_STEP), room.sequences),
+            prompts=min(_power_of_two(shape.prompts), room.prompts),
+            group_size=_power_of_two(shape.group_size),
+            widths=widths,
+        )
 
-        ends = torch.as_tensor(np.cumsum(counts) - 1, device=device)
-        recurrence = self._recurrence(cache.completions, [e.row for e in episodes], counts.tolist(), goes_on=True)
-        return network.packed_states(pack, Mixing(attention, recurrence)).index_select(0, ends).unbind(), following
+    def _token_step(
+        self,
+        cache: KVCache,
+        widths: Widths,
+        stages: Stages,
+        by_sequence: Tensor,
+        by_prompt: Tensor,
+        settings: Tensor,
+        commits: Tensor,
+    ) -> Tensor:
+        *fields, places = by_sequence
+        sequences = Sequences(*fields)
+        groups = Groups(by_prompt[:, 1:], sequences.prompt_rows, places)
+        step = TokenStep(cache, sequences, groups, by_prompt[:, 0], widths, commits, self._network.runner.fused)
+        mixing = Mixing(step.attention, step.recurrence)
+        hidden = self._network.token_states(sequences.last_tokens, sequences.positions.expand(3, -1), mixing)
+        return self.pick(hidden, settings, stages)
+
+    def _resuming_plan(self, episodes: Sequence[Resumed], prompt_lengths: dict[int, int], pack: Pack) -> AttentionPlan:
+        """The keys are those of the distinct prompts, and then of the whole episodes. Only new tokens have queries."""
+        prefixes = {}
+        key_count = 0
+        for prompt_row, length in prompt_lengths.items():
+            prefixes[prompt_row] = range(key_count, key_count + length)
+            key_count += length
+
+        segments = [Segment(prefix) for prefix in prefixes.values()]
+        query_ranges = []
+        for episode, in_pack in zip(episodes, pack.segments, strict=True):
+            tokens = range(key_count, key_count + episode.tokens)
+            shift = tokens.stop - in_pack.tokens.stop
+            images = tuple(range(image.start + shift, image.stop + shift) for image in in_pack.images)
+            segments.append(Segment(tokens, prefixes[episode.prompt_row], images))
+            query_ranges.append(tokens[episode.cached_tokens :])
+            key_count = tokens.stop
+        return AttentionPlan.prefixed(segments, self._device, query_ranges)
 
     def _recurrence(self, part: Rows, rows: Sequence[int], counts: list[int], goes_on: bool) -> Callable[..., Tensor]:
-        """Over consecutive runs of `counts` tokens. Each leaves its state in its row, and may go on from there."""
-        device = self._network.device
+        """Mix consecutive runs of `counts` tokens. Each leaves its state in its row, and may go on from there."""
         bounds = itertools.accumulate(counts, initial=0)
-        plan = RecurrencePlan([Segment(range(*span)) for span in itertools.pairwise(bounds)], device)
-        index = torch.as_tensor(rows, device=device)
+        plan = RecurrencePlan([Segment(range(*span)) for span in itertools.pairwise(bounds)], self._device)
+        index = torch.as_tensor(rows, device=self._device)
 
         def recurrence(layer: int, mixer: nn.Module, inputs: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
             start = Carry(part.tails[layer, index], part.states[layer, index]) if goes_on else None
             output, end = recur(mixer, inputs, log_decay, beta, plan, self._network.runner.fused, start)
-            part.tails[layer, index], part.states[layer, index] = end
+            part.tails[layer, index] = end.tails
+            part.states[layer, index] = end.states
             return output
 
         return recurrence
 
     def _new_tokens(self, episodes: Sequence[Resumed]) -> tuple[Pack, list[int]]:
+        """Return a pack of the tokens that the episodes' rows lack, and the position after each episode."""
         family = self._network.family
-        positions = [episode.first_position + family.positions(episode.history) for episode in episodes]
+        token_ids = []
+        positions = []
+        image_slots = []
+        media: list[Media] = []
+        segments = []
+        next_positions = []
+        start = 0
+        for episode in episodes:
+            history = episode.history
+            new = slice(episode.cached_tokens, None)
+            all_positions = episode.first_position + family.positions(history)
+            token_ids.append(history.token_ids[new])
+            positions.append(all_positions[:, new])
+            next_positions.append(int(all_positions.max()) + 1)
+            slots = np.zeros(0, np.int64)
+            if len(history.media) > episode.cached_images:
+                media += history.media[episode.cached_images :]
+                is_slot = (history.token_ids == family.config.image_token_id) & ~history.sampled
+                slots = start + np.flatnonzero(is_slot[new])
+            image_slots.append(slots)
+            segments.append(Segment(range(start, start + episode.new_tokens), images=consecutive_runs(slots)))
+            start += episode.new_tokens
 
-        def uncached(arrays: Sequence[Any]) -> Tensor:
-            tails = [array[..., episode.cached_tokens :] for array, episode in zip(arrays, episodes, strict=True)]
-            return torch.as_tensor(np.concatenate(tails, -1, dtype=np.int64), device=self._network.device)
+        def joined(arrays: Sequence[NDArray[Any]]) -> Tensor:
+            return torch.as_tensor(np.concatenate(arrays, -1, dtype=np.int64), device=self._device)
 
-        ids = uncached([episode.history.token_ids for episode in episodes])
-        places = uncached(positions)
-        in_reply = uncached([~episode.history.sampled for episode in episodes])
-        images = tuple(image for episode in episodes for image in episode.history.media[episode.cached_images :])
-        slots = ((ids == family.config.image_token_id) * in_reply).nonzero()[:, 0] if images else ids[:0]
-        pack = Pack(images, ids, places, segments=(), image_slots=slots, sources=ids[:0], targets=ids[:0])
-        return pack, [int(found.max()) + 1 for found in positions]
-
-    def _cells(self, spans: Sequence[tuple[int, range]]) -> Tensor:
-        """The row and the column in the cache of each token of the spans."""
-        rows = np.repeat([row for row, _ in spans], [len(columns) for _, columns in spans])
-        columns = np.concatenate([np.arange(columns.start, columns.stop) for _, columns in spans])
-        return torch.as_tensor(np.stack([rows, columns]), device=self._network.device)
-
-    def pick(self, hidden: Tensor, settings: Tensor, stages: Stages) -> Tensor:
-        network = self._network
-        logits = network.model.lm_head(network.decoder.norm(hidden))
-        return sample(logits, settings, self._barred, stages, network.runner)
-
-    @torch.inference_mode()  # a step is hundreds of small operators, each of which is then cheaper to call
-    def advance(
-        self, cache: KVCache, rows: NDArray[Any], prompt_lengths: NDArray[Any], settings: NDArray[Any], stages: Stages
-    ) -> Tensor:
-        """`rows` holds each sequence's last token, its position, the tokens cached before it, and its prompt's row."""
-        live = rows.shape[1]
-        prompts = len(prompt_lengths)
-        prompt_rows = rows[3]
-        order = np.argsort(prompt_rows, kind="stable")
-        places = np.empty_like(order)  # of each sequence among those of its prompt
-        places[order] = np.arange(live) - np.searchsorted(prompt_rows[order], prompt_rows[order])
-        sequences = min(self._network.cpu_linears.padded_rows(live), cache.shape.sequences)
-        group_size = int(places.max()) + 1
-        widths = int(prompt_lengths.max()), int(rows[2].max()) + 1
-        if self.pads:
-            sequences = min(rounded_up(live, ROW_STEP), cache.shape.sequences)
-            prompts = min(_power_of_two(prompts), cache.shape.prompts)
-            group_size = _power_of_two(group_size)
-            flash = has_flash_kernel(self._network.device.type, cache.prompts.keys_and_values.dtype)
-            step = max(cache.shape) if flash else TOKEN_STEP  # flash reads no padding
-            widths = rounded_up(widths[0], step), rounded_up(widths[1], step)
-        members = np.zeros((prompts, 1 + group_size), np.int64)  # a prompt's length, then its sequences' rows
-        members[:, 0] = 1
-        members[: len(prompt_lengths), 0] = prompt_lengths
-        members[prompt_rows, 1 + places] = np.arange(live)
-        padded_rows = np.zeros((5, sequences), np.int64)
-        padded_settings = np.zeros((4, sequences), np.float32)
-        padded_rows[:4, :live] = rows
-        padded_rows[4, :live] = places
-        padded_settings[:, :live] = settings
-        arrays = (padded_rows, members, padded_settings)
-        forward = partial(self._forward, cache, widths, stages)
-        if self.graphs:
-            return self.graphs.run(forward, (widths, stages), arrays)[:, :live]
-        by_row, by_prompt, sampling = (torch.as_tensor(array, device=self._network.device) for array in arrays)
-        with self._network.cpu_linears.decoding():
-            return forward(by_row, by_prompt, sampling, by_row.new_ones((), dtype=torch.bool))[:, :live]
-
-    def _forward(
-        self,
-        cache: KVCache,
-        widths: tuple[int, int],
-        stages: Stages,
-        rows: Tensor,
-        members: Tensor,
-        settings: Tensor,
-        commits: Tensor,
-    ) -> Tensor:
-        network = self._network
-        tokens, positions, cached, prompt_rows, places = rows
-        over_prompt = _cached_attention(
-            cache.prompts.keys_and_values, members[:, 0], widths[0], members.shape[1] - 1, network
+        nothing = joined([np.zeros(0, np.int64)])
+        pack = Pack(
+            media=tuple(media),
+            token_ids=joined(token_ids),
+            positions=joined(positions),
+            segments=tuple(segments),
+            image_slots=joined(image_slots),
+            sources=nothing,
+            targets=nothing,
         )
-        over_completion = _cached_attention(cache.completions.keys_and_values, cached + 1, widths[1], 1, network)
-        each = torch.arange(len(tokens), device=tokens.device)
-        fused = network.runner.fused
+        return pack, next_positions
 
-        def attention(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = cache.completions.keys_and_values[layer]
-            keys[each, :, cached] = key
-            values[each, :, cached] = value
-            # The query heads of one key head stand as its queries, so that the cache is read once.
-            query = query.unflatten(1, (key.shape[1], -1))
-            shared = over_prompt(fused(_by_prompt)(query, members), cache.prompts.keys_and_values[layer])
-            added = over_completion(query.flatten(0, 1), cache.completions.keys_and_values[layer])
-            return fused(_merged)(query, *shared, *added, prompt_rows, places)
+    def _ends(self, hidden: Tensor, token_counts: Sequence[int], next_positions: Sequence[int]) -> list[Prefilled]:
+        last_tokens = torch.as_tensor(np.cumsum(token_counts) - 1, device=self._device)
+        return list(map(Prefilled, hidden.index_select(0, last_tokens).unbind(), next_positions))
 
-        def recurrence(layer: int, mixer: nn.Module, *inputs: Tensor) -> Tensor:
-            carry = (part[layer, : len(tokens)] for part in (cache.completions.tails, cache.completions.states))
-            return fused(recur_once)(mixer, *inputs, *carry, commits)
-
-        mixing = Mixing(attention, recurrence)
-        hidden = network.run_layers(network.decoder.embed_tokens(tokens), positions.expand(3, -1), mixing)
-        return self.pick(hidden, settings, stages)
-
-
-def _can_capture(network: Network) -> bool:
-    """But for bfloat16 on Hopper and Blackwell, torch's grouped product reads its groups' sizes back to the host."""
-    if not network.family.experts_per_token:
-        return True
-    in_bfloat16 = network.model.lm_head.weight.dtype == torch.bfloat16
-    return in_bfloat16 and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10)
+    def _cells(self, rows: Sequence[int], spans: Sequence[range]) -> _Cells:
+        token_rows = np.repeat(rows, [len(span) for span in spans])
+        token_columns = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+        return _Cells(*torch.as_tensor(np.stack([token_rows, token_columns]), device=self._device))
 
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _by_prompt(query: Tensor, members: Tensor) -> Tensor:
-    return query[members[:, 1:]].transpose(1, 2).flatten(2, 3).flatten(0, 1).contiguous()
-
-
-def _merged(
-    query: Tensor, shared: Tensor, shared_log_sum: Tensor, added: Tensor, added_log_sum: Tensor, *place: Tensor
-) -> Tensor:
-    """One softmax over both parts: each counts by its share of the scores' sum."""
-    prompt_rows, places = place
-    _, key_heads, queries, size = query.shape
-    by_place = (-1, key_heads, shared.shape[1] // queries, queries)
-    shared = shared.reshape(*by_place, size)[prompt_rows, :, places]
-    share = (
-        shared_log_sum.reshape(by_place)[prompt_rows, :, places] - added_log_sum.reshape(query.shape[:3])
-    ).sigmoid()
-    return (
-        torch.lerp(added.reshape(query.shape).float(), shared.float(), share[..., None]).to(query.dtype).flatten(1, 2)
-    )
-
-
-def _cached_attention(part: Tensor, lengths: Tensor, width: int, group_size: int, network: Network) -> CachedAttention:
-    """Over the first `lengths` tokens of a part's first rows. What all layers have in common is worked out here."""
-    key_heads, capacity = part.shape[3:5]
-    lengths = lengths[:, None].expand(-1, key_heads).flatten()
-    count = len(lengths)
-    if has_flash_kernel(part.device.type, part.dtype):
-        queries = group_size * network.family.text.num_attention_heads // key_heads
-        steps = torch.arange(count + 1, dtype=torch.int32, device=part.device)
-        used = lengths.int()
-        bounds = steps * queries, steps * capacity, queries, capacity
-
-        def flash(query: Tensor, layer: Tensor) -> tuple[Tensor, Tensor]:
-            keys, values = layer.flatten(1, 2)[:, :count].flatten(1, 2)[:, :, None]
-            output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
-                query.flatten(0, 1)[:, None], keys, values, *bounds, 0.0, False, False, seqused_k=used
-            )
-            return output.view_as(query), log_sum.view(count, queries)
-
-        return flash
-    unseen = torch.arange(min(width, capacity), device=part.device) >= lengths[:, None, None]
-    bias = part.new_zeros(unseen.shape).masked_fill(unseen, -torch.inf)
-
-    def masked(query: Tensor, layer: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = layer.flatten(1, 2)[:, :count, :width]
-        if not query.is_cuda:
-            output, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                query[:, None], keys[:, None], values[:, None], attn_mask=bias[:, None]
-            )
-            return output[:, 0], log_sum[:, 0]
-        scores = torch.baddbmm(bias, query, keys.mT, alpha=query.shape[2] ** -0.5)
-        return scores.softmax(2) @ values, scores.logsumexp(2)
-
-    return masked
+def _with_columns(array: NDArray[Any], column_count: int) -> NDArray[Any]:
+    padded = np.zeros((len(array), column_count), array.dtype)
+    padded[:, : array.shape[1]] = array
+    return padded

@@ -164,7 +164,6 @@ class EmbeddedEngine:
         self._sized = True
         budget_bytes = self.cache_bytes or FREE_MEMORY_SHARE * (free_bytes(self._network.device) + self._held_bytes)
         shape = self._wanted_shape(budget_bytes / self._token_bytes)
-        like = self._network.model.lm_head.weight
         if batch and batch.jobs:
             old = batch.cache
             gain = max(shape.sequences / old.shape.sequences, shape.prompts / old.shape.prompts)
@@ -174,15 +173,14 @@ class EmbeddedEngine:
                 helps and both_fit and len(batch.prompts) <= shape.prompts and len(batch.sequences) <= shape.sequences
             ):
                 return
-            batch.cache = KVCache(self._network.family, shape, like)
+            batch.cache = KVCache(self._network, shape)
             batch.cache.copy_from(old)
         elif not (batch and batch.cache.shape.holds(shape)):
             del batch
             self._drop_cache()
-            self._batch = Batch(self._decoder, KVCache(self._network.family, shape, like), self._stop_ids, self._paused)
+            self._batch = Batch(self._decoder, KVCache(self._network, shape), self._stop_ids, self._paused)
         if self._decoder.graphs and self._batch:
-            cache = self._batch.cache
-            self._decoder.graphs.bind([*cache.prompts, *cache.completions, *self._network.parameters()])
+            self._decoder.graphs.bind([*self._batch.cache.tensors, *self._network.parameters()])
 
     def _wanted_shape(self, budget_tokens: float) -> CacheShape:
         jobs = [*(self._batch.jobs if self._batch else ()), *self._waiting]

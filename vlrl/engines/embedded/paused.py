@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from vlrl.engines.embedded.cache import Rows
+from vlrl.engines.embedded.cache import RowContent
 
 MAX_PAUSED_BYTES = 8 << 30
 
@@ -19,7 +19,7 @@ class PausedKey(NamedTuple):
 class Paused(NamedTuple):
     """What is kept of a prompt or an episode between two turns."""
 
-    row: Rows  # one row of the cache, cut to its tokens
+    row: RowContent
     next_position: int = 0  # after a prompt
     image_count: int = 0  # among an episode's tokens
 
