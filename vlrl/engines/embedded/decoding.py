@@ -154,13 +154,12 @@ class Decoder:
         by_prompt[sequences.prompt_rows, 1 + places] = np.arange(live_count)
         arrays = (by_sequence, by_prompt, _with_columns(settings, shape.sequences))
 
-        step = partial(self._token_step, cache, shape.widths, stages)
+        step: Callable[..., Tensor] = partial(self._token_step, cache, shape.widths, stages)
         if self.graphs:
             return self.graphs.run(step, (shape.widths, stages), arrays)[:, :live_count]
         tensors = [torch.as_tensor(array, device=self._device) for array in arrays]
-        commits = torch.ones((), dtype=torch.bool, device=self._device)
         with self._network.cpu_linears.decoding():
-            return step(*tensors, commits)[:, :live_count]
+            return step(*tensors, commits=torch.ones((), dtype=torch.bool, device=self._device))[:, :live_count]
 
     def _padded(self, shape: _StepShape, cache: KVCache) -> _StepShape:
         room = cache.shape
