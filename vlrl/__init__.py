@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlrl.errors import RunError, UserError
-from vlrl.types import Sample, Score, Step
+from vlrl.types import Sample, Score, Step, Video
 
 if TYPE_CHECKING:
     from vlrl.config import Config
@@ -24,6 +24,7 @@ __all__ = [
     "Tokens",
     "ToolContext",
     "UserError",
+    "Video",
     "evaluate",
     "grading",
     "sft",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,24 +13,41 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Size = tuple[int, int]  # width, height
-Message = dict[str, Any]  # A role, text content with `<image>` in each image's place, and fields such as `tool_calls`.
+Message = dict[str, Any]  # A role, text content with a mark for each image or clip, and fields like `tool_calls`.
 FinishReason = Literal["stop", "length"]
 Ending = Literal["done", "max_turns", "length", "error"]  # how an episode with tools or an environment ended
 BoxFrame = Literal["pixels", "grid_1000"]
 
 IMAGE_MARK = "<image>"
+VIDEO_MARK = "<video>"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """Which frames of a video were sampled for a clip, and when they are shown."""
+    """Which frames of a video were sampled for a clip.
+
+    Models take a frame's time to be its index over the rate. So a video whose rate varies counts as one that has its
+    average rate throughout, and an index stands for the frame that is on screen at that time.
+    """
 
     indices: tuple[int, ...]
-    """Each sampled frame's place among all the video's frames."""
-    seconds: tuple[float, ...]
-    """When each sampled frame is shown, counted from the video's first frame."""
     source_fps: float
     source_frame_count: int
+    """How many frames the sampled ones were chosen from."""
+
+    @property
+    def seconds(self) -> list[float]:
+        """The time of each sampled frame, counted from the video's first frame."""
+        return [index / self.source_fps for index in self.indices]
+
+    def as_metadata(self) -> dict[str, Any]:
+        """The same facts as the fields of transformers' `VideoMetadata`, which vLLM takes too."""
+        return {
+            "fps": self.source_fps,
+            "total_num_frames": self.source_frame_count,
+            "frames_indices": list(self.indices),
+            "duration": self.source_frame_count / self.source_fps,
+        }
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,11 @@ class MediaShape:
     @property
     def frame_count(self) -> int:
         return len(self.timing.indices) if self.timing else 1
+
+    @property
+    def mark(self) -> str:
+        """What stands in its place in a message."""
+        return VIDEO_MARK if self.is_clip else IMAGE_MARK
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -86,6 +109,27 @@ def shapes_of(media: Sequence[Media]) -> list[MediaShape]:
     return [item.shape for item in media]
 
 
+def split_at_marks(text: str, marks: Collection[str]) -> tuple[list[str], list[str]]:
+    """The texts around these marks, and the marks between them.
+
+    Callers name only the kinds of media that the row has, so that `<video>` is plain text in a question about HTML.
+    """
+    if not marks:
+        return [text], []
+    pieces = re.split(f"({'|'.join(marks)})", text)
+    return pieces[::2], pieces[1::2]
+
+
+@dataclass(frozen=True)
+class Video:
+    """One of a row's clips, as a reward sees it."""
+
+    frames: list[Image]
+    """The frames that the model was shown: upright RGB, at the size at which it saw them."""
+    seconds: list[float]
+    """When each of them appears, counted from the video's first frame."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Prompt:
     """One data row, ready for the model."""
@@ -99,10 +143,11 @@ class Prompt:
     messages: tuple[Message, ...] = ()  # system prompt and suffix included
     text_prompt: tuple[str, str] | None = None  # the column and its text, where the row's prompt is not messages
     ground_truth: Any = None
-    columns: Mapping[str, Any] = field(default_factory=dict)  # all but the prompt and the images
+    columns: Mapping[str, Any] = field(default_factory=dict)  # all but the prompt and the media
     tools: Sequence[Mapping[str, Any]] = ()  # the JSON schemas that the prompt offers
     demonstration: Group | None = None  # what `vlrl sft` teaches: the opening of the conversation, and its episode
     load_images: Callable[[], list[Image]] = list  # the upright originals; small when pickled
+    load_videos: Callable[[], list[Video]] = list  # decodes the clips again; small when pickled
     original: Prompt | None = None  # under `eval.blind`, the row with its own images, which rewards are given
 
     @property
@@ -239,6 +284,7 @@ class Sample:
     ending: Ending | None = None
     progress: float = 0.0  # finished steps / total steps
     _load_images: Callable[[], list[Image]] = field(default=list, repr=False, compare=False)
+    _load_videos: Callable[[], list[Video]] = field(default=list, repr=False, compare=False)
     _error: str | None = field(default=None, repr=False, compare=False)  # why there is no response to score
     # What other frameworks' reward functions are given besides.
     _token_ids: Sequence[int] = field(default=(), repr=False, compare=False)
@@ -250,6 +296,11 @@ class Sample:
     def images(self) -> list[Image]:
         """The row's images: upright RGB at their original size, read on first use."""
         return self._load_images()
+
+    @cached_property
+    def videos(self) -> list[Video]:
+        """The row's clips, each with the frames that the model was shown and their times, read on first use."""
+        return self._load_videos()
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ def _record(prompt: Prompt, prompt_format: PromptFormat) -> dict[str, Any]:
     """
     has_tokens = not isinstance(prompt_format, NoModelFormat)
     if has_tokens:
-        ids = prompt_format.collapsed(prompt.token_ids)
+        ids = prompt_format.collapsed(prompt.token_ids, prompt.media)
         text = prompt_format.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
     else:
         text = "\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from vlrl.errors import UserError
 from vlrl.models.attention import AttentionLayer
+from vlrl.models.clips import ClipRule
 from vlrl.models.expert_layouts import fused_name
 from vlrl.models.experts import has_experts, routed_mlp
 from vlrl.models.files import read_json
 from vlrl.models.layers import ATTENTION, LayerRunner, Mixer, Mlp, dense_mlp
 from vlrl.models.pixels import PixelRule
-from vlrl.types import BoxFrame, Completion, Media, Prompt
+from vlrl.types import BoxFrame, Completion, Media, MediaShape, Prompt
 
 
 class Family:
@@ -69,6 +70,11 @@ class Family:
     def experts_per_token(self) -> int:
         return getattr(self.text, "num_experts_per_tok", 0)
 
+    @property
+    def clip_rule(self) -> ClipRule | None:
+        """None for a model that takes no video."""
+        return None
+
     def mixer(self, layer: nn.Module) -> Mixer:
         return ATTENTION
 
@@ -98,6 +104,7 @@ class VisionFamily(Family, ABC):
     auto_class = "AutoModelForImageTextToText"
     placeholder_tokens: ClassVar[tuple[str, ...]] = ()  # never sampled
     image_wrapping: ClassVar[tuple[tuple[str, ...], tuple[str, ...]]] = ((), ())  # what the processor adds around one
+    clip_placeholder: ClassVar[str] = ""  # the part of the chat template's text that a clip replaces
     vllm_processor_args: ClassVar[dict[str, Any]] = {"do_resize": False}
 
     @cached_property
@@ -111,6 +118,19 @@ class VisionFamily(Family, ABC):
     def feature_depth(self) -> int:
         """Of `image_features`."""
         return 1
+
+    @property
+    def slot_ids(self) -> list[int]:
+        """The tokens whose embeddings the tower's features replace."""
+        return [self.config.image_token_id]
+
+    def slot_count(self, shape: MediaShape) -> int:
+        """How many such tokens an image or a clip has."""
+        return self.pixel_rule(None, None).token_count(shape.size)
+
+    def clip_text(self, shape: MediaShape) -> str:
+        """What the model's processor writes in the place of `clip_placeholder`."""
+        raise NotImplementedError
 
     def normalised(self, image: Tensor) -> Tensor:
         """uint8 pixels, channels last, as the floats that the tower expects."""

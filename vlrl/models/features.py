@@ -45,14 +45,13 @@ class FeatureCache:
         """What `encode_media` gives, with the tower run only on images that it has not seen."""
         assert isinstance(family, VisionFamily)
         digests = [media_digest(item) for item in media]
-        rule = family.pixel_rule(None, None)
         found = {digest: self._features[digest] for digest in digests if digest in self._features}
         unseen = {digest: item for digest, item in zip(digests, media, strict=True) if digest not in found}
         # A GPU needs a batch to be busy. A CPU does not, and there a resumed run, whose cache starts empty, must
         # repeat every bit, which it could not if an image's rounding depended on its batch.
         for batch in [list(unseen)] if unseen and device.type == "cuda" else [[digest] for digest in unseen]:
             features = encode_media(family, model, [unseen[digest] for digest in batch], device)
-            counts = [rule.token_count(unseen[digest].size) for digest in batch]
+            counts = [family.slot_count(unseen[digest].shape) for digest in batch]
             found |= zip(batch, features.split(counts), strict=True)
         for digest, features in found.items():
             self._keep(digest, features)

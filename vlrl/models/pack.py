@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vlrl.models.attention import Segment
-from vlrl.models.family import Family
+from vlrl.models.family import Family, VisionFamily
 from vlrl.types import Completion, Media, Prompt
 
 
@@ -31,6 +31,12 @@ def consecutive_runs(slots: NDArray[Any]) -> tuple[range, ...]:
     """Cut ascending image slots into the spans of their images."""
     runs = np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1)
     return tuple(range(run[0], run[-1] + 1) for run in runs if len(run))
+
+
+def is_slot(family: Family, token_ids: NDArray[Any]) -> NDArray[Any]:
+    """The mask of the tokens that stand for a part of an image or a clip."""
+    assert isinstance(family, VisionFamily)
+    return np.isin(token_ids, family.slot_ids)
 
 
 def build_pack(
@@ -58,7 +64,7 @@ def build_pack(
         following = positions[-1].max() + 1
         if prompt.media:
             media += prompt.media
-            slots.append(prefix.start + np.flatnonzero(prompt.token_ids == family.config.image_token_id))
+            slots.append(prefix.start + np.flatnonzero(is_slot(family, prompt.token_ids)))
             segments[-1] = replace(segments[-1], images=consecutive_runs(slots[-1]))
         for completion in completions:
             tokens = completion.token_ids
@@ -69,7 +75,7 @@ def build_pack(
             targets.append(tokens[sampled])
             if completion.media:
                 media += completion.media
-                slots.append(span.start + np.flatnonzero((tokens == family.config.image_token_id) & ~sampled))
+                slots.append(span.start + np.flatnonzero(is_slot(family, tokens) & ~sampled))
                 segments[-1] = replace(segments[-1], images=consecutive_runs(slots[-1]))
     padding = -segments[-1].tokens.stop % multiple
     append(np.zeros(padding, np.int64), np.arange(padding))

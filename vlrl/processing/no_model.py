@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlrl.config import Config
+from vlrl.models.clips import ClipRule
 from vlrl.models.pixels import PixelRule
 from vlrl.processing.prompts import PromptFormat
 from vlrl.types import BoxFrame, Prompt
@@ -33,6 +34,11 @@ class NoModelFormat(PromptFormat):
             min_pixels = domain.min_pixels or min(self.pixels.min_pixels, max_pixels)
             rules[name] = replace(self.pixels, min_pixels=min_pixels, max_pixels=max_pixels)
         return rules
+
+    @property
+    def clip_rule(self) -> ClipRule:
+        """An endpoint gets a clip's frames as images, and few servers take many."""
+        return ClipRule(max_frames=16, max_pixels=640 * 360)
 
     @property
     def box_frame(self) -> BoxFrame | None:

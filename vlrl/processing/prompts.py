@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from vlrl.config.schema import Config
 from vlrl.errors import UserError
+from vlrl.models.clips import ClipRule
 from vlrl.models.families import load_family
 from vlrl.models.family import Family, VisionFamily
 from vlrl.models.files import read_json
@@ -22,7 +23,7 @@ from vlrl.models.folders import model_folder
 from vlrl.models.pixels import PixelRule
 from vlrl.processing.template import SAMPLE_REPLY, ChatTemplate
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, as_episode_turns, lists_tools, with_tool_section
-from vlrl.types import IMAGE_MARK, BoxFrame, Media, MediaShape, Message, Prompt, shapes_of
+from vlrl.types import BoxFrame, Media, MediaShape, Message, Prompt, shapes_of, split_at_marks
 
 # This stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
 _ESCAPE = "\ud800{}\udfff"
@@ -92,6 +93,10 @@ class PromptFormat:
             except UserError as error:
                 raise UserError(str(error).replace("data.", f"domains.{name}.")) from error
         return rules
+
+    @property
+    def clip_rule(self) -> ClipRule | None:
+        return self.family.clip_rule
 
     @property
     def box_frame(self) -> BoxFrame | None:
@@ -175,8 +180,8 @@ class PromptFormat:
                 template_args = {**template_args, "tools": self._escaped_value(list(tools))}
             else:
                 messages = with_tool_section(messages, tools)
-        has_marks = len(shapes) > observation.count(None)
-        conversation = [self._for_template(message, has_marks) for message in messages]
+        marks = {shape.mark for shape in shapes[: len(shapes) - observation.count(None)]}
+        conversation = [self._for_template(message, marks) for message in messages]
         return self._token_ids(template.render(conversation, template_args), shapes)
 
     def encode_response(self, prompt_ids: NDArray[Any], response: str) -> NDArray[Any]:
@@ -230,7 +235,9 @@ class PromptFormat:
             if role == "tool":
                 chat.append({"role": "user", "content": self.template.content(self._tool_replies(contents))})
             else:
-                chat += [{"role": role, "content": self.template.content(self._pieces(parts))} for parts in contents]
+                for parts in contents:
+                    marks = [part.shape.mark for part in parts if isinstance(part, Media)]
+                    chat.append({"role": role, "content": self.template.content(self._pieces(parts), marks)})
         media = [part for _, parts in messages for part in parts if not isinstance(part, str)]
         text = self.template.render(chat, template_args).partition(SAMPLE_REPLY)[2]
         ids = self._token_ids(text, shapes_of(media))
@@ -259,6 +266,8 @@ class PromptFormat:
         return pieces
 
     def _token_ids(self, text: str, shapes: Sequence[MediaShape]) -> NDArray[Any]:
+        text = self._with_clips(text, [shape for shape in shapes if shape.is_clip])
+        images = [shape for shape in shapes if not shape.is_clip]
         ids: list[int] = []
         with _TOKENIZER_LOCK:
             for index, piece in enumerate(_ESCAPED.split(text)):
@@ -267,7 +276,21 @@ class PromptFormat:
                 elif piece:
                     special = self._special[int(piece)]
                     ids += self.tokenizer.encode(special, add_special_tokens=False, split_special_tokens=True)
-        return np.array(self._expanded(ids, shapes) if self.pixels else ids, np.int32)
+        return np.array(self._expanded(ids, images) if self.pixels else ids, np.int32)
+
+    def _with_clips(self, text: str, clips: Sequence[MediaShape]) -> str:
+        """Write each clip's tokens in the place of its placeholder."""
+        if not clips:
+            return text
+        assert isinstance(self.family, VisionFamily)
+        first, *later = text.split(self.family.clip_placeholder)
+        if len(later) != len(clips):
+            raise ValueError(f"the chat template placed {len(later)} of {len(clips)} videos")
+        pieces = [first]
+        for clip, after in zip(clips, later, strict=True):
+            # vLLM tokenises a clip's first timestamp apart from the text before it.
+            pieces += [_BREAK, self.family.clip_text(clip), after]
+        return "".join(pieces)
 
     def decode(self, token_ids: NDArray[Any]) -> str:
         ids = [token for token in token_ids.tolist() if token not in self._unwritten_ids]
@@ -293,8 +316,8 @@ class PromptFormat:
         opening = _OPEN_THOUGHT.search(self.decode(before[-_OPENING_TOKENS:]))
         return opening[0] if opening else ""
 
-    def collapsed(self, token_ids: NDArray[Any]) -> list[int]:
-        """The ids with one bare placeholder per image, for engines that expand them themselves."""
+    def collapsed(self, token_ids: NDArray[Any], media: Sequence[Media] = ()) -> list[int]:
+        """The ids with one bare placeholder per image and clip, for engines that expand them themselves."""
         if not self.pixels:
             return token_ids.tolist()
         before, after = self._wrapping
@@ -304,21 +327,33 @@ class PromptFormat:
         for start, end in edges.reshape(-1, 2):
             keep[start - len(before) : start] = False
             keep[start + 1 : end + len(after)] = False
-        return token_ids[keep].tolist()
+        return self._without_clips(token_ids[keep].tolist(), [item.shape for item in media if item.is_clip])
 
-    def _for_template(self, message: Message, has_marks: bool) -> dict[str, Any]:
+    def _without_clips(self, ids: list[int], clips: Sequence[MediaShape]) -> list[int]:
+        assert isinstance(self.family, VisionFamily)
+        searched = 0
+        for clip in clips:
+            placeholder = self.family.config.video_token_id
+            clip_ids = self._token_ids(self.family.clip_placeholder, [clip]).tolist()
+            start = ids.index(placeholder, searched) - clip_ids.index(placeholder)
+            ids[start : start + len(clip_ids)] = [placeholder]
+            searched = start + 1
+        return ids
+
+    def _for_template(self, message: Message, marks: Collection[str]) -> dict[str, Any]:
         """The whole message, with its special-token text escaped and its images as parts."""
         text = message["content"]
         others = {name: value for name, value in message.items() if name not in ("content", _OBSERVATION)}
         fields = {name: self._escaped_value(value) for name, value in others.items()}
         if not text and "tool_calls" in message:  # Templates start a new line for a call after any list of parts.
             return fields | {"content": ""}
-        pieces = [self._escaped_value(piece) for piece in (text.split(IMAGE_MARK) if has_marks else [text])]
+        texts, placed_marks = split_at_marks(text, marks)
+        pieces = [self._escaped_value(piece) for piece in texts]
         if _OBSERVATION in message:
             first, *later = self._pieces(message[_OBSERVATION])
             pieces[-1] += first
             pieces += later
-        return fields | {"content": self.template.content(pieces)}
+        return fields | {"content": self.template.content(pieces, placed_marks)}
 
     def _escaped_value(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from vlrl.processing.tool_prompt import text_with_calls
-from vlrl.types import Message
+from vlrl.types import VIDEO_MARK, Message
 
 SAMPLE_REPLY = "vlrl's reply"
 _SAMPLE_TOOL = "vlrl_tool"
@@ -29,14 +29,15 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses these messages: {error}") from error
 
-    def content(self, pieces: Sequence[str]) -> str | list[dict[str, str]]:
-        """A message's content, with an image between each two pieces of text."""
+    def content(self, pieces: Sequence[str], marks: Sequence[str] = ()) -> str | list[dict[str, str]]:
+        """A message's content. Between each two pieces of text stands an image, unless `marks` says it is a clip."""
         if not self._takes_parts:
             return pieces[0]
         parts = []
         for index, piece in enumerate(pieces):
             if index:
-                parts.append({"type": "image"})
+                is_clip = index <= len(marks) and marks[index - 1] == VIDEO_MARK
+                parts.append({"type": "video" if is_clip else "image"})
             if piece:
                 parts.append({"type": "text", "text": piece})
         return parts or [{"type": "text", "text": ""}]

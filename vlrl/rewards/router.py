@@ -140,5 +140,6 @@ def _row_sample(prompt: Prompt) -> Sample:
         resized_sizes=prompt.resized_sizes,
         # Unpickling the loader imports the data libraries, which only a reward that reads images should pay for.
         _load_images=partial(_call_pickled, pickle.dumps(prompt.load_images)),
+        _load_videos=partial(_call_pickled, pickle.dumps(prompt.load_videos)),
         _text_prompt=prompt.text_prompt,
     )

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 MAX_COMPLETION_TOKENS = 131_072
 MAX_IMAGES_PER_PROMPT = 1024
+MAX_CLIP_FRAMES = 4096
 
 
 def _not_bool(value: Any) -> Any:

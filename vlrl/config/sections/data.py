@@ -4,9 +4,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from vlrl.config.sections.base import Auto, Count, Fraction, ImageCount, Number, Positive, Section, Seed, Text, as_list
+from vlrl.config.sections.base import (
+    MAX_CLIP_FRAMES,
+    Auto,
+    Count,
+    Fraction,
+    ImageCount,
+    Number,
+    Positive,
+    Section,
+    Seed,
+    Text,
+    as_list,
+)
 
 _MAX_SEEDS = 1_000_000
+FrameCount = Annotated[Count, Field(le=MAX_CLIP_FRAMES)]
 
 
 class Columns(Section):
@@ -14,6 +27,8 @@ class Columns(Section):
     """The column of the question or the messages. Here and below, null tries the [usual names](data.md#columns)."""
     images: Text | list[Text] | None = None
     """The column of the row's image or images, or a list of such columns."""
+    videos: Text | list[Text] | None = None
+    """The column of the row's [clip or clips](video.md), or a list of such columns."""
     ground_truth: Text | None = None
     """The column that rewards compare with."""
     tag: Text | None = None
@@ -57,7 +72,8 @@ class Source(Section):
     split: Text | None = None
     """The split of a data set or a folder. For one file, it is a workbook's sheet or a value of the `split` column."""
     image_root: Text | None = None
-    """The folder where image paths start. Null tries the data file's folder, and then the working directory."""
+    """The folder where image and video paths start. Null tries the data file's folder, and then the working
+    directory."""
     template: Text | None = None
     """A Jinja template over the row's columns, in place of a prompt column."""
     holdout: Annotated[Number, Field(ge=0, lt=1)] | None = None
@@ -95,6 +111,29 @@ def _as_source(value: Any) -> Any:
 Sources = Annotated[list[Annotated[Source, BeforeValidator(_as_source)]], BeforeValidator(as_list)]
 
 
+class VideoConfig(Section):
+    """[Video](video.md#which-frames-the-model-sees) gives each model's defaults, which null stands for."""
+
+    fps: Positive | None = None
+    """How many frames are taken from each second of a video."""
+    min_frames: FrameCount | None = None
+    """The fewest frames of a clip, as long as the video has so many."""
+    max_frames: FrameCount | None = None
+    """The most frames of a clip. Without it, a clip also loses frames if its prompt would not fit."""
+    min_pixels: Count | None = None
+    """A smaller frame is enlarged to this area."""
+    max_pixels: Count | None = None
+    """A larger frame is shrunk to this area. Without it, frames are also shrunk if their prompt would not fit."""
+
+    @model_validator(mode="after")
+    def _has_ordered_limits(self) -> Self:
+        if self.min_frames and self.max_frames and self.min_frames > self.max_frames:
+            raise ValueError("`min_frames` is above `max_frames`")
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError("`min_pixels` is above `max_pixels`")
+        return self
+
+
 class DataConfig(Section):
     """[Data](data.md) describes the formats and the check."""
 
@@ -110,10 +149,11 @@ class DataConfig(Section):
     max_pixels: Count | None = None
     """A larger image is shrunk to this area. Null takes `$MAX_PIXELS`. Without either, the model's limit applies, and
     a row's images are shrunk further if its prompt would not fit `max_prompt_tokens`."""
+    video: VideoConfig = VideoConfig()
     max_prompt_tokens: Count = 2048
-    """The longest prompt, image tokens included."""
+    """The longest prompt, with the tokens of its images and clips."""
     max_images_per_prompt: ImageCount = 16
-    """A row with more images is a bad row. The limit can be at most 1,024."""
+    """A row with more images, or more clips, is a bad row. The limit can be at most 1,024."""
     on_overlong: Literal["error", "skip"] = "error"
     """Whether a longer prompt stops the run (`error`) or is left out (`skip`). Prompts are never cut."""
     on_bad_row: Literal["error", "skip"] = "error"

@@ -18,6 +18,7 @@ from vlrl.config.sections.base import (
     as_list,
     as_typed,
 )
+from vlrl.config.sections.data import VideoConfig
 
 _OTHER_FRAMEWORKS = ("verl", "trl", "swift", "easyr1")
 
@@ -92,6 +93,8 @@ class DomainConfig(Section):
     """The area of this domain's smallest image."""
     max_pixels: Count | None = None
     """The area of this domain's largest image."""
+    video: VideoConfig | None = None
+    """How this domain's clips are sampled. It takes from `data.video` each key that it leaves out."""
     max_completion_tokens: CompletionTokens | None = None
     """This domain's longest completion, in training and in evaluation. Null takes it from `rollout` and `eval`."""
     workers: Whole = 2

@@ -164,7 +164,7 @@ class VllmServerEngine:
             salt = self._labels[first_label]
             images = zip(urls, media_keys(prompt, salt), strict=True)
             body = {
-                "token_ids": self._prompt_format.collapsed(prompt.token_ids),
+                "token_ids": self._prompt_format.collapsed(prompt.token_ids, prompt.media),
                 "content_parts": [{"type": "image_url", "url": url, "uuid": key} for url, key in images] or None,
                 "sampling_params": sampling_arguments(self._prompt_format, request, sampling),
                 "cache_salt": salt,

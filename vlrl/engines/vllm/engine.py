@@ -79,7 +79,7 @@ class VllmEngine:
             prompt = whole_prompt(request)
             arguments = sampling_arguments(self._prompt_format, request, sampling)
             self._running[request.slot] = request, sampling, self._version
-            token_ids = self._prompt_format.collapsed(prompt.token_ids)
+            token_ids = self._prompt_format.collapsed(prompt.token_ids, prompt.media)
             keys = media_keys(prompt, self._cache_salt)
             self._call("add", request.slot, token_ids, prompt.media, keys, self._cache_salt, arguments)
         groups = []

@@ -1,9 +1,10 @@
-"""Qwen2.5-VL: images at their own aspect ratio, M-RoPE, boxes in pixels of the resized image."""
+"""Qwen2.5-VL: images and clips at their own aspect ratio, M-RoPE, and boxes in pixels of the resized image."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -13,33 +14,55 @@ from torch import Tensor, nn
 
 from vlrl.errors import UserError
 from vlrl.models.attention import AttentionPlan, attend
+from vlrl.models.clips import ClipRule
 from vlrl.models.family import VisionFamily
 from vlrl.models.layers import LayerRunner, rotate
 from vlrl.models.pixels import PixelRule
-from vlrl.types import Completion, Media, Prompt
+from vlrl.types import Completion, Media, MediaShape, Prompt
+
+# These are the limits of qwen-vl-utils, which prepares clips for all of Qwen's models.
+_MIN_TOKENS_PER_STEP = 128
+_MAX_TOKENS_PER_STEP = 768
+_MAX_TOKENS_PER_CLIP = 0.9 * 128_000
+
+
+class TokenGrid(NamedTuple):
+    """How the tokens of an image or a clip are laid out."""
+
+    steps: int
+    rows: int
+    columns: int
 
 
 class Qwen25VL(VisionFamily):
+    """Each token of an image or a clip has three positions: its time, its row and its column."""
+
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
     decoder_name = "model.language_model"
     vision_names = ("model.visual",)
     runs_on_megatron = True
     rotates_by_axis = True
     placeholder_tokens = ("<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>")
+    clip_placeholder: ClassVar[str] = "<|video_pad|>"
 
     @property
     def token_side(self) -> int:
         return self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
 
+    @property
+    def frames_per_step(self) -> int:
+        """The tower merges this many frames into one time step. An image is repeated to fill one."""
+        return self.config.vision_config.temporal_patch_size
+
     def module_name(self, stored_name: str) -> str:
-        name = re.sub(
-            r"^model\.(?!visual\.|language_model\.)", "model.language_model.", super().module_name(stored_name)
-        )
+        """The published files have the tower at `visual`, and the decoder directly under `model`."""
+        name = super().module_name(stored_name)
+        name = re.sub(r"^model\.(?!visual\.|language_model\.)", "model.language_model.", name)
         return re.sub(r"^visual\.", "model.visual.", name)
 
     def pixel_rule(self, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
         published = self.image_settings
-        size = self.image_settings.get("size") or {}
+        size = published.get("size") or {}
         most = max_pixels or published.get("max_pixels") or size["longest_edge"]
         least = min_pixels or min(most, published.get("min_pixels") or size["shortest_edge"])
         if most < max(least, self.token_side**2):
@@ -53,23 +76,62 @@ class Qwen25VL(VisionFamily):
         size = {"shortest_edge": rule.min_pixels, "longest_edge": rule.max_pixels}
         return {**self.image_settings, "min_pixels": rule.min_pixels, "max_pixels": rule.max_pixels, "size": size}
 
+    @property
+    def clip_rule(self) -> ClipRule:
+        token_pixels = self.token_side**2
+        return ClipRule(
+            factor=self.token_side,
+            frames_per_step=self.frames_per_step,
+            min_pixels=_MIN_TOKENS_PER_STEP * token_pixels,
+            max_pixels=_MAX_TOKENS_PER_STEP * token_pixels,
+            total_pixels=_MAX_TOKENS_PER_CLIP * token_pixels,
+        )
+
+    def token_grid(self, shape: MediaShape) -> TokenGrid:
+        width, height = shape.size
+        steps = math.ceil(shape.frame_count / self.frames_per_step)
+        return TokenGrid(steps, rows=height // self.token_side, columns=width // self.token_side)
+
+    @property
+    def slot_ids(self) -> list[int]:
+        return [self.config.image_token_id, self.config.video_token_id]
+
+    def slot_count(self, shape: MediaShape) -> int:
+        return math.prod(self.token_grid(shape))
+
+    def clip_text(self, shape: MediaShape) -> str:
+        return "<|video_pad|>" * self.slot_count(shape)
+
     def positions(self, part: Prompt | Completion) -> NDArray[Any]:
-        slots = np.flatnonzero(part.token_ids == self.config.image_token_id)
-        parts = []
-        token = 0
-        position = 0
-        for item in part.media:
-            width, height = item.size
-            rows = height // self.token_side
-            columns = width // self.token_side
-            text_tokens = slots[0] - token
-            parts.append(position + np.tile(np.arange(text_tokens), (3, 1)))
-            parts.append(position + text_tokens + np.indices((1, rows, columns)).reshape(3, -1))
-            position += text_tokens + max(rows, columns)
-            token = slots[0] + rows * columns
-            slots = slots[rows * columns :]
-        parts.append(position + np.tile(np.arange(len(part.token_ids) - token), (3, 1)))
-        return np.concatenate(parts, axis=1)
+        """Text goes on from the highest position before it, on any of the three axes."""
+        slots = np.flatnonzero(np.isin(part.token_ids, self.slot_ids))
+        runs = [run for item in part.media for run in self.position_runs(item.shape)]
+        pieces = []
+        next_token = 0
+        next_position = 0
+        for run in runs:
+            text_tokens = slots[0] - next_token
+            pieces.append(next_position + _text_positions(text_tokens))
+            pieces.append(next_position + text_tokens + run)
+            next_position = pieces[-1].max() + 1
+            next_token = slots[0] + run.shape[1]
+            slots = slots[run.shape[1] :]
+        pieces.append(next_position + _text_positions(len(part.token_ids) - next_token))
+        return np.concatenate(pieces, axis=1)
+
+    def position_runs(self, shape: MediaShape) -> list[NDArray[Any]]:
+        """The positions, counted from 0, of each unbroken run of an image's or a clip's tokens.
+
+        Here a clip is one run, and the time axis advances by `tokens_per_second` for each second of it.
+        """
+        positions = np.indices(self.token_grid(shape)).reshape(3, -1)
+        if shape.timing:
+            sampled_fps = shape.frame_count / shape.timing.source_frame_count * shape.timing.source_fps
+            seconds_per_step = self.frames_per_step / sampled_fps
+            # transformers computes this in float32, and the rounding decides where a whole number falls.
+            positions_per_step = np.float32(seconds_per_step) * np.float32(self.config.vision_config.tokens_per_second)
+            positions[0] = positions[0].astype(np.float32) * positions_per_step
+        return [positions]
 
     def vision_blocks(self, model: Any) -> Sequence[nn.Module]:
         return model.model.visual.blocks
@@ -84,19 +146,28 @@ class Qwen25VL(VisionFamily):
 
     def image_features(self, model: Any, media: Sequence[Media], device: torch.device) -> Tensor:
         tower = model.model.visual
-        vision = self.config.vision_config
-        side = vision.patch_size
-        merge = vision.spatial_merge_size
-        images = [torch.tensor(item.frames[0], device=device) for item in media]
-        patches = []
-        for image in images:
-            blocks = self.normalised(image).view(len(image) // self.token_side, merge, side, -1, merge, side, 3)
-            stills = blocks.permute(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, 1, side * side)
-            patches.append(stills.expand(-1, -1, vision.temporal_patch_size, -1).flatten(1))
-        grid = torch.tensor([(1, image.shape[0] // side, image.shape[1] // side) for image in images])
-        pixels = torch.cat(patches).to(tower.patch_embed.proj.weight.dtype)
-        output = tower(pixels, grid_thw=grid.to(pixels.device))
-        return torch.stack([output.pooler_output, *(getattr(output, "deepstack_features", None) or ())], dim=1)
+        merge = self.config.vision_config.spatial_merge_size
+        token_grids = [self.token_grid(item.shape) for item in media]
+        patch_grids = [(grid.steps, grid.rows * merge, grid.columns * merge) for grid in token_grids]
+        patches = torch.cat([self._patches(item, device) for item in media]).to(tower.patch_embed.proj.weight.dtype)
+        output = tower(patches, grid_thw=torch.tensor(patch_grids, device=device))
+        deeper_features = getattr(output, "deepstack_features", None) or ()
+        return torch.stack([output.pooler_output, *deeper_features], dim=1)
+
+    def _patches(self, item: Media, device: torch.device) -> Tensor:
+        """One row for each patch, with the patches of one token next to each other."""
+        side = self.config.vision_config.patch_size
+        merge = self.config.vision_config.spatial_merge_size
+        grid = self.token_grid(item.shape)
+        pixels = self.normalised(torch.tensor(item.frames, device=device))
+        blocks = pixels.view(grid.steps, -1, grid.rows, merge, side, grid.columns, merge, side, 3)
+        blocks = blocks.expand(-1, self.frames_per_step, *blocks.shape[2:])
+        # The new order is: time step, token (row, column), patch (row, column), colour, frame, pixel (row, column).
+        return blocks.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 3 * self.frames_per_step * side * side)
+
+
+def _text_positions(token_count: int) -> NDArray[Any]:
+    return np.tile(np.arange(token_count), (3, 1))
 
 
 class _Plans:
@@ -115,7 +186,8 @@ class _Plans:
 
 
 def _before_attention(block: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value = block.attn.qkv(block.norm1(hidden)).unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
+    projected = block.attn.qkv(block.norm1(hidden))
+    query, key, value = projected.unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
     return rotate(query, cos.float(), sin.float()), rotate(key, cos.float(), sin.float()), value
 
 

@@ -27,6 +27,8 @@ class _Decoder(Family):
 
 
 class Qwen35(_Decoder, Qwen3VL):
+    """It takes images and clips as Qwen3-VL does, but has no DeepStack."""
+
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_moe")
 
     @property
@@ -35,6 +37,8 @@ class Qwen35(_Decoder, Qwen3VL):
 
 
 class Qwen35Text(_Decoder):
+    """The language model alone, whose files may keep the names that it has beside a tower."""
+
     model_types = ("qwen3_5_text", "qwen3_5_moe_text")
 
     def module_name(self, stored_name: str) -> str:
@@ -42,15 +46,21 @@ class Qwen35Text(_Decoder):
 
 
 def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """The query's projection also gives a gate, which scales the result of attention."""
     attention = layer.self_attn
     normed = layer.input_layernorm(hidden)
     query, gate = attention.q_proj(normed).unflatten(1, (-1, 2, attention.head_dim)).unbind(2)
-    key, value = (p(normed).unflatten(1, (-1, attention.head_dim)) for p in (attention.k_proj, attention.v_proj))
-    return _rotate_start(attention.q_norm(query), cos, sin), _rotate_start(attention.k_norm(key), cos, sin), value, gate
+    key = attention.k_proj(normed).unflatten(1, (-1, attention.head_dim))
+    value = attention.v_proj(normed).unflatten(1, (-1, attention.head_dim))
+    query = _rotate_start(attention.q_norm(query), cos, sin)
+    key = _rotate_start(attention.k_norm(key), cos, sin)
+    return query, key, value, gate
 
 
 def _rotate_start(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    start, rest = heads.split([cos.shape[1], heads.shape[2] - cos.shape[1]], 2)
+    """Only the first part of each head carries a position."""
+    rotated_size = cos.shape[1]
+    start, rest = heads.split([rotated_size, heads.shape[2] - rotated_size], 2)
     return torch.cat([rotate(start, cos, sin), rest], 2)
 
 
@@ -62,7 +72,9 @@ def _before_recurrence(layer: Any, hidden: Tensor, *_: Tensor) -> tuple[Tensor, 
     mixer = layer.linear_attn
     normed = layer.input_layernorm(hidden)
     log_decay = -mixer.A_log.float().exp() * F.softplus(mixer.in_proj_a(normed).float() + mixer.dt_bias)
-    return mixer.in_proj_qkv(normed), log_decay, mixer.in_proj_b(normed).sigmoid(), mixer.in_proj_z(normed)
+    write_strength = mixer.in_proj_b(normed).sigmoid()
+    gate = mixer.in_proj_z(normed)
+    return mixer.in_proj_qkv(normed), log_decay, write_strength, gate
 
 
 def _after_recurrence(layer: Any, recalled: Tensor, gate: Tensor) -> Tensor:
@@ -71,7 +83,10 @@ def _after_recurrence(layer: Any, recalled: Tensor, gate: Tensor) -> Tensor:
 
 
 def _with_shared_expert(mlp: Any, hidden: Tensor) -> Tensor:
-    return routed_mlp(mlp, hidden) + mlp.shared_expert_gate(hidden).sigmoid() * mlp.shared_expert(hidden)
+    """Every token also passes through one shared expert, as far as a gate lets it."""
+    routed = routed_mlp(mlp, hidden)
+    shared = mlp.shared_expert_gate(hidden).sigmoid() * mlp.shared_expert(hidden)
+    return routed + shared
 
 
 _GATED_ATTENTION = Mixer(_before_attention, _after_attention)

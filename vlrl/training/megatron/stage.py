@@ -216,9 +216,8 @@ class Stage(MegatronModule):
         """Each image is encoded by one of the ranks that share the pack."""
         group = parallel_state.get_tensor_and_context_parallel_group()
         media = pack.media
-        rule = self._spec.model.prompt_format.pixels
-        assert rule
-        counts = [rule.token_count(item.size) for item in media]
+        assert isinstance(self._family, VisionFamily)
+        counts = [self._family.slot_count(item.shape) for item in media]
         if self._trains_tower:
             owners = np.zeros(len(media), int)
             loads = np.zeros(group.size(), int)
@@ -231,7 +230,6 @@ class Stage(MegatronModule):
         if mine or self._trains_tower:
             features = self._encode(self._family, self._lender[0], mine, pack.token_ids.device)
         else:
-            assert isinstance(self._family, VisionFamily)
             like = self.gpt.embedding.word_embeddings.weight
             features = like.new_empty(0, self._family.feature_depth, self.config.hidden_size)
         if group.size() == 1 or not media:
