@@ -24,6 +24,7 @@ def megatron(tensor=1, pipeline=1, context=1, sequence=False):
 
 
 SMALL_PACKS, FROZEN = "train.max_tokens_per_pack=70", "model.freeze_vision=true"
+COMPILED = "train.compile=true"
 PARITY = {
     "fsdp-2": (2, "vl", ["train.recompute=full"], {}),
     "fsdp-4-one-rank-idle": (4, "vl", [], {}),
@@ -31,6 +32,8 @@ PARITY = {
     "fsdp-frozen-tower": (2, "vl", [FROZEN], {"text_apart": True}),
     "fsdp-one-rank-runs-out-forward": (2, "vl", [], {"text_apart": True, "out_of_memory": "forward"}),
     "fsdp-one-rank-runs-out-backward": (2, "vl", [], {"text_apart": True, "out_of_memory": "backward"}),
+    "fsdp-runs-out-with-a-prompt-held": (2, "vl", [SMALL_PACKS], {"out_of_memory": "backward", "only_once": True}),
+    "fsdp-compiled": (2, "vl", [COMPILED, SMALL_PACKS], {"text_apart": True}),
     "fsdp-qwen3-vl": (2, "qwen3_vl", [SMALL_PACKS], {"text_apart": True}),
     "fsdp-smolvlm": (2, "idefics3", [SMALL_PACKS], {"text_apart": True}),
     "fsdp-qwen3.5": (2, "qwen3_5", [SMALL_PACKS], {"text_apart": True}),
@@ -97,6 +100,7 @@ def results(tiny_model, tmp_path_factory):
         cases[2][f"non-finite-{name}"] = "non_finite", vl, overrides, {}
         for ranks in (2, 4):
             cases[ranks][f"memory-{name}-{ranks}"] = "save_memory", wide, overrides, {}
+    cases[2]["compiled-lora"] = "adapters_off", vl, [COMPILED, FROZEN, "model.lora={rank: 4}"], {}
     logs = run_ranks(folder, cases)
 
     def result(name):
@@ -125,6 +129,11 @@ def test_logprobs_and_each_gradient_match_transformers(results, name):
     found = results(name)
     assert max(found["logprobs"], found["gradients"], found["norm"]) < 1e-4, found
     assert found["frozen_tensors_that_moved"] == 0
+
+
+def test_compiled_layers_under_fsdp_notice_that_the_adapters_are_off(results):
+    gaps = results("compiled-lora")
+    assert gaps["off"] < 1e-4 < 1e-2 < gaps["on"]
 
 
 @pytest.mark.parametrize("name", RESUMED)

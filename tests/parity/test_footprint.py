@@ -66,7 +66,7 @@ def update(backend, work):
     ("family", "overrides", "lengths"),
     [
         ("qwen2_5_vl", "", (40, 4, 150)),
-        ("qwen2_5_vl", "", (300, 16, 8)),  # the gathered keys and values are a third of it
+        ("qwen2_5_vl", "", (300, 16, 8)),
         ("qwen2_5_vl", "train.recompute=selective", (300, 16, 8)),
         ("qwen2_5_vl", "train.recompute=full", (40, 4, 300)),
         ("qwen2_5_vl", "model.freeze_vision=true model.lora.rank=8", (40, 4, 150)),

@@ -19,14 +19,14 @@ from tests.support.backends import (
 )
 from tests.support.commands import read_tensors
 from tests.support.parity import assert_parity
-from tests.support.tiny import Plain, cut_by_transformers, make_prompt, noise_image
+from tests.support.tiny import Plain, cut_by_transformers, make_prompt, noise_image, random_groups
 from vlrl.errors import UserError
 from vlrl.models import head as head_module
 from vlrl.models.files import write_weights
 from vlrl.models.folders import model_folder
 from vlrl.models.head import Head
 from vlrl.processing.prompts import PromptFormat
-from vlrl.training.work import plan_packs
+from vlrl.training.work import Trajectory, Work, plan_packs
 
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen2", "qwen3", "llama"]
 FAMILIES += ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl_moe", "qwen3_moe"]
@@ -41,13 +41,19 @@ def test_logprobs_and_gradients_match_for_any_pack_size(tiny_model, family, pack
     if described.pixels:
         assert any(described.family.is_vision(name) and gradient.norm() > 0 for name, gradient in gradients.items())
     if pack_tokens < 4096:
-        assert sum(map(len, plan_packs(make_work(folder), pack_tokens))) > 3, "no group was split"
+        assert plan_packs(make_work(folder), pack_tokens, holds_prompts=True).long_groups
 
 
 @pytest.mark.parametrize("recompute", ["selective", "full"])
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5_moe"])
 def test_recomputation_changes_nothing(tiny_model, family, recompute):
     assert_parity(tiny_model(family), f"train.recompute={recompute}")
+
+
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_a_held_prompt_may_be_recomputed(tiny_model, family, recompute):
+    assert_parity(tiny_model(family), f"train.recompute={recompute}", "train.max_tokens_per_pack=45")
 
 
 def test_untied_head(tiny_model):
@@ -72,6 +78,26 @@ def test_a_group_runs_its_prompt_and_image_once(tiny_vl):
     backend.logprobs(work)
     assert seen["patches"] == sum(w * h for group in work for w, h in group.prompt.resized_sizes) // 14**2
     assert seen["tokens"] == sum(group.token_count - len(group.trajectories) for group in work)
+
+
+def test_a_group_too_long_for_a_pack_still_runs_its_prompt_and_image_once(tiny_vl):
+    backend = make_backend(tiny_vl, "train.max_tokens_per_pack=1")
+    work = make_work(tiny_vl)
+    patches = []
+    tokens = []
+    model = backend.network.model.model
+    model.visual.blocks[0].register_forward_hook(lambda _, __, output: patches.append(len(output)))
+    model.language_model.embed_tokens.register_forward_hook(lambda _, given, __: tokens.append(given[0].numel()))
+    sums = backend.forward_backward(work, on_policy_loss(backend))
+    assert sum(patches) == sum(w * h for group in work for w, h in group.prompt.resized_sizes) // 14**2
+    assert sum(tokens) <= sums["packed_tokens"] == sum(group.token_count for group in work)
+
+
+def test_a_cpu_keeps_a_long_group_whole_by_default(tiny_text):
+    prompt = make_prompt(prompt_format_of(tiny_text), "?" * 4000)
+    (group,) = random_groups([prompt], lengths=[100] * 4)
+    work = [Work(prompt, tuple(Trajectory((0, i), completion) for i, completion in enumerate(group.completions)))]
+    assert make_backend(tiny_text)._wanted_pack_tokens(work) == work[0].token_count > 4096
 
 
 def test_an_answer_holding_a_placeholder_is_ordinary_tokens(tiny_vl):

@@ -112,7 +112,7 @@ def test_one_sequence_per_pack_gives_the_same_run(train):
     whole, split = read_metrics(train()), read_metrics(train("train.max_tokens_per_pack=1", name="split"))
     for key in ("grad_norm", "kl", "loss"):
         assert [line[key] for line in split] == pytest.approx([line[key] for line in whole], rel=1e-3, abs=1e-6)
-    assert split[0]["tokens/saved_share"] == 0 < whole[0]["tokens/saved_share"]
+    assert 0 < split[0]["tokens/saved_share"] == whole[0]["tokens/saved_share"]
 
 
 def test_a_frozen_tower_stays_as_it_was_and_runs_once_per_step(train, demo_config, monkeypatch):

@@ -6,6 +6,7 @@ import importlib
 import json
 import re
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from tests.support.backends import (
     weights_of,
     worst_gradient_error,
 )
+from tests.support.compiler import graphs_without_code_generation
 from tests.support.memory import run_out_of_memory
 from vlrl.training.work import share
 
@@ -39,10 +41,13 @@ def expected_pass(model):
     return plain_pass(model, make_work(model, tools=True))
 
 
-def parity(backend, model, folder, text_apart=False, out_of_memory=None):
+def parity(backend, model, folder, text_apart=False, out_of_memory=None, only_once=False):
     work = make_work(model, tools=True)
     longest = max(len(g.prompt.token_ids) + len(r.completion.token_ids) for g in work for r in g.trajectories)
-    failures = run_out_of_memory(backend, out_of_memory, longest) if out_of_memory and backend.rank == 1 else None
+    failures = None
+    if out_of_memory and backend.rank == 1:
+        limits = {"above_tokens": 0, "times": 1} if only_once else {"above_tokens": longest}
+        failures = run_out_of_memory(backend, out_of_memory, **limits)
     assigned = rank_share(backend, work, text_apart)
     backend.offload_optimizer()
     backend.offload_weights()
@@ -62,6 +67,17 @@ def parity(backend, model, folder, text_apart=False, out_of_memory=None):
         "norm": abs(norm / float(torch.cat([g.flatten() for g in expected.values()]).norm()) - 1),
         "frozen_tensors_that_moved": sum(bool(gradients[name].any()) for name in frozen),
     }
+
+
+def adapters_off(backend, model, folder):
+    """After a step, the log-probs without the adapters are still the base model's, and those with them are not."""
+    take_steps(backend, model, [0], rate=1e-2)
+    work = make_work(model, tools=True)
+    expected, _ = expected_pass(model)
+    gaps = {}
+    for name, method in (("on", backend.logprobs), ("off", backend.base_logprobs)):
+        gaps[name] = max(float(np.abs(values[0] - expected[key]).max()) for key, values in method(work).items())
+    return gaps
 
 
 def take_steps(backend, model, seeds, rate=1e-3):
@@ -136,7 +152,8 @@ def run_rank(rank, ranks, folder, cases):
     for name, (job, model, overrides, options) in cases.items():
         probe = GRADIENT_PROBE if job == "parity" else []
         backend = make_backend(Path(model), f"train.ranks={ranks}", *probe, *overrides)
-        result = globals()[job](backend, Path(model), folder / name, **options)
+        with graphs_without_code_generation() if backend.spec.runner.compile else nullcontext():
+            result = globals()[job](backend, Path(model), folder / name, **options)
         if rank == 0:
             (folder / f"{name}.json").write_text(json.dumps(result))
         dist.barrier()

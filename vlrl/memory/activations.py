@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vlrl.models.attention import has_flash_kernel
 from vlrl.models.recurrence import CHUNK_TOKENS, uses_fla
 
 
 class PartBytes(NamedTuple):
-    """Of one layer's token mixer or MLP."""
+    """The memory of one layer's token mixer or MLP."""
 
-    kept: float  # for the backward pass
-    recomputable: float  # of that, what selective recomputation drops
-    backward: float  # more, while its backward pass runs
-    forward: float  # while it runs with no gradients
+    kept: float
+    """What it keeps for the backward pass."""
+    recomputable: float
+    """How much of that selective recomputation drops."""
+    backward: float
+    """What it takes in addition while its backward pass runs."""
+    forward: float
+    """What it takes while it runs with no gradients."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,13 @@ class ActivationSizer:
 
     device_type: str
     dtype: torch.dtype
-    compiles: bool  # which keeps only the inputs of norms and activation functions
+    compiles: bool
+    """Compiled layers keep only the inputs of norms and activation functions."""
     on_megatron: bool
     recompute: str
 
     def stack(self, tokens: float, width: float, mixers: Sequence[PartBytes], mlp: PartBytes, learning: bool) -> float:
-        """What the layers, one for each mixer, keep for the backward pass, and the one that is running."""
+        """Add up what the layers, one for each mixer, keep for the backward pass, and what the running one takes."""
         states = tokens * width * self.dtype.itemsize
         if not learning:
             return 4 * states + mlp.forward + max(mixer.forward for mixer in mixers)
@@ -41,8 +45,8 @@ class ActivationSizer:
         kept = 2 * states
         running = mlp.backward
         for mixer in mixers:
-            dropped = mixer.recomputable * (self.recompute == "selective")
-            kept = kept + rest + mixer.kept - dropped
+            dropped = mixer.recomputable if self.recompute == "selective" else 0
+            kept += rest + mixer.kept - dropped
             running = max(running, dropped + mixer.backward)
         return kept + running
 
@@ -51,18 +55,31 @@ class ActivationSizer:
         tokens: float,
         query_width: float,
         key_width: float,
-        repeated_tokens: float = 0,
+        key_tokens: float | None = None,
         normed: bool = False,
         gated: bool = False,
     ) -> PartBytes:
-        """A prompt's keys and values are gathered once more for each completion: those are `repeated_tokens`."""
+        """Under context parallelism a rank has queries for `tokens`, and gathers the keys of all `key_tokens`."""
         size = self.dtype.itemsize
+        key_tokens = key_tokens or tokens
         queries = tokens * query_width * size
-        repeated = 2 * repeated_tokens * key_width * size
-        # Without the flash kernel the output is gathered too, and Megatron keeps its fused projection's.
-        copies = 2 + (not has_flash_kernel(self.device_type, self.dtype)) + self.on_megatron + 3 * gated
-        kept = copies * queries + 2 * tokens * key_width * size + repeated
-        return PartBytes(kept + normed * self._norm(tokens * (query_width + key_width)), repeated, repeated, repeated)
+        keys_and_values = 2 * tokens * key_width * size
+        gathered = 2 * key_tokens * key_width * size if key_tokens > tokens else 0
+
+        kept = 2 * queries + keys_and_values + gathered  # The output is as large as the queries.
+        if self.on_megatron:
+            kept += queries  # It keeps the output of its fused projection too.
+        if gated:
+            kept += 3 * queries
+        if normed:
+            kept += self._norm(tokens * (query_width + key_width))
+
+        # The backward pass holds the gradients of the output, of the inputs, and of one part's inputs.
+        backward = 3 * queries + 2 * max(keys_and_values, gathered)
+        if self.device_type == "cuda":
+            # Its kernels add up the queries' gradient in float32, and give each query head its own for keys and values.
+            backward += 4 * tokens * query_width + 2 * key_tokens * query_width * size
+        return PartBytes(kept, recomputable=gathered, backward=backward, forward=gathered)
 
     def recurrence(self, tokens: float, sequences: int, text: Any) -> PartBytes:
         size = self.dtype.itemsize
@@ -76,15 +93,21 @@ class ActivationSizer:
         if uses_fla(self.device_type, self.dtype):
             rule = tokens * size * (2 * keys + values + scores) + 4 * sequences * state
             running = tokens * size * (2 * state / CHUNK_TOKENS + 6 * values)
-        else:  # in float32, and each sequence's last chunk is half padding
+        else:
+            # The plain rule works in float32, and each sequence's last chunk is half padding.
             per_token = 2 * heads * text.linear_key_head_dim + 5 * values + 8 * scores + state / CHUNK_TOKENS
             rule = 4 * (tokens + sequences * CHUNK_TOKENS / 2) * per_token
             running = rule / 2
         return PartBytes(convolution + rule + gate, convolution + rule, running, convolution + rule)
 
     def mlp(self, tokens: float, columns: float) -> PartBytes:
-        one = tokens * columns * self.dtype.itemsize
-        return PartBytes((3 if self.compiles else 4 + self.on_megatron) * one, 0, 2 * one, 3 * one)
+        inner_bytes = tokens * columns * self.dtype.itemsize
+        kept_copies = 4
+        if self.compiles:
+            kept_copies = 3
+        elif self.on_megatron:
+            kept_copies = 5
+        return PartBytes(kept_copies * inner_bytes, recomputable=0, backward=2 * inner_bytes, forward=3 * inner_bytes)
 
     def experts(self, tokens: float, text: Any) -> PartBytes:
         """Each token is copied for each of its experts, on the way in and on the way out."""
@@ -102,4 +125,5 @@ class ActivationSizer:
     def _norm(self, values: float) -> float:
         """Unless it is one kernel, a norm keeps its input in float32, and its output before the scale."""
         fused = self.device_type == "cuda" if self.on_megatron else self.compiles
-        return values * (self.dtype.itemsize + 4 * (not fused))
+        float32_bytes = 0 if fused else 4
+        return values * (self.dtype.itemsize + float32_bytes)

@@ -166,7 +166,7 @@ class Footprint:
             tokens,
             text.num_attention_heads * heads,
             text.num_key_value_heads * heads,
-            repeated_tokens=piece.completions * piece.prompt_tokens,
+            key_tokens=piece.tokens,
             normed=family.normalises_heads,
             gated=bool(family.recurrent_layers),
         )
@@ -182,6 +182,13 @@ class Footprint:
         last_norm = (2 * size + 4) / (parallel.tensor if parallel.sequence else 1)
         ends = piece.tokens * text.hidden_size * (2 * size + last_norm) / parallel.context  # with the embeddings
         return decoder + ends + self._tower_bytes(piece.pixels, learning)
+
+    def held_prompt_bytes(self, prompt_tokens: int, learning: bool) -> float:
+        """What a prompt that is held for several packs takes, beyond the activations of one such pack."""
+        key_width = sum(layer.key_heads * layer.head_size for layer in self.family.attention_layers)
+        keys_and_values = 2 * prompt_tokens * key_width * self.dtype.itemsize
+        # An update also has their gradient, and either a piece's copy of them or, if it recomputes, the originals.
+        return 2 * keys_and_values if learning else keys_and_values
 
     def pack_bytes(self, free: float, learning: bool) -> float:
         """What an automatic pack's activations may take of `free`, the memory that is left after the gradients."""

@@ -85,6 +85,10 @@ class RecurrencePlan:
         self._segments = [segment for segment in segments if segment.tokens]
         self._device = device
 
+    @property
+    def root_count(self) -> int:
+        return len(self.roots.lengths)
+
     @cached_property
     def roots(self) -> _Runs:
         return _Runs([segment for segment in self._segments if not segment.prefix], self._device)

@@ -1,6 +1,7 @@
 """What every backend does the same way. A backend is one rank of the policy or of the reference."""
 
 import logging
+import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,21 +28,25 @@ from vlrl.models.pack import Pack, build_pack
 from vlrl.processing.spec import ModelSpec
 from vlrl.system.device_memory import Parking, free_bytes, peak_bytes
 from vlrl.training.stored_pickles import require_only_data
-from vlrl.training.work import Logprobs, Trajectory, Work, plan_packs
+from vlrl.training.work import Logprobs, PackPlan, Trajectory, Work, plan_packs, trajectories_of
 from vlrl.types import Completion, Prompt
 
 log = logging.getLogger("vlrl")
 T = TypeVar("T")
-Packs = Sequence[Sequence[Work]]
 Loss = Callable[[TokenScores, Sequence[Trajectory]], tuple[Tensor, dict[str, Tensor]]]
-Consumer = Callable[[TokenScores, Sequence[Work]], Tensor]  # takes a pack's scores and returns its loss
+Consumer = Callable[[TokenScores, Sequence[Work]], Tensor]
+"""Takes a pack's scores and returns its loss."""
 
 _CPU_PACK_TOKENS = 4096
-_FILLER = Completion(token_ids=np.zeros(2, np.int32), logprobs=np.zeros(2, np.float32), finish_reason="stop")
-# For a rank with fewer packs than the others, since every rank must run the same collectives.
-FILLER_PACK = (
-    Work(Prompt(file="", row=0, tag="", domain="", token_ids=_FILLER.token_ids), (Trajectory((-1, 0), _FILLER),)),
-)
+# On a CPU, a longer group stays whole if its activations take no more than this. The limit does not follow the free
+# RAM, since a resumed run must pack, and so round, exactly as the first did.
+_CPU_GROUP_BYTES = 4 << 30
+
+_FILLER_IDS = np.zeros(2, np.int32)
+_FILLER_PROMPT = Prompt(file="", row=0, tag="", domain="", token_ids=_FILLER_IDS)
+_FILLER_COMPLETION = Completion(token_ids=_FILLER_IDS, logprobs=np.zeros(2, np.float32), finish_reason="stop")
+FILLER_PACK = (Work(_FILLER_PROMPT, (Trajectory((-1, 0), _FILLER_COMPLETION),)),)
+"""A rank with fewer packs than the others runs this, since every rank must run the same collectives."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,13 @@ class BackendSpec:
 
     config: Config
     model: ModelSpec
-    trains: bool  # the reference is a backend with no optimizer
+    trains: bool
+    """False for the reference, which is a backend with no optimizer."""
     ranks: int = 1
-    adapter: Path | None = None  # LoRA weights to resume from
-    shares_device: bool = False  # with another process of the trainer, which cannot use what this one has cached
+    adapter: Path | None = None
+    """LoRA weights to resume from."""
+    shares_device: bool = False
+    """Whether another process of the trainer is on the device. It cannot use the memory that this one has cached."""
 
     @cached_property
     def role(self) -> ModelRole:
@@ -75,10 +83,21 @@ class BackendSpec:
         return LayerRunner(train.recompute, train.compiles_on(self.model.device_type))
 
 
+@dataclass
+class _Limits:
+    """What a backend has learnt from running out of memory."""
+
+    holds_prompts: bool
+    max_pack_tokens: int = sys.maxsize
+
+
 class Backend(ABC):
     """Cuts work into packs (micro-batches) and runs them. A subclass holds the model and its optimizer."""
 
-    reports = True  # whether this rank speaks for its data-parallel share, which several ranks may hold
+    reports = True
+    """Whether this rank speaks for its data-parallel share, which several ranks may hold."""
+    can_hold_prompts = False
+    """Whether `_run` takes a plan with long groups."""
 
     def __init__(self, spec: BackendSpec) -> None:
         self.spec = spec
@@ -88,29 +107,33 @@ class Backend(ABC):
         self.footprint = Footprint(spec.config, self.family, spec.model.dtype, spec.model.device_type, spec.trains)
         self._parked_weights = Parking()
         self._parked_optimizer = Parking()
-        self._pack_ceilings: dict[bool, int] = {}  # in tokens, since memory ran out; by whether gradients were on
+        self._learning_limits = _Limits(self.can_hold_prompts)
+        self._forward_limits = _Limits(self.can_hold_prompts)
 
     def logprobs(self, work: Sequence[Work]) -> Logprobs:
-        def attempt(packs: Packs) -> list[tuple[Sequence[Work], Tensor]]:
-            found = []
+        def attempt(plan: PackPlan) -> list[tuple[Sequence[Work], Tensor]]:
+            scored_packs = []
 
             def keep(scores: TokenScores, pack: Sequence[Work]) -> Tensor:
-                found.append((pack, torch.stack([scores.logprobs, scores.sampling_logprobs])))
+                if pack is not FILLER_PACK:
+                    scored_packs.append((pack, torch.stack([scores.logprobs, scores.sampling_logprobs])))
                 return scores.logprobs.sum()
 
-            self._run(packs, keep)
-            return found
+            self._run(plan, keep)
+            return scored_packs
 
         self._parked_weights.restore()
         with torch.no_grad():
-            found = self._in_packs_that_fit(work, attempt)
+            scored_packs = self._in_packs_that_fit(work, attempt)
         if not self.spec.trains and self.spec.role.offloads_weights:
             self.offload_weights()
         elif not self.spec.trains and self.spec.shares_device:
             torch.cuda.empty_cache()
+        if not self.reports:
+            return {}
         result: Logprobs = {}
-        for pack, values in found if self.reports else ():
-            trajectories = _trajectories(pack)
+        for pack, values in scored_packs:
+            trajectories = trajectories_of(pack)
             parts = values.cpu().split([trajectory.token_count for trajectory in trajectories], dim=1)
             result |= {trajectory.key: part.numpy() for trajectory, part in zip(trajectories, parts, strict=True)}
         return result
@@ -118,37 +141,38 @@ class Backend(ABC):
     def forward_backward(self, work: Sequence[Work], loss: Loss) -> dict[str, float]:
         """Leave the gradient of one update in place, and return the sums that `loss` reports."""
 
-        def attempt(packs: Packs) -> dict[str, Tensor | int]:
-            sums: dict[str, Tensor | int] = defaultdict(int)
+        def attempt(plan: PackPlan) -> dict[str, Tensor | int]:
+            sums: dict[str, Tensor | int] = defaultdict(int, packed_tokens=plan.token_count)
 
             def consume(scores: TokenScores, pack: Sequence[Work]) -> Tensor:
                 if pack is FILLER_PACK:
                     return 0 * scores.logprobs.sum()
-                value, reported = loss(scores, _trajectories(pack))
-                sums["packed_tokens"] += sum(group.token_count for group in pack)
+                value, reported = loss(scores, trajectories_of(pack))
                 for name, amount in reported.items():
                     sums[name] = sums[name] + amount
                 return value
 
-            self._run(packs, consume)
+            self._run(plan, consume)
             return sums
 
         self._restore()
         sums = self._in_packs_that_fit(work, attempt)
-        return {name: float(amount) for name, amount in sums.items()} if self.reports else {}
+        if not self.reports:
+            return {}
+        return {name: float(amount) for name, amount in sums.items()}
 
     def end_step(self) -> int:
-        """Returns the peak memory so far, in bytes."""
+        """Return the peak memory so far, in bytes."""
         if self.spec.shares_device:
             torch.cuda.empty_cache()
         return peak_bytes(self.device)
 
     def expert_load(self) -> NDArray[Any] | None:
-        """Tokens by layer and expert, since the last call."""
+        """Return how many tokens each layer's experts have had since the last call."""
         return None
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors under transformers' names, one at a time. Every rank must exhaust it."""
+        """Yield whole tensors under transformers' names, one at a time. Every rank must exhaust it."""
         self._parked_weights.restore()
         return self._whole_weights()
 
@@ -159,7 +183,7 @@ class Backend(ABC):
             deque(self.weights(), maxlen=0)
 
     def base_logprobs(self, work: Sequence[Work]) -> Logprobs:
-        """With the LoRA adapters off."""
+        """Return the log-probs with the LoRA adapters off."""
         raise RunError("only the torch backend has LoRA")
 
     def save_adapter(self, folder: Path) -> None:
@@ -171,7 +195,7 @@ class Backend(ABC):
         self._restore()
         try:
             self._save_optimizer(folder)
-        except CheckpointException as error:  # not an Exception, so nothing above would catch it
+        except CheckpointException as error:  # It is not an Exception, so nothing above would catch it.
             raise OSError(str(next(iter(error.failures.values()))[0])) from error
 
     def load_optimizer(self, folder: Path) -> None:
@@ -182,7 +206,7 @@ class Backend(ABC):
             self._load_optimizer(folder)
         except torch.OutOfMemoryError:
             raise
-        except (CheckpointException, Exception) as error:  # a damaged pickle can raise nearly anything
+        except (CheckpointException, Exception) as error:  # A damaged pickle can raise nearly anything.
             cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
             raise UserError(
                 f"{folder} cannot be read ({type(cause).__name__}: {cause}). If it is damaged, move that checkpoint "
@@ -209,7 +233,7 @@ class Backend(ABC):
     def _load_optimizer(self, folder: Path) -> None: ...
 
     @abstractmethod
-    def _run(self, packs: Packs, consume: Consumer) -> None:
+    def _run(self, plan: PackPlan, consume: Consumer) -> None:
         """Pass each pack forward, and backward from what `consume` returns when gradients are enabled.
 
         Raises `torch.OutOfMemoryError` on every rank or on none.
@@ -228,7 +252,7 @@ class Backend(ABC):
     def _optimizer_tensors(self) -> list[Tensor]: ...
 
     def _pending_gradient_bytes(self) -> int:
-        """Memory that the first backward pass will take for gradients."""
+        """Return the memory that the first backward pass will take for gradients."""
         return 0
 
     def _remember_source(self, weight_names: Iterable[str]) -> None:
@@ -252,55 +276,83 @@ class Backend(ABC):
         dist.all_reduce(shared, operation)
         return int(shared)
 
-    def _in_packs_that_fit(self, work: Sequence[Work], attempt: Callable[[Packs], T]) -> T:
-        """If memory runs out, start again with packs half as large: the failed one left part of its gradient."""
-        learning = torch.is_grad_enabled()
+    @property
+    def _limits(self) -> _Limits:
+        return self._learning_limits if torch.is_grad_enabled() else self._forward_limits
+
+    def _in_packs_that_fit(self, work: Sequence[Work], attempt: Callable[[PackPlan], T]) -> T:
+        """If memory runs out, start again with smaller packs, since the failed one left part of its gradient."""
         while True:
-            packs = self._plan(work)
+            max_tokens = min(self._wanted_pack_tokens(work), self._limits.max_pack_tokens)
+            plan = plan_packs(work, max_tokens, self._limits.holds_prompts)
             try:
-                return attempt(packs)
+                return attempt(plan)
             except torch.OutOfMemoryError as error:
-                reason = str(error)  # and no more, since its traceback holds the activations
-            if learning:
+                reason = str(error)  # The error itself is dropped, since its traceback holds the activations.
+            if torch.is_grad_enabled():
                 self.discard_gradient()
             torch.cuda.empty_cache()
-            divisible = [sum(piece.token_count for piece in pack) for pack in packs if len(_trajectories(pack)) > 1]
-            if not (ceiling := self._agree(max(divisible, default=0), dist.ReduceOp.MAX) // 2):
-                raise RunError(
-                    "memory ran out with one sequence in each pack; vlrl plan shows where it goes, and which settings "
-                    f"to change. {reason}"
-                )
-            self._pack_ceilings[learning] = ceiling
-            if self.rank == 0:
-                log.warning("a pack ran out of memory; going on with packs of up to %d tokens", ceiling)
+            self._tighten_limits(plan, reason)
 
-    def _plan(self, work: Sequence[Work]) -> Packs:
-        limit = self.spec.role.max_tokens_per_pack
-        if limit == "auto" and self.device.type == "cuda":
-            limit = self.tokens_that_fit(work, self._agree(free_bytes(self.device), dist.ReduceOp.MIN))
-        elif limit == "auto":
-            limit = _CPU_PACK_TOKENS
-        limit = min(limit, self._pack_ceilings.get(torch.is_grad_enabled(), limit))
-        return [*plan_packs(work, limit)] or [FILLER_PACK]
+    def _tighten_limits(self, failed_plan: PackPlan, reason: str) -> None:
+        half_tokens = self._agree(failed_plan.largest_divisible_tokens, dist.ReduceOp.MAX) // 2
+        if half_tokens:
+            self._limits.max_pack_tokens = half_tokens
+            remedy = f"packs of up to {half_tokens} tokens"
+        elif self._agree(len(failed_plan.long_groups), dist.ReduceOp.MAX):
+            self._limits.holds_prompts = False
+            remedy = "a long prompt repeated for each completion, which is slower"
+        else:
+            raise RunError(
+                "memory ran out with one sequence in each pack; vlrl plan shows where it goes, and which settings "
+                f"to change. {reason}"
+            )
+        if self.rank == 0:
+            log.warning("a pack ran out of memory; going on with %s", remedy)
+
+    def _wanted_pack_tokens(self, work: Sequence[Work]) -> int:
+        configured = self.spec.role.max_tokens_per_pack
+        if configured != "auto":
+            return configured
+        if self.device.type == "cuda":
+            return self.tokens_that_fit(work, self._agree(free_bytes(self.device), dist.ReduceOp.MIN))
+        if _longest_group_tokens(work) <= _CPU_PACK_TOKENS:
+            return _CPU_PACK_TOKENS
+        return max(_CPU_PACK_TOKENS, self._tokens_within(work, _CPU_GROUP_BYTES, _longest_group_tokens(work)))
 
     def tokens_that_fit(self, work: Sequence[Work], free: int) -> int:
-        """A size at which each of the work's packs fits into `free` bytes, by the model of memory."""
-        footprint = self.footprint
+        """Return a size at which each of the work's packs fits into `free` bytes, by the model of memory."""
         learning = torch.is_grad_enabled()
-        budget = footprint.pack_bytes(free - learning * self._pending_gradient_bytes(), learning)
-        limit = footprint.max_auto_pack_tokens
-        while budget > 0:
-            loads = []  # Each is the bytes and the tokens of a pack that could be made smaller.
-            for pack in plan_packs(work, limit):
-                if len(_trajectories(pack)) > 1:
-                    pack_bytes = sum(footprint.activation_bytes(piece.size, learning) for piece in pack)
-                    loads.append((pack_bytes, sum(piece.size.tokens for piece in pack)))
-            needed, tokens = max(loads, default=(0, 0))
-            if needed <= budget:
-                return limit
-            limit = max(1, int(tokens * budget / needed))
-        return 1
+        if learning:
+            free -= self._pending_gradient_bytes()
+        # Larger packs are no faster, except for keeping a group whole.
+        most_tokens = max(self.footprint.max_auto_pack_tokens, _longest_group_tokens(work))
+        return self._tokens_within(work, self.footprint.pack_bytes(free, learning), most_tokens)
+
+    def _tokens_within(self, work: Sequence[Work], budget_bytes: float, most_tokens: int) -> int:
+        if budget_bytes <= 0:
+            return 1
+        tokens = most_tokens
+        while True:
+            plan = plan_packs(work, tokens, self._limits.holds_prompts)
+            needed_bytes, pack_tokens = max(self._divisible_loads(plan), default=(0, 0))
+            if needed_bytes <= budget_bytes:
+                return tokens
+            tokens = max(1, int(pack_tokens * budget_bytes / needed_bytes))
+
+    def _divisible_loads(self, plan: PackPlan) -> Iterator[tuple[float, int]]:
+        """Yield the bytes and the tokens of each pack that could be made smaller."""
+        learning = torch.is_grad_enabled()
+        for pack in plan.packs:
+            if len(trajectories_of(pack)) > 1:
+                pack_bytes = sum(self.footprint.activation_bytes(piece.size, learning) for piece in pack)
+                yield pack_bytes, sum(piece.token_count for piece in pack)
+        for long_group in plan.long_groups:
+            held_bytes = self.footprint.held_prompt_bytes(len(long_group.group.prompt.token_ids), learning)
+            for piece in long_group.pieces:
+                if len(piece.trajectories) > 1:
+                    yield held_bytes + self.footprint.activation_bytes(piece.size, learning), piece.token_count
 
 
-def _trajectories(pack: Sequence[Work]) -> list[Trajectory]:
-    return [trajectory for group in pack for trajectory in group.trajectories]
+def _longest_group_tokens(work: Sequence[Work]) -> int:
+    return max((group.token_count for group in work), default=0)

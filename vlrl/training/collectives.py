@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Collectives:
-    """Every pack makes the same collectives. When one is run again, those that have been made are skipped."""
+    """When a round of packs is run again, the collectives that it has already made are skipped."""
 
     def __init__(self) -> None:
         self._made = self._to_skip = 0
@@ -16,8 +16,9 @@ class Collectives:
         unit.set_custom_all_gather(_Counted(DefaultAllGather(), self._make))
         unit.set_custom_reduce_scatter(_Counted(DefaultReduceScatter(), self._make))
 
-    def begin_pack(self, again: bool = False) -> None:
-        self._made, self._to_skip = 0, self._made if again else 0
+    def begin_round(self, again: bool = False) -> None:
+        self._to_skip = self._made if again else 0
+        self._made = 0
 
     def _make(self, collective: Callable[[], Any]) -> Any:
         work = collective() if self._made >= self._to_skip else None

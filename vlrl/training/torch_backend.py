@@ -1,8 +1,9 @@
 """The torch backend: transformers' modules on one device, or sharded by FSDP2 over several."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,14 +16,27 @@ from vlrl.models.family import VisionFamily
 from vlrl.models.features import FeatureCache
 from vlrl.models.network import Network, empty_model, materialise
 from vlrl.system.device_memory import total_bytes
-from vlrl.training.backend import FILLER_PACK, Backend, BackendSpec, Consumer, Packs
+from vlrl.training.backend import FILLER_PACK, Backend, BackendSpec, Consumer
 from vlrl.training.collectives import Collectives
+from vlrl.training.held_prompt import HeldPrompt
 from vlrl.training.optimizer import AdamW, local
-from vlrl.training.work import Logprobs, Work
+from vlrl.training.work import Logprobs, PackPlan, Work
+
+
+class _Round(NamedTuple):
+    """Passes that make the same collectives on every rank: one pack, or several while a prompt is held."""
+
+    packs: Sequence[Sequence[Work]]
+    held_group: Work | None = None
+
+    def as_fillers(self) -> "_Round":
+        return _Round([FILLER_PACK] * len(self.packs), None if self.held_group is None else FILLER_PACK[0])
 
 
 class TorchBackend(Backend):
     """One rank's model, LoRA adapters and AdamW state."""
+
+    can_hold_prompts = True
 
     def __init__(self, spec: BackendSpec, frozen_features: FeatureCache | None = None) -> None:
         """`frozen_features` is the cache of another backend in this process that has the same frozen tower."""
@@ -86,14 +100,14 @@ class TorchBackend(Backend):
     def _save_optimizer(self, folder: Path) -> None:
         self._optimizer.save(folder)
 
-    def _run(self, packs: Packs, consume: Consumer) -> None:
+    def _run(self, plan: PackPlan, consume: Consumer) -> None:
         """A rank that runs out of memory keeps joining the others' collectives, with fillers, until all can stop."""
         failure = ""
-        for pack in [*packs, *[FILLER_PACK] * (self._agree(len(packs), dist.ReduceOp.MAX) - len(packs))]:
-            self._collectives.begin_pack()
+        for round_ in self._agree_on_rounds(plan):
+            self._collectives.begin_round()
             if not failure:
                 try:
-                    self._run_pack(pack, consume)
+                    self._run_round(round_, consume)
                     continue
                 except torch.OutOfMemoryError as error:
                     if self.spec.ranks == 1:
@@ -102,15 +116,54 @@ class TorchBackend(Backend):
                 if not hasattr(self.network, "reset_iter_state"):
                     raise RunError(f"memory ran out, and this torch's FSDP cannot go on; see vlrl plan. {failure}")
                 self.network.reset_iter_state()  # type: ignore[operator]
-                self._collectives.begin_pack(again=True)
-            self._run_pack(FILLER_PACK, consume)
+                self._collectives.begin_round(again=True)
+            self._run_round(round_.as_fillers(), consume)
         if self._agree(len(failure), dist.ReduceOp.MAX):
             raise torch.OutOfMemoryError(failure or "It ran out on another rank.")
 
+    def _agree_on_rounds(self, plan: PackPlan) -> list[_Round]:
+        """Give every rank rounds of the same shapes. The long groups come first, those with the most pieces leading."""
+        long_groups = deque(sorted(plan.long_groups, key=lambda long_group: -len(long_group.pieces)))
+        packs: deque[Sequence[Work]] = deque(plan.packs)
+
+        def next_pack() -> Sequence[Work]:
+            return packs.popleft() if packs else FILLER_PACK
+
+        rounds = []
+        for _ in range(self._agree(len(long_groups), dist.ReduceOp.MAX)):
+            own_piece_count = len(long_groups[0].pieces) if long_groups else 0
+            pack_count = self._agree(own_piece_count, dist.ReduceOp.MAX)
+            if long_groups:
+                long_group = long_groups.popleft()
+                pieces: list[Sequence[Work]] = [[piece] for piece in long_group.pieces]
+                rounds.append(_Round(pieces + [FILLER_PACK] * (pack_count - own_piece_count), long_group.group))
+            else:
+                # Holding the filler's prompt takes next to no memory, so this rank gets on with its ordinary packs.
+                rounds.append(_Round([next_pack() for _ in range(pack_count)], FILLER_PACK[0]))
+        pack_count = self._agree(len(packs), dist.ReduceOp.MAX)
+        rounds += [_Round([next_pack()]) for _ in range(pack_count)]
+        return rounds or [_Round([FILLER_PACK])]
+
+    def _run_round(self, round_: _Round, consume: Consumer) -> None:
+        if round_.held_group is None:
+            self._run_pack(round_.packs[0], consume)
+            return
+        held_prompt = HeldPrompt(self.network, self._head, round_.held_group)
+        holds_filler = round_.held_group is FILLER_PACK[0]
+        try:
+            held_prompt.forward()
+            for pack in round_.packs:
+                if holds_filler or pack is FILLER_PACK:
+                    self._run_pack(pack, consume)
+                else:
+                    _backward_from(consume(held_prompt.scores(pack[0]), pack))
+            if torch.is_grad_enabled():
+                held_prompt.backward()
+        finally:
+            held_prompt.release()
+
     def _run_pack(self, pack: Sequence[Work], consume: Consumer) -> None:
-        loss = consume(self.network(self._build(pack), self._head), pack)
-        if loss.requires_grad:
-            loss.backward()
+        _backward_from(consume(self.network(self._build(pack), self._head), pack))
 
     def _whole(self, weight: Tensor) -> Tensor:
         weight = weight.detach().to(self.spec.model.dtype)
@@ -177,3 +230,8 @@ class TorchBackend(Backend):
                 shard.copy_(stored.read(base_name, weight.shape, (rows,)).to(dtype))
             elif self._lora and not base_name:
                 shard.copy_(self._lora.initial(name, weight.shape)[rows].to(dtype))
+
+
+def _backward_from(loss: Tensor) -> None:
+    if loss.requires_grad:
+        loss.backward()

@@ -10,8 +10,13 @@ from numpy.typing import NDArray
 from vlrl.memory.footprint import PieceSize
 from vlrl.types import Completion, Prompt
 
-Key = tuple[int, int]  # a completion's group within the step, and its place in that group
-Logprobs = dict[Key, NDArray[Any]]  # 2 x tokens: as the loss uses them, and as an engine would report them
+Key = tuple[int, int]
+"""A completion's group within the step, and its place in that group."""
+Logprobs = dict[Key, NDArray[Any]]
+"""Each completion's log-probs, 2 x tokens: as the loss uses them, and as an engine would report them."""
+
+# Holding a prompt takes a pass of its own, which is not worth it where repeating adds less than this share of tokens.
+_NEGLIGIBLE_REPEAT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -21,11 +26,12 @@ class Trajectory:
     key: Key
     completion: Completion
     advantage: float = 0.0
-    weight: float = 0.0  # of each of its tokens in the update's loss
+    weight: float = 0.0
+    """The weight of each of its tokens in the update's loss."""
 
     @property
     def token_count(self) -> int:
-        """Those that carry a loss: the sampled ones."""
+        """How many of its tokens carry a loss, which are the sampled ones."""
         return self.completion.sampled_count
 
     @property
@@ -44,7 +50,8 @@ class Work:
 
     @property
     def token_count(self) -> int:
-        return len(self.prompt.token_ids) + sum(len(r.completion.token_ids) for r in self.trajectories)
+        completion_tokens = sum(len(trajectory.completion.token_ids) for trajectory in self.trajectories)
+        return len(self.prompt.token_ids) + completion_tokens
 
     @property
     def pixel_count(self) -> int:
@@ -69,7 +76,7 @@ class Work:
 
 
 def share(work: Sequence[Work], count: int) -> list[list[Work]]:
-    """Whole groups for each of `count` ranks, dearest first to the least loaded."""
+    """Give whole groups to each of `count` ranks: the dearest group first, to the rank with the least so far."""
     shares: list[list[Work]] = [[] for _ in range(count)]
     loads = [0.0] * count
     for group in sorted(work, key=lambda group: -group.cost):
@@ -79,24 +86,73 @@ def share(work: Sequence[Work], count: int) -> list[list[Work]]:
     return shares
 
 
-def plan_packs(work: Sequence[Work], max_tokens: int) -> list[list[Work]]:
-    """First fit, longest first. A sequence longer than `max_tokens` gets a pack of its own."""
+@dataclass(frozen=True)
+class LongGroup:
+    """A group that is too long for one pack. Its prompt runs once, and is held while its pieces take turns."""
+
+    group: Work
+    pieces: list[Work]
+
+
+@dataclass(frozen=True)
+class PackPlan:
+    """How one rank's work is cut into micro-batches."""
+
+    packs: list[list[Work]]
+    long_groups: list[LongGroup]
+
+    @property
+    def token_count(self) -> int:
+        """How many tokens pass through the model."""
+        in_packs = sum(piece.token_count for pack in self.packs for piece in pack)
+        return in_packs + sum(long_group.group.token_count for long_group in self.long_groups)
+
+    @property
+    def largest_divisible_tokens(self) -> int:
+        """The size of the largest pack that a lower limit would cut further, or 0 if there is none."""
+        held_pieces = [[piece] for long_group in self.long_groups for piece in long_group.pieces]
+        divisible = [pack for pack in self.packs + held_pieces if len(trajectories_of(pack)) > 1]
+        return max((sum(piece.token_count for piece in pack) for pack in divisible), default=0)
+
+
+def trajectories_of(pack: Sequence[Work]) -> list[Trajectory]:
+    return [trajectory for group in pack for trajectory in group.trajectories]
+
+
+def plan_packs(work: Sequence[Work], max_tokens: int, holds_prompts: bool) -> PackPlan:
+    """Cut work into packs of up to `max_tokens`. A prompt with one completion is never cut, however long it is.
+
+    Without `holds_prompts`, each piece of a group that is too long repeats the prompt.
+    """
+    loose_pieces = []
+    long_groups = []
+    for group in work:
+        pieces = list(_split(group, max_tokens))
+        repeated_tokens = (len(pieces) - 1) * len(group.prompt.token_ids)
+        if holds_prompts and repeated_tokens > _NEGLIGIBLE_REPEAT_SHARE * group.token_count:
+            long_groups.append(LongGroup(group, pieces))
+        else:
+            loose_pieces += pieces
+    return PackPlan(_first_fit(loose_pieces, max_tokens), long_groups)
+
+
+def _first_fit(pieces: Sequence[Work], max_tokens: int) -> list[list[Work]]:
+    """Put each piece, the longest first, into the first pack that has room for it."""
     packs: list[list[Work]] = []
-    room: list[int] = []
-    pieces = [piece for group in work for piece in _split(group, max_tokens)]
+    free_tokens: list[int] = []
     for piece in sorted(pieces, key=lambda piece: -piece.token_count):
         tokens = piece.token_count
-        place = next((index for index, free in enumerate(room) if tokens <= free), len(packs))
+        place = next((index for index, free in enumerate(free_tokens) if tokens <= free), len(packs))
         if place == len(packs):
             packs.append([])
-            room.append(max_tokens)
+            free_tokens.append(max_tokens)
         packs[place].append(piece)
-        room[place] -= tokens
+        free_tokens[place] -= tokens
     return packs
 
 
 def _split(group: Work, max_tokens: int) -> Iterator[Work]:
-    """A group too long for one pack repeats its prompt in several."""
+    """Cut a group into pieces that each fit `max_tokens` together with the prompt."""
     taken: tuple[Trajectory, ...] = ()
     for trajectory in group.trajectories:
         if taken and Work(group.prompt, (*taken, trajectory)).token_count > max_tokens:

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from vlrl.errors import RunError, UserError
 from vlrl.models.network import empty_model
-from vlrl.training.backend import Backend, BackendSpec, Consumer, Packs
+from vlrl.training.backend import FILLER_PACK, Backend, BackendSpec, Consumer
 from vlrl.training.megatron import weights
 from vlrl.training.megatron.optimizer import Optimizer
 from vlrl.training.megatron.stage import Stage
-from vlrl.training.work import Work
+from vlrl.training.work import PackPlan, Work
 
 
 class MegatronBackend(Backend):
@@ -98,7 +98,8 @@ class MegatronBackend(Backend):
         finalize_model_grads(model, None, **options)
         self._stage.sum_tower_gradients()
 
-    def _run(self, packs: Packs, consume: Consumer) -> None:
+    def _run(self, plan: PackPlan, consume: Consumer) -> None:
+        packs = plan.packs or [FILLER_PACK]
         parallel = self.spec.parallel
 
         def forward(remaining: Iterator[Sequence[Work]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
