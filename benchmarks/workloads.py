@@ -54,9 +54,11 @@ WORKLOADS = {
     "clevr": Workload((476, 308), 112, 128),
     "detection": Workload((896, 672), 128, 192),
     "math": Workload((448, 448), 160, 768),
+    "long_prompt": Workload((1736, 1736), 252, 128, group_size=16),
     "zoom": Workload((1120, 896), 220, 192, group_size=16, crop_sizes=((280, 280), (336, 224))),
 }
-ONE_TURN = [name for name, workload in WORKLOADS.items() if not workload.crop_sizes]
+ONE_TURN = ["clevr", "detection", "math"]
+"""The workloads that every benchmark of a model runs by default."""
 
 
 def noise_image(seed: int, size: Size) -> Image.Image:
