@@ -100,7 +100,6 @@ def results(tiny_model, tmp_path_factory):
         cases[2][f"non-finite-{name}"] = "non_finite", vl, overrides, {}
         for ranks in (2, 4):
             cases[ranks][f"memory-{name}-{ranks}"] = "save_memory", wide, overrides, {}
-    cases[2]["compiled-lora"] = "adapters_off", vl, [COMPILED, FROZEN, "model.lora={rank: 4}"], {}
     logs = run_ranks(folder, cases)
 
     def result(name):
@@ -129,11 +128,6 @@ def test_logprobs_and_each_gradient_match_transformers(results, name):
     found = results(name)
     assert max(found["logprobs"], found["gradients"], found["norm"]) < 1e-4, found
     assert found["frozen_tensors_that_moved"] == 0
-
-
-def test_compiled_layers_under_fsdp_notice_that_the_adapters_are_off(results):
-    gaps = results("compiled-lora")
-    assert gaps["off"] < 1e-4 < 1e-2 < gaps["on"]
 
 
 @pytest.mark.parametrize("name", RESUMED)

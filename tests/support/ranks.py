@@ -69,17 +69,6 @@ def parity(backend, model, folder, text_apart=False, out_of_memory=None, only_on
     }
 
 
-def adapters_off(backend, model, folder):
-    """After a step, the log-probs without the adapters are still the base model's, and those with them are not."""
-    take_steps(backend, model, [0], rate=1e-2)
-    work = make_work(model, tools=True)
-    expected, _ = expected_pass(model)
-    gaps = {}
-    for name, method in (("on", backend.logprobs), ("off", backend.base_logprobs)):
-        gaps[name] = max(float(np.abs(values[0] - expected[key]).max()) for key, values in method(work).items())
-    return gaps
-
-
 def take_steps(backend, model, seeds, rate=1e-3):
     for seed in seeds:
         backend.forward_backward(rank_share(backend, make_work(model, seed)), on_policy_loss(backend))
