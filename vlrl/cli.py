@@ -158,9 +158,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("dir", metavar="DIR", nargs="?", help="default: output/demo, or output/demo-TASK")
     demo.add_argument(
         "--task",
-        choices=["shapes", "zoom", "maze"],
+        choices=["shapes", "zoom", "maze", "video"],
         default="shapes",
-        help="zoom: learn to use a tool; maze: learn to act in an environment",
+        help="zoom: learn to use a tool; maze: learn to act in an environment; video: learn from motion",
     )
     demo.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="as in seed=1")
 

@@ -92,6 +92,15 @@ class Media:
         height, width = pixels.shape[:2]
         return cls(frames=pixels[None], original_size=original_size or (width, height))
 
+    @classmethod
+    def blank(cls, shape: MediaShape) -> Media:
+        """Black frames of this shape, which take no memory."""
+        import numpy as np
+
+        width, height = shape.size
+        frames = np.broadcast_to(np.uint8(0), (shape.frame_count, height, width, 3))
+        return cls(frames=frames, original_size=shape.size, timing=shape.timing)
+
     @property
     def size(self) -> Size:
         return self.frames.shape[2], self.frames.shape[1]

@@ -10,7 +10,7 @@ from vlrl.commands.common import count_steps, splits_of
 from vlrl.config import Config
 from vlrl.data import DataCheck, Sampler, check_data
 from vlrl.data.read.splits import Split
-from vlrl.errors import UserError
+from vlrl.errors import UserError, counted
 from vlrl.evaluation.samples import plain_json
 from vlrl.models.family import Family
 from vlrl.models.tensor_check import check_tensors
@@ -107,6 +107,12 @@ def _record(prompt: Prompt, prompt_format: PromptFormat) -> dict[str, Any]:
     for size, resized in zip(prompt.original_sizes, prompt.resized_sizes, strict=True):
         tokens = pixels.token_count(resized) if pixels and has_tokens else None
         images.append({"size": size, "resized": resized, "tokens": tokens})
+    videos = []
+    for item in prompt.media:
+        if item.timing:
+            tokens = prompt_format.clip_tokens(item.shape) if has_tokens else None
+            seconds = [round(second, 3) for second in item.timing.seconds]
+            videos.append({"size": item.original_size, "resized": item.size, "seconds": seconds, "tokens": tokens})
     return {
         "file": prompt.file,
         "row": prompt.row,
@@ -115,6 +121,7 @@ def _record(prompt: Prompt, prompt_format: PromptFormat) -> dict[str, Any]:
         "tokens": len(prompt.token_ids) if has_tokens else None,
         "ground_truth": plain_json(prompt.ground_truth),
         "images": images,
+        "videos": videos,
     }
 
 
@@ -123,6 +130,11 @@ def _described(record: dict[str, Any]) -> str:
     for image in record["images"]:
         sizes = "{size[0]}x{size[1]}, seen at {resized[0]}x{resized[1]}".format_map(image)
         lines.append(f"--- image: {sizes}{_token_note(image)}")
+    for video in record["videos"]:
+        sizes = "{size[0]}x{size[1]}, seen at {resized[0]}x{resized[1]}".format_map(video)
+        seconds = video["seconds"]
+        frames = f"{counted(len(seconds), 'frame')} from {seconds[0]:g} s to {seconds[-1]:g} s"
+        lines.append(f"--- video: {sizes}, {frames}{_token_note(video)}")
     lines.append(f"--- truth: {json.dumps(record['ground_truth'], ensure_ascii=False)}")
     return _printable("\n".join(lines))
 

@@ -141,7 +141,9 @@ class Evaluator:
     def _blind_groups(self, progress: float, finished_rows: int) -> Iterator[ScoredGroup]:
         donors = choose_donors(self.rows, self.plan.config.data.seed)
         if not donors:
-            log.warning("eval.blind: no domain has two different images to exchange, so there is no blind score")
+            log.warning(
+                "eval.blind: no domain has two different images or clips to exchange, so there is no blind score"
+            )
         indices = list(donors)[finished_rows:]
         batches = blinded_batches(self.rows, indices, donors, self._rows_per_batch)
         groups = self.collector.evaluate(batches, progress, indices)

@@ -54,7 +54,7 @@ class Dataset:
         place = index - self._starts[file_index]
         file = self._files[file_index]
         row = int(self._row_numbers[file_index][place])
-        return RowRef(file.store, row, file.given_tag, int(self._token_caps[file_index][place]))
+        return RowRef(file.store, row, file.given_tag, int(self._token_caps[file_index][place]), file.clips.shapes(row))
 
     def batches(self, rows_per_batch: int, indices: Sequence[int] | None = None) -> Iterator[list[Prompt]]:
         """Yield these rows, or else every usable row, in order, with the next batch decoded ahead."""
@@ -67,7 +67,7 @@ class Dataset:
             yield self.loader.finish(current)
 
     def image_keys(self) -> list[int]:
-        """For each row, a digest of its first image's bytes, or 0 if it has none."""
+        """For each row, a digest of the bytes of its first image, or else its first clip. It is 0 if it has neither."""
         keys = []
         for file, rows in zip(self._files, self._row_numbers, strict=True):
             first_digests = dict(file.pictures[["row", "digest"]][::-1].tolist())
@@ -90,7 +90,9 @@ class Dataset:
                 elif row in listing.problems:
                     problem = listing.problems[row]
                 else:
-                    ref = RowRef(listing.store, row, listing.given_tag, int(entry["token_cap"]))
+                    ref = RowRef(
+                        listing.store, row, listing.given_tag, int(entry["token_cap"]), listing.clips.shapes(row)
+                    )
                     return self.loader.finish(self.loader.start([ref]))[0]
         if problem:
             raise UserError(f"{file}, row {row} was skipped: {problem}")

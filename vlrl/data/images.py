@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
@@ -20,17 +20,28 @@ _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 
 class ImageRef(NamedTuple):
-    """Where an image's encoded bytes lie: a file of its own, or a span of a row store."""
+    """Where an image's or a video's encoded bytes lie: a file of its own, or a span of a row store."""
 
     path: str
     offset: int = 0
     length: int = -1
 
     def read(self) -> bytes:
+        with self._reading(), open(self.path, "rb") as file:
+            file.seek(self.offset)
+            return file.read(self.length)
+
+    def opened(self) -> BinaryIO:
+        """The bytes as a file. One of its own is not read into memory, since a video may be huge."""
+        if self.length >= 0:
+            return io.BytesIO(self.read())
+        with self._reading():
+            return open(self.path, "rb")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            with open(self.path, "rb") as file:
-                file.seek(self.offset)
-                return file.read(self.length)
+            yield
         except (OSError, ValueError) as error:
             problem = f"cannot be read from {self.path[:300]!r}: {getattr(error, 'strerror', error)}"
             if isinstance(error, FileNotFoundError):

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from vlrl.data.media import listed_images, media_kind
 from vlrl.data.messages import THOUGHT_FIELDS
-from vlrl.types import IMAGE_MARK, Message
+from vlrl.types import IMAGE_MARK, VIDEO_MARK, Message
 
 Scope = Literal["always", "prompts", "rewards", "responses"]
 """When an objection holds: always, where a model is prompted (so not in `vlrl score`), where rewards read the truth,
@@ -47,6 +47,7 @@ _EARLIER_TURNS = re.compile(r"(\w+_)?history|(previous|prior|earlier)_\w+|dialog
 _TOOLS = re.compile(r"(available_)?(tools|functions)|tool_(schemas|definitions|list)")
 _SETTING = re.compile(
     r"(sample|loss)_(weight|scale|mask)|chat_template_kwargs|enable_thinking|(min|max)_pixels|resized_(width|height)"
+    r"|raw_fps"
 )
 _THOUGHT = re.compile(r"reasoning(_content)?|think(ing)?|thoughts?|cot|chain_of_thought")
 
@@ -88,6 +89,12 @@ class Shown:
     """The images, as the row gives them."""
     image_columns: Sequence[str]
     response: str | None
+    clips: Sequence[Any] = ()
+    """The clips, as the row gives them."""
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.images or self.clips)
 
     @cached_property
     def text(self) -> str:
@@ -103,7 +110,7 @@ class Shown:
         return f" {text} " in f" {self.text} " or len(words & self.words) >= _SHOWN_SHARE * len(words)
 
     def has_images(self, value: Any) -> bool:
-        own = {_image_identity(image) for image in self.images}
+        own = {_image_identity(image) for image in (*self.images, *self.clips)}
         return all(_image_identity(image) in own for image in listed_images(value))
 
 
@@ -129,6 +136,8 @@ def _examine_column(name: str, value: Any, shown: Shown, leftovers: Leftovers) -
         if kind == "image":
             columns = f"[{', '.join([*shown.image_columns, name])}]" if shown.image_columns else name
             leftovers.object_to(name, unshown, f"to show its images, set columns: {{images: {columns}}}")
+        elif kind == "video":
+            leftovers.object_to(name, unshown, f"to show its clips, list it under columns: {{videos: [{name}]}}")
         else:
             leftovers.object_to(name, f"the column {name} holds {kind}, which vlrl cannot show to the model")
     elif _TOOLS.fullmatch(words) and not shown.has_text(value):
@@ -146,7 +155,7 @@ def _is_for_rewards(words: str, value: Any, shown: Shown) -> bool:
     """A mask or a target beside an image is a reward's input. A row's only image is not, whatever it is called."""
     if words in ("extra_info", "reward_model"):  # These are where verl keeps what its rewards read.
         return True
-    return bool(_FOR_REWARDS.search(words)) and bool(shown.images or not media_kind(value))
+    return bool(_FOR_REWARDS.search(words)) and bool(shown.has_media or not media_kind(value))
 
 
 def _unshown_media(words: str, value: Any, shown: Shown) -> str | None:
@@ -154,8 +163,9 @@ def _unshown_media(words: str, value: Any, shown: Shown) -> str | None:
     kind = media_kind(value)
     named = _VIDEO_OR_AUDIO.fullmatch(words)
     if named:
-        return named["kind"] if kind or not shown.images else None
-    if not shown.images:
+        is_shown = bool(shown.clips) and shown.has_images(value)
+        return named["kind"] if (kind and not is_shown) or not shown.has_media else None
+    if not shown.has_media:
         return kind or ("image" if _IMAGE.fullmatch(words) else None)
     if not kind or shown.has_images(value):
         return None
@@ -208,16 +218,26 @@ def examine_marks(columns: Mapping[str, Any], shown: Shown, leftovers: Leftovers
     for text in (*(message["content"] for message in shown.messages), shown.response or ""):
         if "<" not in text:
             continue
-        media_mark = _MEDIA_MARK.search(text.replace(IMAGE_MARK, ""))
-        if media_mark:
-            mark = media_mark[0].strip()
-            leftovers.object_to(mark, f"the prompt has a {mark} placeholder, but vlrl shows only images")
+        _examine_media_mark(text, shown, leftovers)
         if "<ref-object>" in text or ("<bbox>" in text and "</bbox>" not in text and columns.get("objects")):
             problem = "the placeholders <ref-object> and <bbox> are not filled in from the column objects"
             leftovers.object_to("objects", problem, "write the names and boxes into the text")
         if not shown.images and (_NUMBERED_IMAGE_MARK.search(text) or _IMAGE_TAG.search(text)):
             problem = "the text has a placeholder such as <image 1> or <img>, but the row has no image"
             leftovers.object_to("images", problem, "name the images' columns with columns: {images: [NAME, ...]}")
+
+
+def _examine_media_mark(text: str, shown: Shown, leftovers: Leftovers) -> None:
+    """A `<video>` or `<audio>` is a placeholder at either end of a text. Elsewhere it is likely to be HTML."""
+    text = text.replace(IMAGE_MARK, "")
+    if shown.clips:
+        text = text.replace(VIDEO_MARK, "")
+    stray = _MEDIA_MARK.search(text)
+    if stray and VIDEO_MARK in stray[0]:
+        problem = f"the prompt has a {VIDEO_MARK} placeholder, but the row has no video"
+        leftovers.object_to(VIDEO_MARK, problem, "name the clips' column with columns: {videos: NAME}")
+    elif stray:
+        leftovers.object_to("<audio>", "the prompt has an <audio> placeholder, but vlrl cannot give the model audio")
 
 
 @lru_cache(maxsize=1024)
@@ -254,13 +274,13 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(_WORD.findall(text.replace(IMAGE_MARK, " ").casefold()))
+    return " ".join(_WORD.findall(text.replace(IMAGE_MARK, " ").replace(VIDEO_MARK, " ").casefold()))
 
 
 def _image_identity(image: Any) -> Any:
     """An image's bytes, or else its path, by which two columns are seen to give the same image."""
     if isinstance(image, dict):
-        image = image.get("bytes") or image.get("path") or image.get("image") or image.get("url")
+        image = next(filter(None, map(image.get, ("bytes", "path", "image", "video", "url"))), None)
     if isinstance(image, bytes):
         return image
     return PurePosixPath(str(image).replace("\\", "/"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -17,7 +17,7 @@ from vlrl.data.problems import BadRow, shown
 from vlrl.data.routing import Chat, Domain
 from vlrl.data.rows import Row
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, with_thought
-from vlrl.types import IMAGE_MARK, Completion, Media, Message, Turn
+from vlrl.types import Completion, Media, Message, Turn, split_at_marks
 
 if TYPE_CHECKING:
     from vlrl.processing.prompts import Parts, PromptFormat
@@ -62,13 +62,16 @@ def lesson_of(row: Row[Any], domain: Domain, taught_turns: Literal["all", "last"
 
     if not any(exchange.weight for exchange in exchanges):
         raise BadRow("has nothing to learn from, since each of its assistant messages has a weight of 0")
-    if row.images and any(IMAGE_MARK in exchange.reply["content"] for exchange in exchanges[:-1]):
-        raise BadRow("has an image in an assistant message, and a model can be taught to write only text")
+    if _mark_count([exchange.reply for exchange in exchanges[:-1]], row.marks):
+        raise BadRow("has an image or a clip in an assistant message, and a model can be taught to write only text")
     while not exchanges[-1].weight:  # What follows the last taught turn cannot change its loss.
         exchanges.pop()
     exchanges[-1].answers.clear()
-    image_count = sum(message["content"].count(IMAGE_MARK) for message in opening)
-    return Lesson(domain.chat_for(replace(row, messages=opening)), image_count, exchanges)
+    return Lesson(domain.chat_for(replace(row, messages=opening)), _mark_count(opening, row.marks), exchanges)
+
+
+def _mark_count(messages: Sequence[Message], marks: Collection[str]) -> int:
+    return sum(message["content"].count(mark) for message in messages for mark in marks)
 
 
 def _weight(message: Message, usual: float) -> float:
@@ -96,6 +99,7 @@ def encode_episode(
     """All that follows the opening. `media` are the row's. A turn of weight 0 carries no loss, like a reply."""
     later_media = media[lesson.opening_media_count :]
     unplaced_media = iter(later_media)
+    marks = {item.shape.mark for item in media}
     pieces: list[tuple[NDArray[Any], float]] = []  # Each is some ids, and their weight.
     turns = []
     before = opening_ids
@@ -104,9 +108,10 @@ def encode_episode(
         written = prompt_format.encode_response(before, text)
         pieces.append((written, exchange.weight))
         observation = "\n".join(answer["content"] for answer in exchange.answers)
-        turns.append(Turn(text=text, observation=observation or None, image_count=observation.count(IMAGE_MARK)))
+        media_count = _mark_count(exchange.answers, marks)
+        turns.append(Turn(text=text, observation=observation or None, image_count=media_count))
         if exchange is not lesson.exchanges[-1]:
-            answers = [(role, _parts(content, unplaced_media)) for role, content in _answers(exchange.answers)]
+            answers = [(role, _parts(content, marks, unplaced_media)) for role, content in _answers(exchange.answers)]
             before = prompt_format.between_turns(answers, int(written[-1]), template_args)
             pieces.append((before, 0.0))
 
@@ -114,13 +119,13 @@ def encode_episode(
     edges = np.flatnonzero(np.diff(weights == 0, prepend=False, append=False)).reshape(-1, 2)
     taught = weights[weights > 0]
     untaught_spans = tuple(range(start, stop) for start, stop in edges.tolist())
-    placed_image_count = sum(turn.image_count for turn in turns)
+    placed_count = sum(turn.image_count for turn in turns)
     return Completion(
         token_ids=np.concatenate([ids for ids, _ in pieces]),
         logprobs=np.zeros_like(taught),
         finish_reason="stop",
         replies=untaught_spans,
-        media=tuple(later_media[:placed_image_count]),
+        media=tuple(later_media[:placed_count]),
         turns=tuple(turns),
         token_weights=None if (taught == 1).all() else taught,
     )
@@ -137,9 +142,10 @@ def _answers(messages: Sequence[Message]) -> Iterator[tuple[str, str]]:
             yield message["role"], content
 
 
-def _parts(content: str, media: Iterator[Media]) -> Parts:
+def _parts(content: str, marks: Collection[str], media: Iterator[Media]) -> Parts:
     parts: list[str | Media] = []
-    for index, text in enumerate(content.split(IMAGE_MARK)):
+    texts, _ = split_at_marks(content, marks)
+    for index, text in enumerate(texts):
         if index:
             parts.append(next(media))
         if text:

@@ -1,4 +1,4 @@
-"""Recognises the values that stand for an image or other media, and reads an image cell in any of its forms."""
+"""Recognises the values that stand for an image or other media, and reads such a cell in any of its forms."""
 
 import base64
 import binascii
@@ -16,7 +16,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".j2k"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".ico", ".tga", ".heic", ".heif", ".jxl", ".dcm", ".svg"),
 )
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".ogv")
 AUDIO_SUFFIXES = (".wav", ".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aac")
 _SUFFIXES: dict[MediaKind, tuple[str, ...]] = {
     "image": IMAGE_SUFFIXES,
@@ -44,8 +44,9 @@ def media_kind(value: Any) -> MediaKind | None:
 
 
 def _kind_of_text(text: str) -> MediaKind | None:
-    if _is_base64_image(text.removeprefix("['").removeprefix('["')):
-        return "image"
+    encoded_kind = _kind_of_base64(text.removeprefix("['").removeprefix('["'))
+    if encoded_kind:
+        return encoded_kind
     is_one_line = len(text) <= _MAX_PATH_CHARS and "\n" not in text
     path = text.rstrip("]'\" ").lower() if is_one_line else ""  # A table's cell may hold a list of paths.
     if "://" in path:
@@ -56,9 +57,10 @@ def _kind_of_text(text: str) -> MediaKind | None:
     return None
 
 
-def _is_base64_image(text: str) -> bool:
+def _kind_of_base64(text: str) -> MediaKind | None:
     start = _BASE64_START.match(text)
-    return bool(start and _FIRST_BYTES["image"].match(base64.b64decode(start[0], altchars="-_")))
+    kind = media_kind(base64.b64decode(start[0], altchars="-_")) if start else None
+    return None if kind == "audio" else kind  # The three letters that begin an MP3 file say too little.
 
 
 def listed_images(cell: Any) -> list[Any]:
@@ -72,33 +74,50 @@ def listed_images(cell: Any) -> list[Any]:
     return [] if cell in (None, "") else [cell]
 
 
+def is_still_image(value: Any) -> bool:
+    """Whether the value is one image. A GIF is not counted, since among videos it is a clip."""
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path") or value.get("image")
+    if not isinstance(value, str | bytes) or media_kind(value) != "image":
+        return False
+    if isinstance(value, bytes):
+        return not value.startswith(b"GIF8")
+    return not (value[-4:].lower() == ".gif" or value.startswith("data:image/gif"))
+
+
 def read_image(value: Any, index: int) -> bytes | str:
     """Return an image's encoded bytes, or its path."""
+    image = read_file(value, f"image {index}")
+    if isinstance(image, str) and image[-8:].lower().endswith(VIDEO_SUFFIXES):
+        raise BadRow(f"image {index} is the video {shown(image)}; name its column with columns: {{videos: NAME}}")
+    return image
+
+
+def read_file(value: Any, name: str) -> bytes | str:
+    """Return the encoded bytes or the path of an image or a video. `name` is what a message calls it."""
     if isinstance(value, dict):
         encoded = value.get("bytes")
         if encoded and isinstance(encoded, str) and not encoded.startswith("data:"):
-            return _from_base64(encoded, index)  # JSON has no bytes.
+            return _from_base64(encoded, name)  # JSON has no bytes.
         value = next((value[key] for key in ("bytes", "path", "image", "url") if value.get(key)), value)
     if isinstance(value, bytes):
         return value
     if not isinstance(value, str):
-        raise BadRow(f"image {index} must be bytes, {{bytes, path}}, a path, base64 or a data URI, not {shown(value)}")
-    if _is_base64_image(value):
-        return _from_base64(value, index)
+        raise BadRow(f"{name} must be bytes, {{bytes, path}}, a path, base64 or a data URI, not {shown(value)}")
+    if _kind_of_base64(value):
+        return _from_base64(value, name)
     if value.startswith("data:"):
         header, _, body = value.partition(",")
-        return _from_base64(unquote(body), index) if header.endswith(";base64") else unquote_to_bytes(body)
+        return _from_base64(unquote(body), name) if header.endswith(";base64") else unquote_to_bytes(body)
     if value.startswith("file://"):
         return unquote(value.removeprefix("file://"))
     if "://" in value:
-        raise BadRow(f"image {index} is a URL, and URLs are not fetched; download {shown(value)} and give its path")
-    if value[-8:].lower().endswith(VIDEO_SUFFIXES):
-        raise BadRow(f"image {index} is the video {shown(value)}, and vlrl reads no video")
+        raise BadRow(f"{name} is a URL, and URLs are not fetched; download {shown(value)} and give its path")
     return value
 
 
-def _from_base64(text: str, index: int) -> bytes:
+def _from_base64(text: str, name: str) -> bytes:
     try:
         return base64.b64decode(text + "==", altchars="-_")
     except (binascii.Error, ValueError) as error:
-        raise BadRow(f"image {index} is not valid base64") from error
+        raise BadRow(f"{name} is not valid base64") from error

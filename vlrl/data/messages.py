@@ -1,7 +1,7 @@
 """From a prompt in any of its usual forms to a list of messages.
 
 A message keeps all of its fields, so that the model's chat template gets it whole. Only its content is changed: it
-becomes text, with a mark in the place of each image.
+becomes text, with a mark in the place of each image and clip.
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 from vlrl.data.problems import BadRow, shown
 from vlrl.system.literals import read_literal
-from vlrl.types import IMAGE_MARK, Message
+from vlrl.types import IMAGE_MARK, VIDEO_MARK, Message
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -27,6 +27,8 @@ _ROLE_NAMES = {
 _REWRITTEN_FIELDS = ("role", "from", "content", "value", "tool_calls", "function_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_VIDEO_PARTS = ("video", "video_url")
+_VIDEO_KEYS = ("video", "video_url", "path", "url")
 _IMAGE_KEYS = ("image", "image_url", "path", "url", "base64")
 
 _SPEAKER = re.compile(rf"""\\?["'](?:role|from)\\?["']\s*:\s*\\?["'](?:{"|".join(_ROLE_NAMES)})\\?["']""", re.I)
@@ -34,6 +36,7 @@ _PARTS_START = re.compile(r"""\[\s*\{\s*["']type["']\s*:\s*["'](?:text|image|ima
 _MESSAGES_START = re.compile(r'"?(\[\s*)?"?\{')
 _CHATML_TURN = re.compile(rf"\s*<\|im_start\|>({'|'.join(ROLES)})\n(.*?)<\|im_end\|>", re.DOTALL)
 _CHATML_IMAGE = re.compile(r"<\|vision_start\|>(?:<\|image_pad\|>)+<\|vision_end\|>")
+_CHATML_VIDEO = re.compile(r"<\|vision_start\|>(?:<\|video_pad\|>)+<\|vision_end\|>")
 _LEAD_IN = re.compile(r"([^\W\d]:|\\boxed\{|```json|step by step\W?)\s*$", re.IGNORECASE)
 
 
@@ -44,6 +47,8 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     images: list[Any] = field(default_factory=list)
     """The images that the messages' parts carry, in order."""
+    clips: list[Any] = field(default_factory=list)
+    """The parts that carry a clip, whole, since they may have settings for it."""
     unread: dict[str, Any] = field(default_factory=dict)
     """The other keys of the parts, and of a mapping that held the messages."""
 
@@ -80,7 +85,8 @@ def _from_chatml(text: str) -> list[Message]:
     turns: list[Message] = []
     position = 0
     while turn := _CHATML_TURN.match(text, position):
-        turns.append({"role": turn[1], "content": _CHATML_IMAGE.sub(IMAGE_MARK, turn[2])})
+        content = _CHATML_VIDEO.sub(VIDEO_MARK, _CHATML_IMAGE.sub(IMAGE_MARK, turn[2]))
+        turns.append({"role": turn[1], "content": content})
         position = turn.end()
     opening, _, begun_reply = text[position:].strip().partition("\n")
     if opening not in ("", "<|im_start|>assistant"):
@@ -190,7 +196,7 @@ def _part_kind(part: Any) -> str | None:
     if kind is None:  # Qwen-VL's parts have one key and no type.
         given = [key for key, value in part.items() if value is not None]
         kind = given[0] if len(given) == 1 else None
-    return kind if kind in (*_TEXT_PARTS, *_IMAGE_PARTS, "video", "video_url", "audio", "input_audio") else None
+    return kind if kind in (*_TEXT_PARTS, *_IMAGE_PARTS, *_VIDEO_PARTS, "audio", "input_audio") else None
 
 
 def _text(content: Any, conversation: Conversation) -> str:
@@ -199,7 +205,7 @@ def _text(content: Any, conversation: Conversation) -> str:
 
 
 def _part_text(part: Any, conversation: Conversation) -> str:
-    """Return the text that stands for one part of a message, and add any image that it carries to the conversation."""
+    """Return the text that stands for one part of a message, and add any media that it carries to the conversation."""
     if isinstance(part, str):
         return part
     kind = _part_kind(part)
@@ -211,8 +217,14 @@ def _part_text(part: Any, conversation: Conversation) -> str:
         image_keys = [key for key in _IMAGE_KEYS if part.get(key)][:1]
         conversation.images.extend(part[key] for key in image_keys)
         read_keys = ["type", *image_keys]
+    elif kind in _VIDEO_PARTS and any(part.get(key) for key in _VIDEO_KEYS):
+        conversation.clips.append(part)
+        return VIDEO_MARK
+    elif kind in _VIDEO_PARTS:
+        text = VIDEO_MARK
+        read_keys = ["type"]
     else:
-        raise BadRow(f"a message's content must be text, or text and image parts; found {shown(part)}")
+        raise BadRow(f"a message's content must be text, or text, image and video parts; found {shown(part)}")
     conversation.unread |= {key: value for key, value in part.items() if key not in read_keys and value is not None}
     return text
 
@@ -225,7 +237,7 @@ def read_history(history: Any) -> list[Message] | None:
         return None
     if is_chat(history):
         conversation = read_conversation(history)
-        return None if conversation.images else conversation.messages
+        return None if conversation.images or conversation.clips else conversation.messages
     messages: list[Message] = []
     for pair in history:
         if not isinstance(pair, list | tuple) or list(map(type, pair)) != [str, str]:

@@ -17,6 +17,7 @@ from vlrl.data.lessons import Lesson, encode_episode, lesson_of
 from vlrl.data.problems import BadRow
 from vlrl.data.read.store import RowStore
 from vlrl.data.routing import Chat, RowRules
+from vlrl.data.videos import load_clip, load_videos
 from vlrl.errors import UserError
 from vlrl.types import Completion, Group, Media, MediaShape, Prompt, shapes_of
 from vlrl.workers.jobs import WorkerPool, reporting
@@ -35,6 +36,8 @@ class RowRef(NamedTuple):
     given_tag: str | None
     token_cap: int
     """The cap that the check chose for each image, so that the prompt fits. At 0, there is none."""
+    clip_shapes: list[MediaShape]
+    """The frames and the size that the check chose for each clip."""
 
 
 class LoadedRow(NamedTuple):
@@ -50,7 +53,7 @@ Pending = list[Future[list[LoadedRow]]]
 
 
 class Loader:
-    """Turns rows into prompts: workers decode the images, and this process tokenises the text."""
+    """Turns rows into prompts: workers decode the images and clips, and this process tokenises the text."""
 
     def __init__(self, pool: WorkerPool, rules: RowRules, prompt_format: PromptFormat) -> None:
         self.pool = pool
@@ -69,6 +72,8 @@ class Loader:
 
     def start(self, refs: Sequence[RowRef]) -> Pending:
         rows_per_task = max(MIN_ROWS_PER_TASK, math.ceil(len(refs) / self.pool.size))
+        if any(ref.clip_shapes for ref in refs):  # A clip takes long enough to be worth a round trip.
+            rows_per_task = math.ceil(len(refs) / self.pool.size)
         tasks = (refs[start : start + rows_per_task] for start in range(0, len(refs), rows_per_task))
         return [self.pool.submit(load_rows, task, self.rules, about=_described(task)) for task in tasks]
 
@@ -113,23 +118,30 @@ def _load_row(ref: RowRef, rules: RowRules) -> LoadedRow:
     tag, domain = rules.routing.route(row, ref.given_tag)
     try:
         originals = load_images(row.images)
-        media = tuple(rules.pixels[domain.name].media(image, ref.token_cap) for image in originals)
+        token_cap = ref.token_cap if domain.fits_images else 0
+        images = [rules.pixels[domain.name].media(image, token_cap) for image in originals]
     except ValueError as error:
         reason = f"an image {error}" if isinstance(error, BadRow) else f"an image has changed: {error}"
         raise UserError(f"{ref.store.file.name}, row {ref.row}: since the check, {reason}") from error
+    try:
+        clips = [load_clip(clip, shape) for clip, shape in zip(row.clips, ref.clip_shapes, strict=True)]
+    except BadRow as error:
+        raise UserError(f"{ref.store.file.name}, row {ref.row}: since the check, a video {error}") from error
+    chat = domain.chat_for(row)
     fields = {
         "file": ref.store.file.name,
         "row": ref.row,
         "tag": tag,
         "domain": domain.name,
-        "media": media,
+        "media": tuple(chat.in_order(images, clips)),
         "text_prompt": row.text_prompt and tuple(row.text_prompt),
         "ground_truth": row.ground_truth,
         "columns": row.columns,
         "load_images": partial(load_images, row.images),
+        "load_videos": partial(load_videos, row.clips, ref.clip_shapes),
     }
     lesson = None
     if rules.taught_turns:
         with suppress(BadRow):  # A held-out row needs no response.
             lesson = lesson_of(row, domain, rules.taught_turns)
-    return LoadedRow(domain.chat_for(row), lesson, fields)
+    return LoadedRow(chat, lesson, fields)

@@ -9,6 +9,7 @@ from vlrl.config.sections.data import Columns
 DEFAULT_COLUMNS = {
     "prompt": ("prompt", "messages", "problem", "question", "conversations", "conversation", "query"),
     "images": ("images", "image"),
+    "videos": ("videos", "video"),
     "ground_truth": ("reward_model.ground_truth", "ground_truth", "answer", "solution"),
     "tag": ("data_source",),
     "options": ("options", "choices"),

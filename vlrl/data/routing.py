@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import glob
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from vlrl.config.schema import Config
+from vlrl.config.sections.data import VideoConfig
 from vlrl.config.sections.domains import DomainConfig
 from vlrl.data.problems import BadRow
 from vlrl.data.rows import Row
 from vlrl.errors import UserError
 from vlrl.rollout.tools.signature import Schema
 from vlrl.rollout.tools.tool import offers_tools, tool_schemas
-from vlrl.types import IMAGE_MARK, Message
+from vlrl.types import IMAGE_MARK, VIDEO_MARK, Message, split_at_marks
 
 if TYPE_CHECKING:
     from vlrl.models.pixels import PixelRule
+
+T = TypeVar("T")
 
 
 class Chat(NamedTuple):
@@ -28,6 +32,14 @@ class Chat(NamedTuple):
     tools: list[Schema]
     runs_tools: bool
     """Whether the tools are the domain's, whose calls are run. A row's own tools are only shown."""
+
+    def in_order(self, images: Sequence[T], clips: Sequence[T]) -> list[T]:
+        """The row's images and clips together, in the order of their marks."""
+        if not images or not clips:
+            return [*images, *clips]
+        unplaced = {IMAGE_MARK: iter(images), VIDEO_MARK: iter(clips)}
+        _, marks = split_at_marks(" ".join(message["content"] for message in self.messages), unplaced)
+        return [next(unplaced[mark]) for mark in marks]
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class Domain:
     tool_schemas: list[Schema]
     fits_images: bool
     """Whether images are shrunk to fit the prompt, as they are when no pixel limit is set."""
+    video: dict[str, Any]
+    """The keys of `video` that the domain or `data` sets."""
     prompts_model: bool
     """If no model gets the prompt, a row may lack the images that its placeholders stand for."""
 
@@ -136,8 +150,13 @@ def _domain(name: str, config: Config, prompts_model: bool) -> Domain:
         template_args=config.template_args(name),
         tool_schemas=tool_schemas(name, domain),
         fits_images=not (domain.max_pixels or data.max_pixels),
+        video=_video_settings(data.video) | _video_settings(domain.video),
         prompts_model=prompts_model,
     )
+
+
+def _video_settings(section: VideoConfig | None) -> dict[str, Any]:
+    return section.model_dump(exclude_none=True) if section else {}
 
 
 def _system_prompt(name: str, config: Config) -> str | None:
@@ -164,5 +183,6 @@ class RowRules:
     max_prompt_tokens: int
     taught_turns: Literal["all", "last"] | None = None
     """The turns that `vlrl sft` teaches. It is None for every other command."""
+    takes_clips: bool = False
     needs_response: bool = False
     """Whether rows need a response in place of a truth, as they do for supervised training."""

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from vlrl.config.sections.data import Columns
 from vlrl.data import leftovers as rules
 from vlrl.data.leftovers import Leftovers, Scope, Shown
-from vlrl.data.media import listed_images, read_image
+from vlrl.data.media import read_image
 from vlrl.data.messages import (
     Conversation,
     as_written,
@@ -23,25 +23,28 @@ from vlrl.data.messages import (
 from vlrl.data.option_columns import is_answered_by, option_columns, options_in
 from vlrl.data.problems import BadRow, shown
 from vlrl.data.record import DEFAULT_COLUMNS, SEED_COLUMN, Cell, Record, column_names
+from vlrl.data.row_media import place_marks, take_media
 from vlrl.data.template import render, template_columns
+from vlrl.data.videos import ClipSource, read_clip, unread_keys
 from vlrl.grading.options import column_options, unshown_options
 from vlrl.processing.tool_prompt import text_with_calls, with_thought
 from vlrl.system.literals import read_literal
-from vlrl.types import IMAGE_MARK, Message
+from vlrl.types import IMAGE_MARK, VIDEO_MARK, Message
 
 _OTHER_TRUTHS = ("target", "label", "gt", "gold", "reference", "final_answer", "answers")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!)")
 _NO_PROMPT = Cell("", "")
 EMPTY_PROMPT = "the prompt is empty: it has no user message with text or an image"
-ImageT = TypeVar("ImageT")
+FileT = TypeVar("FileT")
 
 
 @dataclass(frozen=True)
-class Row(Generic[ImageT]):
+class Row(Generic[FileT]):
     """A data row with its columns recognised."""
 
     messages: list[Message]
-    images: list[ImageT]
+    images: list[FileT]
+    clips: list[ClipSource[FileT]]
     ground_truth: Any
     tag: str | None
     columns: dict[str, Any]
@@ -56,7 +59,7 @@ class Row(Generic[ImageT]):
     has_prompt: bool
     """A row that has only a `seed` leaves the prompt to its environment."""
     has_question: bool
-    """Whether a user message has text or an image."""
+    """Whether a user message has text, an image or a clip."""
     option_lines: str
     """The lettered options that the question does not list itself."""
     tools: list[dict[str, Any]]
@@ -64,9 +67,20 @@ class Row(Generic[ImageT]):
     unused: list[str]
     objections: dict[str, Scope]
 
+    @property
+    def files(self) -> list[FileT]:
+        """The files of its images and of its clips."""
+        return self.images + [file for clip in self.clips for file in clip.files]
+
+    @property
+    def marks(self) -> list[str]:
+        """The marks that stand for media in its messages. Any other is plain text."""
+        marks = [IMAGE_MARK] if self.images else []
+        return [*marks, VIDEO_MARK] if self.clips else marks
+
 
 def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row[bytes | str]:
-    """Read a row. Each image comes out as its encoded bytes or its path."""
+    """Read a row. Each image and video comes out as its encoded bytes or its path."""
     if isinstance(values, BadRow):
         raise values
     if not isinstance(values, dict):
@@ -79,28 +93,28 @@ def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row
     messages = conversation.messages
     closing_reply = _pop_reply(messages, leftovers)
     _add_earlier_turns(record, messages)
-    image_cells = record.take_all("images")
-    given_images = _given_images(image_cells, conversation)
+    media = take_media(record, conversation)
     has_text = any(map(str.strip, _questions(messages)))
     _add_context(record, messages, is_templated=bool(template))
-    _place_images(messages, len(given_images))
+    place_marks(messages, media)
 
     ground_truth = _take_truth(record, closing_reply, leftovers)
     reply = _take_reply(record, closing_reply)
     response = with_thought(thought_of(reply), text_with_calls(reply)) if reply else None
     tag = _take_tag(record)
     tools = _take_tools(record)
-    reward_columns = record.without([prompt.name, *column_names(columns, "images")])
+    reward_columns = record.without([prompt.name, *column_names(columns, "images"), *media.embedded_columns])
     option_lines = _take_options(record, reward_columns, messages, ground_truth, leftovers)
 
-    image_columns = [cell.name for cell in image_cells if cell.value]
-    seen = Shown([*messages, {"role": "options", "content": option_lines}], given_images, image_columns, response)
+    shown_messages = [*messages, {"role": "options", "content": option_lines}]
+    seen = Shown(shown_messages, media.images, media.image_columns, response, media.clips)
     _examine_leftovers(record, conversation, seen, leftovers, has_chosen_prompt=bool(template or columns.prompt))
     rules.examine_messages([*messages, reply] if reply else messages, seen, leftovers)
     text_prompt = (prompt.name or "prompt", prompt.value) if isinstance(prompt.value, str) else None
     return Row(
         messages=messages,
-        images=[read_image(image, index) for index, image in enumerate(given_images)],
+        images=[read_image(image, index) for index, image in enumerate(media.images)],
+        clips=[read_clip(clip, index) for index, clip in enumerate(media.clips)],
         ground_truth=ground_truth,
         tag=tag,
         columns=reward_columns,
@@ -109,7 +123,7 @@ def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row
         reply=reply,
         reply_closes_chat=reply is not None and reply is closing_reply,
         has_prompt=prompt is not _NO_PROMPT,
-        has_question=has_text or bool(given_images),
+        has_question=has_text or bool(media.images or media.clips),
         option_lines=option_lines,
         tools=tools,
         unused=list(dict.fromkeys(leftovers.names)),
@@ -123,7 +137,8 @@ def _examine_leftovers(
     record.mark_read("split", "env_name")  # These choose the row's split, and whether it gets its domain's tools.
     unread = record.unread()
     image_settings = {key: value for image in seen.images for key, value in _settings_of(image).items()}
-    rules.examine_columns(conversation.unread | image_settings | unread, seen, leftovers)
+    clip_settings = {key: value for clip in seen.clips for key, value in unread_keys(clip).items()}
+    rules.examine_columns(conversation.unread | image_settings | clip_settings | unread, seen, leftovers)
     rules.examine_marks(record.values, seen, leftovers)
     if not has_chosen_prompt:
         for name in DEFAULT_COLUMNS["prompt"]:
@@ -206,13 +221,6 @@ def _add_earlier_turns(record: Record, messages: list[Message]) -> None:
             messages.insert(0, {"role": "system", "content": system.value})
 
 
-def _given_images(cells: list[Cell], conversation: Conversation) -> list[Any]:
-    listed = [image for cell in cells for image in listed_images(cell.value)]
-    if listed and conversation.images:
-        raise BadRow("images come both inside the messages and in a column; keep one of the two")
-    return listed or conversation.images
-
-
 def _questions(messages: list[Message]) -> list[str]:
     questions = [message["content"] for message in messages if message["role"] == "user"]
     if not questions:
@@ -239,13 +247,6 @@ def _context_text(value: Any) -> str:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value).strip()
-
-
-def _place_images(messages: list[Message], image_count: int) -> None:
-    """A prompt that marks no image's place gets them all at the start of its first user message."""
-    if not any(IMAGE_MARK in message["content"] for message in messages):
-        first = next(message for message in messages if message["role"] == "user")
-        first["content"] = IMAGE_MARK * image_count + first["content"]
 
 
 def _take_truth(record: Record, closing_reply: Message | None, leftovers: Leftovers) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from vlrl.data.clip_table import ClipTable
 from vlrl.data.read.cache import writing
 from vlrl.data.read.store import RowStore
 
@@ -30,8 +31,8 @@ ROW_FIELDS = np.dtype(
         ("tag", "i4"),  # This and the domain are indices into CheckedFile.names.
         ("domain", "i4"),
         ("tokens", "i4"),
-        ("images", "i4"),
-        ("token_cap", "i4"),  # Each image is shrunk to this many tokens, unless it is 0.
+        ("images", "i4"),  # This counts its clips too.
+        ("token_cap", "i4"),  # Its images and clips were cut down to this many tokens each, unless it is 0.
         ("digest", "<u8"),  # This is a hash of all that the row holds.
         ("question", "<u8"),  # This is a hash of its prompt and its images alone.
     ]
@@ -56,7 +57,8 @@ class CheckedFile:
     rows: NDArray[Any]
     """The ROW_FIELDS of each row that was selected, in order."""
     pictures: NDArray[Any]
-    """The PICTURE_FIELDS of each image of each row."""
+    """The PICTURE_FIELDS of each image, and then of each clip, of each row. A clip has no perceptual hash."""
+    clips: ClipTable
     names: list[str]
     problems: dict[int, str]
     """Why each row that is not usable cannot be used."""
@@ -96,8 +98,9 @@ class CheckedFile:
             "unused_columns": self.unused_columns,
         }
         encoded_notes = np.frombuffer(json.dumps(notes).encode(), np.uint8)
+        clips: dict[str, Any] = {"clips": self.clips.clips, "clip_indices": self.clips.indices}
         with writing(path) as file:
-            np.savez(file, rows=self.rows, pictures=self.pictures, notes=encoded_notes)
+            np.savez(file, rows=self.rows, pictures=self.pictures, **clips, notes=encoded_notes)
 
     @classmethod
     def load(cls, path: Path, store: RowStore, given_tag: str | None) -> Self | None:
@@ -106,6 +109,7 @@ class CheckedFile:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
                 notes = json.loads(saved["notes"].tobytes())
                 notes["problems"] = dict(notes["problems"])
-                return cls(store, given_tag, saved["rows"], saved["pictures"], **notes)
+                clips = ClipTable(saved["clips"], saved["clip_indices"])
+                return cls(store, given_tag, saved["rows"], saved["pictures"], clips, **notes)
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import vlrl
 from vlrl.config import load_config
-from vlrl.errors import UserError
+from vlrl.errors import UserError, require_extra
 from vlrl.evaluation.run_summary import run_summary
 from vlrl.runs.checkpoint import PROGRESS_FILE
 from vlrl.system.atomic import remove_folder, write_file
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from vlrl.demo.task import Task
 
 log = logging.getLogger("vlrl")
-_COMMANDS = {"shapes": "vlrl demo", "zoom": "vlrl demo --task zoom", "maze": "vlrl demo --task maze"}
 _WARM_START_STEPS = 200
 _CONFIG_START = """\
 name: demo
@@ -39,17 +38,21 @@ def prepare(folder: Path, seed: int, task_name: str = "shapes") -> Path:
     """Write the data, the model and, last, the config, unless an earlier call did. Returns the config's path."""
     folder = folder.expanduser().absolute()
     config_path = folder / "config.yaml"
-    header = f"# The quick start, written by `{_COMMANDS[task_name]}`.\n"
+    command = "vlrl demo" if task_name == "shapes" else f"vlrl demo --task {task_name}"
+    header = f"# The quick start, written by `{command}`.\n"
     if config_path.exists() and config_path.read_text(errors="replace").startswith(header):
         return config_path
     if config_path.exists():
         raise UserError(f"{config_path} is not the demo's, or is another task's; give vlrl demo another folder")
+    if task_name == "video":
+        require_extra("av", "video", command)
     from vlrl.demo.maze import MAZE
+    from vlrl.demo.motion import VIDEO
     from vlrl.demo.scenes import SHAPES
     from vlrl.demo.stripes import ZOOM
 
     log.info("drawing scenes and building a tiny Qwen2.5-VL in %s", folder)
-    task = {"shapes": SHAPES, "zoom": ZOOM, "maze": MAZE}[task_name]
+    task = {"shapes": SHAPES, "zoom": ZOOM, "maze": MAZE, "video": VIDEO}[task_name]
     folder.mkdir(parents=True, exist_ok=True)
     sources = task.write_data(folder, seed)
     _write_model(folder / "tiny-model", task, seed)
@@ -79,7 +82,7 @@ def _write_model(target: Path, task: "Task", seed: int) -> None:
                 "seed": seed,
                 "output_dir": scratch / "run",
                 "model": {"path": scratch / "untrained", "dtype": "float32", "freeze_vision": True},
-                "data": {"train": list(files.values()), "workers": 1, "cache_dir": scratch},
+                "data": {"train": list(files.values()), "workers": 1, "cache_dir": scratch, **task.warm_start_data},
                 "rollout": {"prompts_per_step": len(batches[0])},
                 "train": {**schedule, "learning_rate": 4e-3, "betas": [0.9, 0.99], "compile": False},
                 "placement": {"device": "cpu"},

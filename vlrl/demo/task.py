@@ -4,7 +4,7 @@ import io
 import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,13 @@ class Example:
     images: Sequence[Image.Image]
     truth: str = ""
     response: str | None = None  # for the warm start
+    videos: Sequence[bytes] = ()  # each is an encoded file
 
     @property
     def question(self) -> tuple[str | bytes, ...]:
         """All that the model sees of the row."""
         texts = [message["content"] for message in self.messages]
-        return *texts, *(image.tobytes() for image in self.images)
+        return *texts, *(image.tobytes() for image in self.images), *self.videos
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Task:
     demonstrate: Callable[[random.Random], list[Example]]  # one step of the warm start
     settings: str  # the config's YAML from `data.max_pixels` on
     freeze_vision: bool = False
+    warm_start_data: Mapping[str, Any] = field(default_factory=dict)  # further keys of the warm start's `data`
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ def write_examples(path: Path, examples: Sequence[Example]) -> None:
         columns["images"].append([png(image) for image in example.images])
         columns["reward_model"].append({"ground_truth": example.truth})
     columns["images"] = pa.array(columns["images"], images)
+    if examples[0].videos:
+        columns["videos"] = [list(example.videos) for example in examples]
     if examples[0].response:
         columns["response"] = [example.response for example in examples]
     pq.write_table(pa.table(columns), path)

@@ -21,7 +21,7 @@ from vlrl.processing.tool_prompt import as_episode_turns, lists_tools, with_tool
 from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
 from vlrl.system.futures import BackgroundLoop
 from vlrl.system.secrets import redacted
-from vlrl.types import IMAGE_MARK, Completion, Group, Media, Prompt, Request, Sampling
+from vlrl.types import Completion, Group, Media, Prompt, Request, Sampling, split_at_marks
 from vlrl.weights.routes import Route
 
 _RETRIES = 4
@@ -137,26 +137,35 @@ class EndpointEngine:
 
 
 def chat_messages(prompt: Prompt) -> list[dict[str, Any]]:
-    """The prompt's messages in OpenAI's form, with each image in the place of its mark."""
-    images = iter(prompt.media)
+    """The prompt's messages in OpenAI's form, with each image and clip in the place of its mark."""
+    media = iter(prompt.media)
+    marks = {item.shape.mark for item in prompt.media}
     # Tools and their calls go as text, since a server reads them as fields only if it was started with a parser.
     turns = as_episode_turns(prompt.messages)
     if prompt.tools and not lists_tools(turns):
         turns = with_tool_section(turns, prompt.tools)
     messages: list[dict[str, Any]] = []
     for message in turns:
-        has_images = prompt.media and IMAGE_MARK in message["content"]
-        content = list(_parts(message["content"], images)) if has_images else message["content"]
+        texts, placed_marks = split_at_marks(message["content"], marks)
+        content = list(_parts(texts, media)) if placed_marks else message["content"]
         messages.append({**message, "content": content})
     return messages
 
 
-def _parts(text: str, images: Iterator[Media]) -> Iterator[dict[str, Any]]:
-    for index, piece in enumerate(text.split(IMAGE_MARK)):
+def _parts(texts: Sequence[str], media: Iterator[Media]) -> Iterator[dict[str, Any]]:
+    for index, text in enumerate(texts):
         if index:
-            yield {"type": "image_url", "image_url": {"url": _data_url(next(images).frames[0])}}
-        if piece:
-            yield {"type": "text", "text": piece}
+            yield from _media_parts(next(media))
+        if text:
+            yield {"type": "text", "text": text}
+
+
+def _media_parts(item: Media) -> Iterator[dict[str, Any]]:
+    """OpenAI's form has no part for a video, so a clip goes as its frames, each after its time."""
+    for index, frame in enumerate(item.frames):
+        if item.timing:
+            yield {"type": "text", "text": f"<{item.timing.seconds[index]:.1f} seconds>"}
+        yield {"type": "image_url", "image_url": {"url": _data_url(frame)}}
 
 
 def _data_url(pixels: NDArray[Any]) -> str:

@@ -329,12 +329,19 @@ class PromptFormat:
             keep[start + 1 : end + len(after)] = False
         return self._without_clips(token_ids[keep].tolist(), [item.shape for item in media if item.is_clip])
 
-    def _without_clips(self, ids: list[int], clips: Sequence[MediaShape]) -> list[int]:
+    def clip_tokens(self, clip: MediaShape) -> int:
+        """How many tokens of a prompt a clip takes, with its timestamps."""
+        return len(self._clip_ids(clip))
+
+    def _clip_ids(self, clip: MediaShape) -> list[int]:
         assert isinstance(self.family, VisionFamily)
+        return self._token_ids(self.family.clip_placeholder, [clip]).tolist()
+
+    def _without_clips(self, ids: list[int], clips: Sequence[MediaShape]) -> list[int]:
         searched = 0
         for clip in clips:
             placeholder = self.family.config.video_token_id
-            clip_ids = self._token_ids(self.family.clip_placeholder, [clip]).tolist()
+            clip_ids = self._clip_ids(clip)
             start = ids.index(placeholder, searched) - clip_ids.index(placeholder)
             ids[start : start + len(clip_ids)] = [placeholder]
             searched = start + 1

@@ -1,4 +1,4 @@
-"""Small copies of prompts' and tools' images, for the report."""
+"""Small copies of prompts' and tools' images, and strips of their clips' frames, for the report."""
 
 import io
 import re
@@ -6,13 +6,19 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
 
 from vlrl.system.atomic import write_file
 from vlrl.types import Completion, Group, Media, Prompt
 
 HELD_OUT_SIDE_PIXELS = 1024
 TRAINING_SIDE_PIXELS = 640  # smaller, since every step brings new rows
+STRIP_ENDING = ".clip.jpg"  # By this, the report knows a clip's strip of frames from an image.
+_STRIP_FRAMES = 6
+_GAP_PIXELS = 3
+_LABEL_WIDTH_PIXELS = 56
+_LABEL_HEIGHT_PIXELS = 20
 
 
 class Thumbnails:
@@ -31,13 +37,40 @@ class Thumbnails:
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(prompt.file).stem)[-40:]
         names = []
         for index, item in enumerate(prompt.media if media is None else media):
-            pixels = item.frames[0]
             # The checksum keeps apart files that share a name, and a file that has been rewritten.
-            names.append(f"{stem}-{prompt.row}-{index}-{zlib.crc32(pixels.tobytes()):08x}.jpg")
-            if not (path := self.folder / names[-1]).exists():
-                self.folder.mkdir(parents=True, exist_ok=True)
-                image = Image.fromarray(pixels)
-                image.thumbnail((max_side_pixels, max_side_pixels))
-                image.save(encoded := io.BytesIO(), "JPEG", quality=80, subsampling="4:4:4")  # small shapes stay sharp
-                write_file(path, encoded.getvalue(), durable=False)
+            checksum = zlib.crc32(item.frames.tobytes())
+            ending = STRIP_ENDING if item.is_clip else ".jpg"
+            names.append(f"{stem}-{prompt.row}-{index}-{checksum:08x}{ending}")
+            path = self.folder / names[-1]
+            if not path.exists():
+                self._write(path, _picture(item, max_side_pixels))
         return names
+
+    def _write(self, path: Path, picture: Image.Image) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        encoded = io.BytesIO()
+        picture.save(encoded, "JPEG", quality=80, subsampling="4:4:4")  # Small shapes stay sharp at full colour.
+        write_file(path, encoded.getvalue(), durable=False)
+
+
+def _picture(item: Media, max_side_pixels: int) -> Image.Image:
+    if item.timing:
+        return _strip(item, item.timing.seconds, max_side_pixels)
+    image = Image.fromarray(item.frames[0])
+    image.thumbnail((max_side_pixels, max_side_pixels))
+    return image
+
+
+def _strip(clip: Media, seconds: Sequence[float], max_side_pixels: int) -> Image.Image:
+    """Some of a clip's frames side by side, from its first to its last, each above its time."""
+    shown = np.linspace(0, len(seconds) - 1, min(len(seconds), _STRIP_FRAMES)).round().astype(int)
+    cell_pixels = max_side_pixels // _STRIP_FRAMES
+    frames = [ImageOps.contain(Image.fromarray(clip.frames[index]), (cell_pixels, cell_pixels)) for index in shown]
+    cell_width = max(frames[0].width, _LABEL_WIDTH_PIXELS) + _GAP_PIXELS
+    height = frames[0].height
+    strip = Image.new("RGB", (cell_width * len(frames) - _GAP_PIXELS, height + _LABEL_HEIGHT_PIXELS), "white")
+    pen = ImageDraw.Draw(strip)
+    for place, index in enumerate(shown):
+        strip.paste(frames[place], (place * cell_width, 0))
+        pen.text((place * cell_width + 2, height + 1), f"{seconds[index]:.1f} s", fill="black", font_size=14)
+    return strip

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from vlrl.data.check.findings import DataCheck
 from vlrl.data.check.lengths import judge
 from vlrl.data.check.rows import inspect_rows
 from vlrl.data.check.selection import Entry, Selection, by_split, select
+from vlrl.data.clip_table import ClipTable, SampledClip
 from vlrl.data.prompts import Loader
 from vlrl.data.read.cache import cache_folder, cache_key
 from vlrl.data.read.splits import Split
@@ -43,7 +45,8 @@ def check_data(
     pixels = prompt_format.domain_pixels(config)
     routing = Routing(config, prompts_model)
     taught_turns = data.taught_turns if config.supervised else None
-    rules = RowRules(routing, pixels, data.max_images_per_prompt, data.max_prompt_tokens, taught_turns)
+    takes_clips = prompt_format.clip_rule is not None
+    rules = RowRules(routing, pixels, data.max_images_per_prompt, data.max_prompt_tokens, taught_turns, takes_clips)
     pool = WorkerPool(auto_worker_count() if data.workers == "auto" else data.workers, data.timeout_seconds)
     try:
         loader = Loader(pool, rules, prompt_format)
@@ -99,6 +102,7 @@ def _result_key(selection: Selection, config: Config, loader: Loader) -> str:
         loader.prompt_format.fingerprint,
         config.data.max_prompt_tokens,
         config.data.max_images_per_prompt,
+        importlib.util.find_spec("av") is not None,  # Without PyAV, every row with a video is bad.
     )
 
 
@@ -106,6 +110,7 @@ def _check_file(selection: Selection, config: Config, loader: Loader, bar: Any) 
     store = selection.store
     table = np.zeros(len(selection.rows), ROW_FIELDS)
     pictures: list[tuple[int, int, int, NDArray[np.uint8]]] = []
+    clips: dict[int, Sequence[SampledClip]] = {}
     names: dict[str, int] = {}
     problems: dict[int, str] = {}
     doubts: dict[str, list[int]] = {}
@@ -124,7 +129,7 @@ def _check_file(selection: Selection, config: Config, loader: Loader, bar: Any) 
                 names.setdefault(inspection.tag or "", len(names)),
                 names.setdefault(inspection.domain, len(names)),
                 judgement.tokens,
-                len(inspection.resized_sizes),
+                len(inspection.resized_sizes) + len(inspection.videos),
                 judgement.token_cap,
                 inspection.digest,
                 inspection.question,
@@ -132,6 +137,8 @@ def _check_file(selection: Selection, config: Config, loader: Loader, bar: Any) 
             for position, digest in enumerate(inspection.pictures):
                 looks = inspection.perceptual_hashes.get(position, bytes(HASH_BYTES))
                 pictures.append((row, position, digest, np.frombuffer(looks, np.uint8)))
+            if judgement.clips:
+                clips[row] = judgement.clips
             if judgement.problem:
                 problems[row] = judgement.problem
             for doubt in inspection.doubts:
@@ -149,6 +156,7 @@ def _check_file(selection: Selection, config: Config, loader: Loader, bar: Any) 
         given_tag=selection.given_tag,
         rows=table,
         pictures=np.array(pictures, PICTURE_FIELDS),
+        clips=ClipTable.of(clips),
         names=list(names),
         problems=problems,
         doubts=doubts,

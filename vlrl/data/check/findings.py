@@ -101,6 +101,7 @@ class DataCheck:
                 "usable": len(file.rows) - len(file.problems),
                 "max_prompt_tokens": int(file.having(Verdict.USABLE)["tokens"].max(initial=0)),
                 "tags": file.rows_by_tag(),
+                **_clip_records(file),
             }
             for split, file in self._listings()
         ]
@@ -141,10 +142,17 @@ class DataCheck:
             if columns:
                 yield f"{name}: only your own rewards can read {_abridged(columns, COLUMNS_IN_TABLE)}"
         for split, file in self._listings():
+            clips = file.clips.of_rows(file.having(Verdict.USABLE)["row"])
+            media = "clips and images" if len(clips) else "images"
             shrunk = int(np.count_nonzero(file.rows["token_cap"]))
             if shrunk:
                 rows = counted(shrunk, f"{split} row")
-                yield f"{file.name}: the images of {rows} are shrunk to fit data.max_prompt_tokens"
+                yield f"{file.name}: the {media} of {rows} are shrunk to fit data.max_prompt_tokens"
+            if len(clips):
+                frames = _spread(clips["frame_count"])
+                tokens = f", and {_spread(clips['tokens'])} tokens" if clips["tokens"].any() else ""
+                count = counted(len(clips), f"{split} clip")
+                yield f"{file.name}: {count} of {frames} frames{tokens} (min/median/max); --json lists each"
 
     def _listings(self) -> Iterator[tuple[Split, CheckedFile]]:
         return ((split, file) for split, files in self._files.items() for file in files)
@@ -177,7 +185,8 @@ class DataCheck:
             yield f"{file.name} has {count} that data.train has too, in {trained}; these rows are not held out"
         text_rows = usable["row"][usable["images"] == 0]
         if 0 < len(text_rows) < len(usable):
-            yield f"{file.name} has images, but not in {counted(len(text_rows), 'row')}, such as row {text_rows[0]}"
+            media = "clips or images" if len(file.clips.clips) else "images"
+            yield f"{file.name} has {media}, but not in {counted(len(text_rows), 'row')}, such as row {text_rows[0]}"
 
     @cached_property
     def _trained_questions(self) -> NDArray[np.uint64]:
@@ -192,6 +201,8 @@ class DataCheck:
             for key in ("min_pixels", "max_pixels"):
                 if getattr(section, key) and not model.pixels:
                     yield f"{name}.{key}: no effect, since the model reads only text"
+            if section.video and section.video.model_dump(exclude_none=True) and not model.clip_rule:
+                yield f"{name}.video: no effect, since the model takes no video"
             for key in section.chat_template_args or ():
                 if not model.uses_template_argument(key):
                     yield f"{name}.chat_template_args.{key}: no effect, since the model's chat template does not use it"
@@ -258,9 +269,29 @@ class DataCheck:
                 yield Problem(message, file.name, int(rows["row"][rows["tokens"].argmax()]))
 
 
+def _clip_records(file: CheckedFile) -> dict[str, Any]:
+    """The `clips` of a file's entry in the JSON form. A file without any has no such key."""
+    records = []
+    for clip in file.clips.of_rows(file.rows["row"]):
+        records.append(
+            {
+                "row": int(clip["row"]),
+                "seconds": round(float(clip["source_frame_count"] / clip["source_fps"]), 3),
+                "frames": int(clip["frame_count"]),
+                "size": clip["size"].tolist(),
+                "tokens": int(clip["tokens"]),
+            }
+        )
+    return {"clips": records} if records else {}
+
+
+def _spread(values: NDArray[Any]) -> str:
+    return f"{values.min()}/{int(np.median(values))}/{values.max()}"
+
+
 def _table_row(split: Split, file: CheckedFile) -> tuple[str, ...]:
     tokens = file.having(Verdict.USABLE)["tokens"]
-    lengths = f"{tokens.min()}/{int(np.median(tokens))}/{tokens.max()}" if tokens.any() else "-"
+    lengths = _spread(tokens) if tokens.any() else "-"
     tags = [f"{tag or '(none)'} {count:,}" for tag, count in file.rows_by_tag().items()]
     counts = [
         len(file.rows),

@@ -1,13 +1,15 @@
 """The half of the check that needs the tokenizer: how long a row's prompt is, and whether it fits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from vlrl.config.schema import Config
+from vlrl.data.check.clips import fit_clips, image_shapes
 from vlrl.data.check.rows import Inspection
+from vlrl.data.clip_table import SampledClip
 from vlrl.data.lessons import written_reply
 from vlrl.data.prompts import Loader
 from vlrl.data.routing import Chat
@@ -27,7 +29,8 @@ class Judgement:
     problem: str | None = None
     tokens: int = 0
     token_cap: int = 0
-    """The most tokens that each image may take, if the images were shrunk to fit. Otherwise it is 0."""
+    """The most tokens that each image or clip may take, if they were cut down to fit. Otherwise it is 0."""
+    clips: Sequence[SampledClip] = ()
 
 
 def judge(row: Inspection, config: Config, loader: Loader) -> Judgement:
@@ -38,10 +41,14 @@ def judge(row: Inspection, config: Config, loader: Loader) -> Judgement:
         if least_tokens:
             problem = f"the prompt has over {least_tokens:,} tokens, beyond the model's context"
             return Judgement(Verdict.OVERLONG, problem, least_tokens)
-        token_ids = loader.encode(row.chat, [MediaShape(size) for size in row.resized_sizes], row.domain)
-        judgement = _judge_length(row, len(token_ids), loader)
+        if row.videos:
+            judgement = _judge_with_clips(row, loader)
+            token_ids = loader.encode(row.chat, _shapes(row, judgement, loader), row.domain)
+        else:
+            token_ids = loader.encode(row.chat, [MediaShape(size) for size in row.resized_sizes], row.domain)
+            judgement = _judge_length(row, len(token_ids), loader)
         if row.lesson and judgement.verdict == Verdict.USABLE:
-            lesson_problem = _overlong_lesson(row, token_ids, judgement.token_cap, config, loader)
+            lesson_problem = _overlong_lesson(row, token_ids, judgement, config, loader)
             if lesson_problem:
                 return Judgement(Verdict.OVERLONG, lesson_problem, len(token_ids))
     except ValueError as error:
@@ -87,8 +94,29 @@ def _judge_length(row: Inspection, tokens: int, loader: Loader) -> Judgement:
     return Judgement(Verdict.OVERLONG, f"{length}, above data.max_prompt_tokens ({limit}); {fix}", tokens)
 
 
+def _judge_with_clips(row: Inspection, loader: Loader) -> Judgement:
+    rules = loader.rules
+    if len(row.original_sizes) > rules.max_images:
+        images = counted(len(row.original_sizes), "image")
+        return Judgement(Verdict.BAD, f"has {images}, above data.max_images_per_prompt ({rules.max_images})")
+    fit = fit_clips(row, loader)
+    problem = None
+    if fit.tokens > rules.max_prompt_tokens:
+        frames = counted(sum(clip.shape.frame_count for clip in fit.clips), "frame")
+        length = f"the prompt has {fit.tokens} tokens ({sum(clip.tokens for clip in fit.clips)} from {frames} of video)"
+        fix = f"raise it to {fit.tokens}, or lower data.video.max_frames or data.video.max_pixels"
+        problem = f"{length}, above data.max_prompt_tokens ({rules.max_prompt_tokens}); {fix}"
+    return Judgement(Verdict.OVERLONG if problem else Verdict.USABLE, problem, fit.tokens, fit.token_cap, fit.clips)
+
+
+def _shapes(row: Inspection, judgement: Judgement, loader: Loader) -> list[MediaShape]:
+    """The row's images and clips as the model will see them, in the order of their marks."""
+    clips = [clip.shape for clip in judgement.clips]
+    return row.chat.in_order(image_shapes(row, judgement.token_cap, loader), clips)
+
+
 def _overlong_lesson(
-    row: Inspection, prompt_ids: NDArray[Any], token_cap: int, config: Config, loader: Loader
+    row: Inspection, prompt_ids: NDArray[Any], judgement: Judgement, config: Config, loader: Loader
 ) -> str | None:
     """The last reply must fit a completion, and the whole conversation a prompt and a completion together."""
     assert row.lesson
@@ -98,8 +126,7 @@ def _overlong_lesson(
     if problem or len(row.lesson.exchanges) == 1:
         return problem
 
-    sizes = [loader.rules.pixels[row.domain].resized_size(size, token_cap) for size in row.original_sizes]
-    stand_ins = [Media.of_image(np.empty((height, width, 0))) for width, height in sizes]  # They need no pixels.
+    stand_ins = [Media.blank(shape) for shape in _shapes(row, judgement, loader)]
     opening_ids, episode = loader.encode_lesson(row.lesson, stand_ins, row.domain)
     tokens = len(opening_ids) + len(episode.token_ids)
     limit = loader.rules.max_prompt_tokens + completion_tokens

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from vlrl.data.check.duplicates import perceptual_hash
 from vlrl.data.images import decode, is_animation, upright_size
@@ -20,12 +21,14 @@ from vlrl.data.read.store import RowStore
 from vlrl.data.record import SEED_COLUMN
 from vlrl.data.routing import Chat, Domain, RowRules
 from vlrl.data.rows import EMPTY_PROMPT, Row, tool_name
+from vlrl.data.videos import content_digest, measure
 from vlrl.errors import counted
 from vlrl.processing.tool_prompt import text_with_calls
+from vlrl.processing.video import VideoInfo
 from vlrl.rewards import truth_doubts, truth_problem
 from vlrl.rewards.coco import CROWD_COLUMN
 from vlrl.system.literals import whole_number
-from vlrl.types import IMAGE_MARK, Message, Sample, Size
+from vlrl.types import IMAGE_MARK, VIDEO_MARK, Message, Sample, Size
 from vlrl.workers.jobs import reporting
 
 # JSON reads the \b of \boxed as a backspace, the \f of \frac as a form feed, and so on.
@@ -53,6 +56,7 @@ class Inspection:
     chat: Chat = field(default_factory=lambda: Chat([], [], runs_tools=False))
     original_sizes: list[Size] = field(default_factory=list)
     resized_sizes: list[Size] = field(default_factory=list)
+    videos: list[VideoInfo] = field(default_factory=list)
     has_animation: bool = False
     lesson: Lesson | None = None
     """This is set only for supervised training."""
@@ -61,7 +65,7 @@ class Inspection:
     question: int = 0
     """A hash of its prompt and images."""
     pictures: list[int] = field(default_factory=list)
-    """A hash of each image."""
+    """A hash of each image, and then of each clip."""
     perceptual_hashes: dict[int, bytes] = field(default_factory=dict)
     """These are by position, for the images that were decoded."""
 
@@ -101,12 +105,9 @@ def _inspect(
     result.chat = domain.chat_for(row)
     if rules.routing.prompts_model:
         result.objections += _objections_to_tools(row, result.chat)
-    marks = sum(message["content"].count(IMAGE_MARK) for message in result.chat.messages)
-    if marks != len(row.images):
-        raise BadRow(
-            f"has {counted(marks, f'{IMAGE_MARK} placeholder')} but {counted(len(row.images), 'image')}; "
-            "give one placeholder per image, or none"
-        )
+    if row.clips:
+        _require_marks(result.chat, "video", len(row.clips))
+    _require_marks(result.chat, "image", len(row.images))
     if rules.needs_response and rules.taught_turns:
         result.lesson = lesson_of(row, domain, rules.taught_turns)
     _inspect_images_and_hash(row, rules, result)
@@ -118,6 +119,16 @@ def _inspect(
     result.doubts = list(_doubts_about_text(row, rules))
     if not rules.needs_response:
         _inspect_truth(row, domain, result)
+
+
+def _require_marks(chat: Chat, kind: Literal["image", "video"], count: int) -> None:
+    mark = IMAGE_MARK if kind == "image" else VIDEO_MARK
+    marks = sum(message["content"].count(mark) for message in chat.messages)
+    if marks != count:
+        raise BadRow(
+            f"has {counted(marks, f'{mark} placeholder')} but {counted(count, kind)}; "
+            f"give one placeholder per {kind}, or none"
+        )
 
 
 def _require_usable_seed(row: Row[Any]) -> None:
@@ -140,7 +151,7 @@ def _objections_to_tools(row: Row[Any], chat: Chat) -> list[str]:
 def _objections_to_animation(unused_names: Sequence[str]) -> list[str]:
     leftovers = Leftovers(settled=unused_names)
     problem = "an image is an animation, and the model would be shown only its first frame"
-    leftovers.object_to("animation", problem, "save the frames that matter as images")
+    leftovers.object_to("animation", problem, "give it as a video, or save the frames that matter as images")
     return list(leftovers.objections)
 
 
@@ -175,11 +186,33 @@ def _inspect_images_and_hash(row: Row[Any], rules: RowRules, result: Inspection)
         result.original_sizes.append(size)
         digest.update(data)
         result.pictures.append(_digest(data))
+    for index, clip in enumerate(row.clips):
+        clip_digest = _inspect_clip(row, index, rules, result)
+        digest.update(clip_digest + json.dumps(clip.settings, sort_keys=True).encode())
     result.digest = int.from_bytes(digest.digest()[:8])
     asked = [message["content"].replace(IMAGE_MARK, "").strip() for message in messages]
     if rules.routing.domains[result.domain].config.environment:  # What it shows follows from the columns.
         asked.append(json.dumps(columns, sort_keys=True, default=repr))
+    asked += [json.dumps(clip.settings, sort_keys=True) for clip in row.clips]  # These may pick a part of the video.
     result.question = _digest(json.dumps([asked, result.pictures]).encode())
+
+
+def _inspect_clip(row: Row[Any], index: int, rules: RowRules, result: Inspection) -> bytes:
+    """Returns a hash of the clip's files."""
+    if not rules.takes_clips:
+        raise BadRow("has a video, but the model takes none; use one that does, such as Qwen3-VL or SmolVLM2")
+    if len(row.clips) > rules.max_images:
+        raise BadRow(f"has {counted(len(row.clips), 'video')}, above data.max_images_per_prompt ({rules.max_images})")
+    clip = row.clips[index]
+    try:
+        result.videos.append(measure(clip))
+        digest = content_digest(clip)
+    except BadRow as error:
+        is_own_file = not clip.is_frame_list and clip.files[0].length < 0
+        name = f" ({shown(os.path.basename(clip.files[0].path))})" if is_own_file else ""
+        raise BadRow(f"video {index}{name} {error}") from error
+    result.pictures.append(_digest(digest))
+    return digest
 
 
 def _hashed_fields(message: Message) -> Message:

@@ -17,7 +17,7 @@ from vlrl.errors import UserError
 from vlrl.system.atomic import new_file, remove_leftovers
 from vlrl.workers.jobs import reporting
 
-CACHE_FORMAT = 10  # Raise it when an entry's layout, or what the check accepts, changes.
+CACHE_FORMAT = 11  # Raise it when an entry's layout, or what the check accepts, changes.
 
 
 def cache_folder(configured: str | None) -> Path:

@@ -12,7 +12,7 @@ from vlrl.data.read.splits import SPLIT_NAMES
 from vlrl.data.record import CopiedColumns
 
 _NOT_CLASSES = {"images", "imgs", "jpegimages", "labels", "masks", "annotations", *SPLIT_NAMES}
-_PROMPT = "<image>Which of these classes does the image show: {classes}? Put its name between <answer> and </answer>."
+_PROMPT = "<{kind}>Which of these classes does the {kind} show: {classes}? Put its name between <answer> and </answer>."
 
 
 class Labels(Protocol):
@@ -48,7 +48,7 @@ class ClassFolders:
     def classes(self) -> list[str]:
         names: set[str] = set()
         for split in self.splits() or [""]:
-            for path in files_under(self.folder / split, IMAGE_SUFFIXES):
+            for path in files_under(self.folder / split, IMAGE_SUFFIXES + VIDEO_SUFFIXES):
                 names.update(path.relative_to(self.folder / split).parts[:-1][:1])
         return sorted(names)
 
@@ -64,7 +64,6 @@ class ClassFolders:
 
     def rows(self, split: str | None) -> Iterator[Any]:
         classes = self.classes()
-        prompt = _PROMPT.format(classes=", ".join(classes))
         root = self.folder / (split or "")
         for path in files_under(root, IMAGE_SUFFIXES + VIDEO_SUFFIXES):
             relative = path.relative_to(root)
@@ -72,6 +71,8 @@ class ClassFolders:
                 yield BadRow(f"{relative} lies in no class's folder")
                 continue
             label = relative.parts[0]
-            row: dict[str, Any] = {"prompt": prompt, "image": str(path), "ground_truth": label, "label": label}
+            kind = "video" if path.suffix.lower() in VIDEO_SUFFIXES else "image"
+            prompt = _PROMPT.format(kind=kind, classes=", ".join(classes))
+            row: dict[str, Any] = {"prompt": prompt, kind: str(path), "ground_truth": label, "label": label}
             row |= {"categories": classes, "file_name": relative.as_posix()}
             yield CopiedColumns(row, tuple(row))

@@ -1,6 +1,6 @@
 """A file's rows, copied once into the cache so that any one of them can be read alone.
 
-Layout: per row, its embedded images as they came and then a JSON record; each record's span; a JSON summary; a footer.
+Layout: per row, its embedded media as they came and then a JSON record; each record's span; a JSON summary; a footer.
 """
 
 import base64
@@ -19,12 +19,14 @@ from typing import Any, BinaryIO
 
 from vlrl.config.sections.data import Source
 from vlrl.data.images import ImageRef
+from vlrl.data.media import media_kind
 from vlrl.data.problems import BadRow
 from vlrl.data.read.cache import cache_key, file_stamp, writing
 from vlrl.data.read.formats import read_rows
 from vlrl.data.read.sources import IMAGE_FOLDER_FILES, DataFile
 from vlrl.data.record import ABSENT, DEFAULT_COLUMNS, SEED_COLUMN, CopiedColumns, column_names, lookup, named_columns
 from vlrl.data.rows import Row, parse_row
+from vlrl.data.videos import ClipSource
 from vlrl.errors import RunError, UserError
 from vlrl.workers.jobs import reporting
 
@@ -59,18 +61,20 @@ class RowStore:
             raise RunError(problem) from error
         if isinstance(record, str):
             raise BadRow(record)
-        return Row(**record | {"images": [self._image_ref(image) for image in record["images"]]})
+        images = [self._image_ref(image) for image in record["images"]]
+        clips = [ClipSource(**clip).with_files(self._image_ref) for clip in record["clips"]]
+        return Row(**record | {"images": images, "clips": clips})
 
     def image_stamps(self, rows: Iterable[int]) -> str:
-        """Changes when an image file that these rows point to does."""
+        """Changes when an image or a video that these rows point to does."""
         stamp = ""
         for _, row in self._readable(rows):
-            stamp = cache_key(stamp, [(ref.path, file_stamp(ref.path)) for ref in row.images if ref.path != self.path])
+            stamp = cache_key(stamp, [(ref.path, file_stamp(ref.path)) for ref in row.files if ref.path != self.path])
         return stamp
 
     def last_modified(self, rows: Iterable[int]) -> float:
-        """The latest change to the data file, or to an image file that these rows point to."""
-        images = (ref.path for _, row in self._readable(rows) for ref in row.images if ref.path != self.path)
+        """The latest change to the data file, or to an image or a video that these rows point to."""
+        images = (ref.path for _, row in self._readable(rows) for ref in row.files if ref.path != self.path)
         return max(map(os.path.getmtime, itertools.chain(self.file.parts, images)), default=0.0)
 
     def split_names(self, rows: Iterable[int]) -> dict[int, str]:
@@ -174,6 +178,8 @@ def _read(file: DataFile, source: Source) -> Iterator[Any]:
 def _with_images_named(record: dict[str, Any]) -> CopiedColumns:
     """In an image folder's metadata, `file_name` is the column `image`, and `scan_file_name` the column `scan`."""
     usual = {"file_name": "image", "file_names": "images"}
+    if media_kind(record.get("file_name") or record.get("file_names")) == "video":
+        usual = {"file_name": "video", "file_names": "videos"}
     new_names = {key: usual.get(key) or re.sub(r"_file_names?$", "", key) for key in record}
     renamed = {new_names[key]: value for key, value in record.items()}
     old_names = [key for key, name in new_names.items() if key != name]
@@ -181,6 +187,10 @@ def _with_images_named(record: dict[str, Any]) -> CopiedColumns:
 
 
 def _write(records: Iterable[Any], source: Source, out: BinaryIO) -> None:
+    def stored(file: bytes | str) -> str | tuple[int, int]:
+        """A path stays as it is. Bytes are written out, and their span stands for them."""
+        return file if isinstance(file, str) else (out.tell(), out.write(file))
+
     spans = array("q")
     has_image_paths = False
     splits: set[str] = set()
@@ -188,11 +198,12 @@ def _write(records: Iterable[Any], source: Source, out: BinaryIO) -> None:
         try:
             _require_shallow(record)
             row = parse_row(record, source.columns, source.template)
-            has_image_paths |= any(isinstance(image, str) for image in row.images)
+            has_image_paths |= any(isinstance(image, str) for image in row.files)
             if len(splits) < MAX_SPLITS:
                 splits.add(_split_name(row))
-            images = [image if isinstance(image, str) else (out.tell(), out.write(image)) for image in row.images]
-            data = _encode(vars(row) | {"images": images})
+            images = [stored(image) for image in row.images]
+            clips = [vars(clip.with_files(stored)) for clip in row.clips]
+            data = _encode(vars(row) | {"images": images, "clips": clips})
         except BadRow as problem:
             data = json.dumps(str(problem)).encode()
         except RecursionError:  # Text in a cell can hold JSON of any depth.
