@@ -96,5 +96,5 @@ def test_a_token_step_reads_no_value_back_and_so_can_be_a_cuda_graph(fake_networ
     decoder.prefill(cache, [PROMPT, PROMPT], [0, 1])
     sequences = Sequences(*np.zeros((4, 9), int))
     settings = np.zeros((4, 9), np.float32)
-    picked = decoder.advance(cache, sequences, np.array([300, 300]), settings, Stages(True, True, True))
+    picked = decoder.advance(cache, sequences, np.array([300, 300]), settings, Stages(True, 50, True))
     assert (picked.shape, picked.device) == ((2, 9), CUDA)

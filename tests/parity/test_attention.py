@@ -4,18 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.parity import dense_attention, random_segments
+from tests.support.parity import RULES, dense_attention, random_segments
 from vlrl.models.attention import AttentionPlan, AttentionRule, Segment, attend, parts
 
 CPU = torch.device("cpu")
-RULES = {
-    "plain": AttentionRule(),
-    "window": AttentionRule(scale=0.2, window=50),
-    "window of one": AttentionRule(window=1),
-    "whole images": AttentionRule(sees_whole_image=True),
-    "window that cuts images": AttentionRule(window=20, sees_whole_image=True),
-    "window that spares images": AttentionRule(window=20, sees_whole_image=True, window_cuts_images=False),
-}
 
 
 def random_heads(tokens):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.support.backends import TEMPERATURE, make_backend, prompt_format_of
-from tests.support.embedded import SAMPLING, finished, generate, make_engine, tokens_of
+from tests.support.embedded import SAMPLING, RehearsingGraphs, finished, generate, make_engine, tokens_of
 from tests.support.engines import converse, worst_gap
 from tests.support.tiny import Plain, mixed_prompts
 from vlrl.engines.embedded.cache import cache_bytes_per_token
@@ -71,20 +71,11 @@ def test_neither_a_small_cache_nor_the_padding_of_cuda_graphs_changes_a_completi
 
 @pytest.mark.parametrize("cache_tokens", [900, 4000])
 def test_recurrent_states_survive_a_small_cache_and_the_warming_up_of_cuda_graphs(tiny_model, cache_tokens):
-    class Rehearsing:
-        """Runs every step twice, as the capture of a graph does."""
-
-        def bind(self, tensors):
-            pass
-
-        def run(self, function, key, arrays):
-            return [function(*map(torch.as_tensor, (*arrays, commits))) for commits in (False, True)][1]
-
     described, engine = prompt_format_of(tiny_model("qwen3_5")), make_engine(tiny_model("qwen3_5"))
     prompts = [prompt for seed in range(2) for prompt in mixed_prompts(described, seed)]
     expected = tokens_of(generate(engine, prompts))
     engine.cache_bytes = cache_tokens * cache_bytes_per_token(described.family, torch.float32)
-    engine._decoder.pads, engine._decoder.graphs, seen = True, Rehearsing(), watch_batches(engine)
+    engine._decoder.pads, engine._decoder.graphs, seen = True, RehearsingGraphs(), watch_batches(engine)
     assert tokens_of(generate(engine, prompts[::-1])) == expected
     assert max(size for size, _ in seen) <= engine.cache_bytes
 
@@ -144,6 +135,15 @@ def test_each_row_draws_what_sorting_a_wide_vocabulary_would(spread):
         scores = transformers.TopKLogitsWarper(top_k or 5000)(None, row[None].double() / temperature)
         chances = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(1)[0]
         assert chances[token] > 0 and chances[:token].sum() - 1e-3 < uniform < chances[: token + 1].sum() + 1e-3
+
+
+def test_tokens_that_tie_with_the_last_of_top_k_stay_and_count_towards_top_p():
+    logits = torch.tensor([4.0, 1, 1, 1, 1, 0.5]).log().expand(80, -1)
+    barred = torch.zeros(6, dtype=torch.bool)
+    for top_p, counts in [(0.7, [40, 10, 10, 10, 10]), (0.45, [80])]:
+        sampling = replace(SAMPLING, top_k=2, top_p=top_p)
+        tokens, _ = draw(logits, (torch.arange(80) + 0.5) / 80, barred, [sampling] * 80)
+        assert tokens.bincount().tolist() == counts
 
 
 @pytest.mark.parametrize(

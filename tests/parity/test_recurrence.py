@@ -8,7 +8,8 @@ from tests.support.backends import make_backend, make_work
 from tests.support.parity import assert_parity, random_segments
 from tests.support.tiny import Plain
 from vlrl.models import recurrence
-from vlrl.models.recurrence import Carry, RecurrencePlan, recur
+from vlrl.models.recurrence import Carry, recur
+from vlrl.models.recurrence_plan import RecurrencePlan
 
 FAULTS = {
     "state dropped": lambda tails, states: (tails, 0 * states),

@@ -1,5 +1,7 @@
 """The embedded engine on a tiny model."""
 
+import torch
+
 from tests.support.backends import prompt_format_of
 from vlrl.engines.embedded.engine import EmbeddedEngine
 from vlrl.models.layers import LayerRunner
@@ -7,6 +9,18 @@ from vlrl.processing.spec import ModelSpec
 from vlrl.types import Request, Sampling
 
 SAMPLING = Sampling(completions_per_prompt=4, max_completion_tokens=20)
+
+
+class RehearsingGraphs:
+    """Stands in for CUDA graphs. It first runs each step without committing it, as their capture does."""
+
+    def bind(self, tensors):
+        pass
+
+    def run(self, function, key, arrays):
+        inputs = [torch.as_tensor(array) for array in arrays]
+        function(*inputs, torch.tensor(False))
+        return function(*inputs, torch.tensor(True))
 
 
 def make_engine(folder, device="cpu", dtype="float32", runner=None):

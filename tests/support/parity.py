@@ -14,6 +14,15 @@ from tests.support.backends import (
 )
 from vlrl.models.attention import AttentionRule, Segment
 
+RULES = {
+    "plain": AttentionRule(),
+    "window": AttentionRule(scale=0.2, window=50),
+    "window of one": AttentionRule(window=1),
+    "whole images": AttentionRule(sees_whole_image=True),
+    "window that cuts images": AttentionRule(window=20, sees_whole_image=True),
+    "window that spares images": AttentionRule(window=20, sees_whole_image=True, window_cuts_images=False),
+}
+
 
 def assert_parity(folder, *overrides, device="cpu"):
     work, backend = make_work(folder, tools=True), make_backend(folder, *GRADIENT_PROBE, *overrides, device=device)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vlrl.models.recurrence import CHUNK_TOKENS, uses_fla
+from vlrl.models.recurrence import uses_fla
+from vlrl.models.recurrence_plan import CHUNK_TOKENS
 
 
 class PartBytes(NamedTuple):

@@ -19,7 +19,8 @@ from vlrl.models.files import StoredWeights
 from vlrl.models.head import Head, TokenScores
 from vlrl.models.layers import LayerRunner
 from vlrl.models.pack import Pack
-from vlrl.models.recurrence import RecurrencePlan, recur
+from vlrl.models.recurrence import recur
+from vlrl.models.recurrence_plan import RecurrencePlan
 
 
 class Mixing(NamedTuple):

@@ -5,107 +5,42 @@ and gradients flow back through both.
 """
 
 import importlib.util
-from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
-from vlrl.models.attention import Segment, has_flash_kernel
 from vlrl.models.layers import Fuser
-
-CHUNK_TOKENS = 64  # within which the recurrence is matrix products
+from vlrl.models.recurrence_plan import CHUNK_TOKENS, RecurrencePlan, Runs
 
 
 class Carry(NamedTuple):
     """All that a layer remembers of each of several sequences."""
 
-    tails: Tensor  # sequences x (kernel size - 1) x channels
-    states: Tensor  # sequences x value heads x key size x value size, in float32
+    tails: Tensor
+    """Sequences x (kernel size - 1) x channels."""
+    states: Tensor
+    """Sequences x value heads x key size x value size, in float32."""
 
 
-class _Runs:
-    """Segments that advance side by side, and their tokens' places in the layouts that the kernels take."""
+class _ChunkTerms(NamedTuple):
+    """What the delta rule can work out for a chunk before it knows the state. Each is chunks x heads x tokens x ..."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self.lengths = np.array([len(segment.tokens) for segment in segments])
-        self._device = device
-        self.tokens = np.concatenate([np.arange(s.tokens.start, s.tokens.stop) for s in segments])
-        self.index = self._tensor(self.tokens)
-        self.bounds = self._tensor(np.concatenate([[0], np.cumsum(self.lengths)]))
-        self._streams: dict[int, list[Tensor]] = {}
-
-    def stream(self, tail_tokens: int) -> list[Tensor]:
-        """For the convolution, which runs over `tail | tokens | tail | tokens ...`.
-
-        The stream's rows among all tails followed by the pack, each token's row in the output, and the new tails' rows.
-        """
-        if tail_tokens not in self._streams:
-            count = len(self.lengths)
-            ends = np.cumsum(self.lengths + tail_tokens)
-            outputs = np.arange(len(self.tokens)) + tail_tokens * np.repeat(np.arange(count), self.lengths)
-            rows = np.empty(ends[-1], np.int64)
-            is_token = np.zeros(ends[-1], bool)
-            is_token[outputs + tail_tokens] = True
-            rows[is_token] = count * tail_tokens + self.tokens
-            rows[~is_token] = np.arange(count * tail_tokens)
-            tails = ends[:, None] - np.arange(tail_tokens, 0, -1)
-            self._streams[tail_tokens] = [self._tensor(array) for array in (rows, outputs, tails)]
-        return self._streams[tail_tokens]
-
-    @cached_property
-    def chunks(self) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-        """All first chunks, then all second ones, with the longest segment first, so that no chunk is all padding.
-
-        Each chunk's tokens (one past the last for padding), each token's cell, the segments' order, and how many
-        segments have a first chunk, a second, and so on.
-        """
-        order = np.argsort(-self.lengths, kind="stable")
-        lengths = self.lengths[order]
-        starts = (np.cumsum(self.lengths) - self.lengths)[order]
-        offsets = np.arange(0, lengths[0], CHUNK_TOKENS)
-        number, segment = np.nonzero(offsets[:, None] < lengths)
-        steps = offsets[number, None] + np.arange(CHUNK_TOKENS)
-        tokens = np.where(steps < lengths[segment, None], starts[segment, None] + steps, len(self.tokens))
-        cells = np.argsort(tokens, axis=None)[: len(self.tokens)]
-        return self._tensor(tokens), self._tensor(cells), self._tensor(order), np.bincount(number).tolist()
-
-    def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.as_tensor(array, device=self._device)
-
-
-class RecurrencePlan:
-    """A pack's roots, which have no prefix, and then its forks, which each go on from a root."""
-
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments = [segment for segment in segments if segment.tokens]
-        self._device = device
-
-    @property
-    def root_count(self) -> int:
-        return len(self.roots.lengths)
-
-    @cached_property
-    def roots(self) -> _Runs:
-        return _Runs([segment for segment in self._segments if not segment.prefix], self._device)
-
-    @cached_property
-    def forks(self) -> tuple[_Runs, Tensor, Tensor] | None:
-        """With each one's root, and each token's row among the outputs of the roots and then the forks."""
-        if not (forks := [segment for segment in self._segments if segment.prefix]):
-            return None
-        numbers = {tokens: i for i, tokens in enumerate(s.tokens for s in self._segments if not s.prefix)}
-        runs = _Runs(forks, self._device)
-        rows = np.argsort(np.concatenate([self.roots.tokens, runs.tokens]))
-        return runs, *(torch.as_tensor(x, device=self._device) for x in ([numbers[s.prefix] for s in forks], rows))  # type: ignore[return-value]
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    solution: Tensor
+    """Turns the errors of the state at the chunk's start into the corrections that its tokens make."""
+    scores: Tensor
+    """How much of each earlier token's correction a query recalls."""
+    decay_from_start: Tensor
+    decay_to_end: Tensor
 
 
 def carry_shapes(text: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of one sequence's tail and state in one layer, from the decoder's config."""
+    """Return the shapes of one sequence's tail and state in one layer, from the decoder's config."""
     heads = text.linear_num_value_heads
     key_size = text.linear_key_head_dim
     value_size = text.linear_value_head_dim
@@ -122,55 +57,62 @@ def recur(
     fused: Fuser,
     start: Carry | None = None,
 ) -> tuple[Tensor, Carry]:
-    """Tokens x value heads x value size, and what the roots end with. They begin from `start`, or from nothing."""
+    """Return tokens x value heads x value size, and what the roots end with. They begin from `start`, or from zeros."""
     if start is None:
-        count = len(plan.roots.lengths)
-        tails = inputs.new_zeros(count, mixer.conv_kernel_size - 1, mixer.conv_dim)
-        start = Carry(tails, log_decay.new_zeros(count, mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim))
+        tails = inputs.new_zeros(plan.root_count, mixer.conv_kernel_size - 1, mixer.conv_dim)
+        states = log_decay.new_zeros(plan.root_count, mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim)
+        start = Carry(tails, states)
     output, end = _advance(mixer, inputs, log_decay, beta, plan.roots, start, fused)
     if plan.forks:
-        runs, roots, rows = plan.forks
-        forked, _ = _advance(mixer, inputs, log_decay, beta, runs, fork(end, roots), fused)
-        output = torch.cat([output, forked]).index_select(0, rows)
+        fork_start = fork(end, plan.forks.root_of_fork)
+        fork_output, _ = _advance(mixer, inputs, log_decay, beta, plan.forks.runs, fork_start, fused)
+        output = torch.cat([output, fork_output]).index_select(0, plan.forks.row_of_token)
     return output, end
 
 
 def fork(carry: Carry, rows: Tensor) -> Carry:
-    return Carry(*(part.index_select(0, rows) for part in carry))
+    return Carry(carry.tails.index_select(0, rows), carry.states.index_select(0, rows))
 
 
 def recur_once(
     mixer: Any, inputs: Tensor, log_decay: Tensor, beta: Tensor, tails: Tensor, states: Tensor, commits: Tensor
 ) -> Tensor:
-    """One more token for each sequence. Unless `commits` is false, the tails and states advance in place."""
+    """Mix one more token for each sequence. Unless `commits` is false, the tails and states advance in place.
+
+    The states are most of a step's bytes. So the key and the query read the old state together, and the output follows
+    from that without the new one. Compiled, the update is then the only other time that they are read.
+    """
     window = torch.cat([tails, inputs[:, None]], 1)
-    mixed = F.silu((window.float() * mixer.conv1d.weight[:, 0].T).sum(1)).to(inputs.dtype)
-    query, key, value = _heads(mixer, mixed)
+    convolved = (window.float() * mixer.conv1d.weight[:, 0].T).sum(1)
+    query, key, value = _heads(mixer, F.silu(convolved).to(inputs.dtype))
     query, key = _unit_heads(query, key, value.shape[1])
     tails.copy_(torch.where(commits, window[:, 1:], tails))
-    states.mul_((log_decay * commits).exp()[..., None, None])
-    correction = (value - (key[..., None, :] @ states)[..., 0, :]) * (beta * commits)[..., None]
-    states.addcmul_(key[..., None], correction[..., None, :])
-    return (query[..., None, :] @ states)[..., 0, :].to(inputs.dtype)
+
+    decay = (log_decay * commits).exp()[..., None, None]
+    for_key, for_query = (torch.stack([key, query], 2) @ states * decay).unbind(2)
+    correction = (value - for_key) * (beta * commits)[..., None]
+    states.mul_(decay).addcmul_(key[..., None], correction[..., None, :])
+    output = for_query + (query * key).sum(2, keepdim=True) * correction
+    return output.to(inputs.dtype)
 
 
 def _advance(
-    mixer: Any, inputs: Tensor, log_decay: Tensor, beta: Tensor, runs: _Runs, start: Carry, fused: Fuser
+    mixer: Any, inputs: Tensor, log_decay: Tensor, beta: Tensor, runs: Runs, start: Carry, fused: Fuser
 ) -> tuple[Tensor, Carry]:
-    rows, outputs, tails = runs.stream(start.tails.shape[1])
-    stream = torch.cat([start.tails.flatten(0, 1), inputs]).index_select(0, rows)
-    heads = _heads(mixer, fused(_convolved)(stream, mixer.conv1d.weight, outputs))
+    layout = runs.stream(start.tails.shape[1])
+    stream = torch.cat([start.tails.flatten(0, 1), inputs]).index_select(0, layout.source_rows)
+    query, key, value = _heads(mixer, fused(_convolved)(stream, mixer.conv1d.weight, layout.output_rows))
+    log_decay = log_decay.index_select(0, runs.token_index)
+    beta = beta.index_select(0, runs.token_index)
     rule = _fla_delta_rule if uses_fla(inputs.device.type, inputs.dtype) else _delta_rule
-    log_decay = log_decay.index_select(0, runs.index)
-    beta = beta.index_select(0, runs.index)
-    output, states = rule(*heads, log_decay, beta, start.states, runs)
-    return output, Carry(stream[tails], states)
+    output, states = rule(query, key, value, log_decay, beta, start.states, runs)
+    return output, Carry(stream[layout.new_tail_rows], states)
 
 
-def _convolved(stream: Tensor, weight: Tensor, outputs: Tensor) -> Tensor:
-    # As an image with the channels last, which is how the stream lies in memory.
+def _convolved(stream: Tensor, weight: Tensor, output_rows: Tensor) -> Tensor:
+    # The stream is treated as an image with its channels last, which is how it lies in memory.
     convolved = F.conv2d(stream.T[None, :, None], weight[:, :, None], groups=len(weight))
-    return F.silu(convolved[0, :, 0].T.index_select(0, outputs))
+    return F.silu(convolved[0, :, 0].T.index_select(0, output_rows))
 
 
 def _heads(mixer: Any, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -180,24 +122,31 @@ def _heads(mixer: Any, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _unit_heads(query: Tensor, key: Tensor, value_heads: int) -> tuple[Tensor, Tensor]:
-    """In float32, of length 1 (the queries also scaled), and one for each value head."""
-    query, key = (x.float() * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
+    """Return the heads in float32 and of length 1, one for each value head. The queries are also scaled."""
     copies = value_heads // key.shape[1]
-    return (query * key.shape[2] ** -0.5).repeat_interleave(copies, 1), key.repeat_interleave(copies, 1)
+    query = _unit_length(query) * key.shape[2] ** -0.5
+    return query.repeat_interleave(copies, 1), _unit_length(key).repeat_interleave(copies, 1)
+
+
+def _unit_length(heads: Tensor) -> Tensor:
+    heads = heads.float()
+    return heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 @cache
 def uses_fla(device_type: str, dtype: torch.dtype) -> bool:
-    return has_flash_kernel(device_type, dtype) and importlib.util.find_spec("fla") is not None
+    """Whether the kernels of flash-linear-attention are installed, and can run."""
+    return device_type == "cuda" and dtype != torch.float32 and importlib.util.find_spec("fla") is not None
 
 
 def _fla_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, runs: _Runs
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, runs: Runs
 ) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+    as_one_batch = [tensor[None] for tensor in (query, key, value, log_decay, beta)]
     output, states = chunk_gated_delta_rule(
-        *(x[None] for x in (query, key, value, log_decay, beta)),
+        *as_one_batch,
         initial_state=states,
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
@@ -207,39 +156,53 @@ def _fla_delta_rule(
 
 
 def _delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, runs: _Runs
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, runs: Runs
 ) -> tuple[Tensor, Tensor]:
     """Each token decays the state, and moves what it holds for the token's key a share `beta` towards its value.
 
     Within a chunk those corrections solve a triangular system, so only the states between chunks need a loop.
     """
-    tokens, cells, order, counts = runs.chunks
-    dtype = value.dtype
+    chunks = runs.chunks
     query, key = _unit_heads(query, key, value.shape[1])
-
-    def chunked(x: Tensor) -> Tensor:
-        """Chunks x heads x tokens x size. Padding is zero, which leaves a state as it is."""
-        padded = F.pad(x.float(), (0, 0, 0, 0, 0, 1))
-        return padded.index_select(0, tokens.flatten()).unflatten(0, tokens.shape).transpose(1, 2).contiguous()
-
-    query, key, value, log_decay, beta = map(chunked, (query, key, value, log_decay[..., None], beta[..., None]))
-    so_far = log_decay.cumsum(2)
-    later = torch.ones(CHUNK_TOKENS, CHUNK_TOKENS, dtype=torch.bool, device=key.device).triu(1)
-    between = (so_far - so_far.mT).masked_fill(later, -torch.inf).exp()
-    system = key @ key.mT * between * beta
-    identity = torch.eye(CHUNK_TOKENS, device=key.device)
-    solution = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True) * beta.mT
-    parts = solution, query @ key.mT * between, query, key, value, so_far.exp(), (so_far[:, :, -1:] - so_far).exp()
+    chunked = [_chunked(tensor, chunks.tokens) for tensor in (query, key, value, log_decay[..., None], beta[..., None])]
+    terms_by_step = zip(*(term.split(chunks.segment_counts) for term in _chunk_terms(*chunked)), strict=True)
 
     outputs = []
-    ended = []
-    states = states.index_select(0, order)
-    for solve, scores, query, key, value, from_start, to_end in zip(*(x.split(counts) for x in parts), strict=True):
-        if len(key) < len(states):
-            states, done = states.split([len(key), len(states) - len(key)])
-            ended.append(done)
-        corrections = solve @ (value - key @ states * from_start)
-        outputs.append(query @ states * from_start + scores @ corrections)
-        states = states * from_start[:, :, -1:] + key.mT @ (corrections * to_end)
-    output = torch.cat(outputs).transpose(1, 2).flatten(0, 1).index_select(0, cells)
-    return output.to(dtype), torch.cat([states, *ended[::-1]]).index_select(0, order.argsort())
+    ended_states = []
+    states = states.index_select(0, chunks.segment_order)
+    for terms in map(_ChunkTerms._make, terms_by_step):
+        running_count = len(terms.key)
+        if running_count < len(states):
+            states, ended = states.split([running_count, len(states) - running_count])
+            ended_states.append(ended)
+        corrections = terms.solution @ (terms.value - terms.key @ states * terms.decay_from_start)
+        outputs.append(terms.query @ states * terms.decay_from_start + terms.scores @ corrections)
+        states = states * terms.decay_from_start[:, :, -1:] + terms.key.mT @ (corrections * terms.decay_to_end)
+
+    output = torch.cat(outputs).transpose(1, 2).flatten(0, 1).index_select(0, chunks.cell_of_token)
+    final_states = torch.cat([states, *reversed(ended_states)]).index_select(0, chunks.segment_order.argsort())
+    return output.to(value.dtype), final_states
+
+
+def _chunked(tensor: Tensor, tokens: Tensor) -> Tensor:
+    """Return chunks x heads x tokens x size. Padding is zero, which leaves a state as it is."""
+    with_zero_row = F.pad(tensor.float(), (0, 0, 0, 0, 0, 1))
+    return with_zero_row.index_select(0, tokens.flatten()).unflatten(0, tokens.shape).transpose(1, 2).contiguous()
+
+
+def _chunk_terms(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> _ChunkTerms:
+    log_decay_so_far = log_decay.cumsum(2)
+    is_later = torch.ones(CHUNK_TOKENS, CHUNK_TOKENS, dtype=torch.bool, device=key.device).triu(1)
+    decay_between = (log_decay_so_far - log_decay_so_far.mT).masked_fill(is_later, -torch.inf).exp()
+    system = key @ key.mT * decay_between * beta
+    identity = torch.eye(CHUNK_TOKENS, device=key.device)
+    inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
+    return _ChunkTerms(
+        query=query,
+        key=key,
+        value=value,
+        solution=inverse * beta.mT,
+        scores=query @ key.mT * decay_between,
+        decay_from_start=log_decay_so_far.exp(),
+        decay_to_end=(log_decay_so_far[:, :, -1:] - log_decay_so_far).exp(),
+    )

@@ -25,9 +25,11 @@ class _PromptRow:
     row: int
     tokens: int
     weights_version: int
-    key: PausedKey | None  # None if no episode will go on from it
+    key: PausedKey | None
+    """It is None if no episode will go on from this prompt."""
     next_position: int = 0
-    last_hidden: Tensor | None = None  # only a first turn needs it
+    last_hidden: Tensor | None = None
+    """Only a first turn needs it."""
 
 
 @dataclass(eq=False)
@@ -36,8 +38,10 @@ class Job:
 
     request: Request
     sampling: Sampling
-    prompt: _PromptRow = field(init=False)  # once it is admitted
-    started: int = 0  # completions; they start as rows become free
+    prompt: _PromptRow = field(init=False)
+    """It is set when the job is admitted."""
+    started: int = 0
+    """How many of its completions have started. They do so as rows become free."""
     finished: dict[int, Completion] = field(default_factory=dict)
 
     @property
@@ -64,7 +68,8 @@ class _Sequence:
 
     job: Job
     index: int
-    uniforms: NDArray[Any]  # one for each token that it may get
+    uniforms: NDArray[Any]
+    """A random number for each token that it may get."""
     first_position: int
     history_tokens: int
     tokens: list[int] = field(default_factory=list)
@@ -72,7 +77,7 @@ class _Sequence:
 
     @property
     def cached_tokens(self) -> int:
-        """In its completion row: all but the last token, which the next step feeds in."""
+        """Its completion row holds all but the last token, which the next step feeds in."""
         return self.history_tokens + len(self.tokens) - 1
 
 
@@ -96,24 +101,32 @@ class Batch:
     def unstarted(self) -> int:
         return sum(job.unstarted for job in self.jobs)
 
-    def resident(self, job: Job, weights_version: int) -> _PromptRow | None:
-        """The row that holds the job's prompt already, for another episode of its group."""
-        key = (job.request.cache_key, weights_version, None)
-        return next((prompt for prompt in self.prompts if prompt.key == key), None) if job.request.history else None
+    def resident_prompt(self, job: Job, weights_version: int) -> _PromptRow | None:
+        """Find the row that holds the job's prompt already, for another episode of its group."""
+        if job.request.history is None or job.request.cache_key is None:
+            return None
+        key = PausedKey(job.request.cache_key, weights_version)
+        return next((prompt for prompt in self.prompts if prompt.key == key), None)
 
     def admit(self, job: Job, weights_version: int) -> bool:
         """Give the job a prompt row. Returns whether that row has yet to be prefilled."""
         self.jobs.append(job)
-        if resident := self.resident(job, weights_version):
+        resident = self.resident_prompt(job, weights_version)
+        if resident:
             job.prompt = resident
             return False
+
         key = None if job.request.cache_key is None else PausedKey(job.request.cache_key, weights_version)
         job.prompt = _PromptRow(len(self.prompts), job.prompt_tokens, weights_version, key)
         self.prompts.append(job.prompt)
-        if paused := self._paused.get(key) if key and job.request.history else None:
-            self.cache.prompts.write(job.prompt.row, paused.row)
-            job.prompt.next_position = paused.next_position
-        return not paused
+        if key is None or job.request.history is None:
+            return True
+        paused = self._paused.get(key)
+        if paused is None:
+            return True
+        self.cache.prompts.write(job.prompt.row, paused.row)
+        job.prompt.next_position = paused.next_position
+        return False
 
     def prefill(self, jobs: list[Job]) -> None:
         prompts = [job.request.prompt for job in jobs]
@@ -124,31 +137,27 @@ class Batch:
 
     def start(self) -> list[Group]:
         """Give the free rows to completions of admitted jobs, and sample their first tokens."""
-        first = len(self.sequences)
+        first_row = len(self.sequences)
         resumed: list[Resumed] = []
         for job in self.jobs:
             if sum(episode.new_tokens for episode in resumed) >= PREFILL_TOKENS:
                 break
             for _ in range(min(job.unstarted, self.free_rows)):
-                random = np.random.default_rng([job.request.seed, job.started])
-                uniforms = random.random(job.sampling.max_completion_tokens, np.float32)
-                self.sequences.append(
-                    _Sequence(job, job.started, uniforms, job.prompt.next_position, job.history_tokens)
-                )
-                job.started += 1
-                self.cache.fork(job.prompt.row, len(self.sequences) - 1)
+                row = self._add_sequence(job)
                 if job.request.history:
-                    resumed.append(self._restore(job, job.request.history, len(self.sequences) - 1))
-        ends: list[Any] = [sequence.job.prompt.last_hidden for sequence in self.sequences[first:]]
+                    resumed.append(self._restore(job, job.request.history, row))
+
+        started = self.sequences[first_row:]
+        last_states: list[Any] = [sequence.job.prompt.last_hidden for sequence in started]
         for episode, end in zip(resumed, self._decoder.resume(self.cache, resumed), strict=True):
-            ends[episode.row - first] = end.last_hidden
+            last_states[episode.row - first_row] = end.last_hidden
             self.sequences[episode.row].first_position = end.next_position
-        hidden = torch.stack(ends)
-        settings = torch.as_tensor(_settings(self.sequences[first:]), device=hidden.device)
-        return self._extend(first, self._decoder.pick(hidden, settings, self._stages()))
+        hidden = torch.stack(last_states)
+        settings = torch.as_tensor(_settings(started), device=hidden.device)
+        return self._extend(first_row, self._decoder.pick(hidden, settings, self._stages()))
 
     def advance(self) -> list[Group]:
-        """One more token for every sequence."""
+        """Give every sequence one more token. Returns the groups that this completes."""
         running = self.sequences
         sequences = Sequences(
             last_tokens=np.array([sequence.tokens[-1] for sequence in running]),
@@ -160,69 +169,106 @@ class Batch:
         picked = self._decoder.advance(self.cache, sequences, prompt_lengths, _settings(running), self._stages())
         return self._extend(0, picked)
 
-    def _restore(self, job: Job, history: Completion, row: int) -> Resumed:
-        prompt = job.prompt
-        tokens = 0
-        images = 0
-        if paused := prompt.key and self._paused.take(prompt.key._replace(member=job.request.member)):
-            self.cache.completions.write(row, paused.row)
-            tokens = paused.row.tokens
-            images = paused.image_count
-        return Resumed(history, row, tokens, images, prompt.row, prompt.tokens, prompt.next_position)
+    def _add_sequence(self, job: Job) -> int:
+        """Start the job's next completion, and return its row."""
+        random = np.random.default_rng([job.request.seed, job.started])
+        uniforms = random.random(job.sampling.max_completion_tokens, np.float32)
+        row = len(self.sequences)
+        self.sequences.append(_Sequence(job, job.started, uniforms, job.prompt.next_position, job.history_tokens))
+        job.started += 1
+        self.cache.fork(job.prompt.row, row)
+        return row
 
-    def _pause(self, row: int, key: PausedKey) -> None:
+    def _restore(self, job: Job, history: Completion, row: int) -> Resumed:
+        """Put back into the row whatever is left of the episode's earlier turns."""
+        prompt = job.prompt
+        paused = None
+        if prompt.key:
+            paused = self._paused.take(prompt.key._replace(member=job.request.member))
+        if paused:
+            self.cache.completions.write(row, paused.row)
+        return Resumed(
+            history=history,
+            row=row,
+            cached_tokens=paused.row.tokens if paused else 0,
+            cached_images=paused.image_count if paused else 0,
+            prompt_row=prompt.row,
+            prompt_tokens=prompt.tokens,
+            first_position=prompt.next_position,
+        )
+
+    def _pause(self, row: int, prompt_key: PausedKey) -> None:
         """Keep what the episode needs to go on, if its turn proves to hold a call."""
         sequence = self.sequences[row]
         request = sequence.job.request
-        prompt = sequence.job.prompt
-        member, images = (request.member, len(request.history.media)) if request.history else (sequence.index, 0)
-        held = self.cache.completions.read(row, sequence.cached_tokens)
-        self._paused.put(key._replace(member=member), Paused(held, image_count=images))
-        if not self._paused.get(key):
-            self._paused.put(key, Paused(self.cache.prompts.read(prompt.row, prompt.tokens), prompt.next_position))
+        member = sequence.index
+        image_count = 0
+        if request.history:
+            member = request.member
+            image_count = len(request.history.media)
+        content = self.cache.completions.read(row, sequence.cached_tokens)
+        self._paused.put(prompt_key._replace(member=member), Paused(content, image_count=image_count))
+        if not self._paused.get(prompt_key):
+            prompt = sequence.job.prompt
+            content = self.cache.prompts.read(prompt.row, prompt.tokens)
+            self._paused.put(prompt_key, Paused(content, prompt.next_position))
 
     def _stages(self) -> Stages:
         return Stages.of(job.sampling for job in self.jobs)
 
     def _extend(self, first_row: int, picked: Tensor) -> list[Group]:
-        ended = []
-        for row, (token, logprob) in enumerate(zip(*picked.tolist(), strict=True), first_row):
+        """Append the picked tokens to the sequences from `first_row` on. Returns the groups that this completes."""
+        ended_rows = []
+        tokens, logprobs = picked.tolist()
+        for row, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True), first_row):
             sequence = self.sequences[row]
             sequence.tokens.append(int(token))
             sequence.logprobs.append(logprob)
             if sequence.tokens[-1] in self._stop_ids or len(sequence.tokens) == len(sequence.uniforms):
-                ended.append(row)
-        return [group for row in reversed(ended) if (group := self._retire(row))]
+                ended_rows.append(row)
 
-    def _retire(self, row: int) -> Group | None:
-        """The last row in use moves into the one that is freed."""
+        groups = []
+        for row in reversed(ended_rows):  # From the last, since freeing a row moves a later one.
+            job = self.sequences[row].job
+            self._retire_sequence(row)
+            if len(job.finished) == job.sampling.completions_per_prompt:
+                groups.append(self._retire_job(job))
+        return groups
+
+    def _retire_sequence(self, row: int) -> None:
+        """Record a finished completion. The last row in use moves into the one that it frees."""
         sequence = self.sequences[row]
         job = sequence.job
         stopped = sequence.tokens[-1] in self._stop_ids
         if stopped and job.prompt.key:
             self._pause(row, job.prompt.key)
-        if (last := self.sequences.pop()) is not sequence:
-            self.cache.completions.move(len(self.sequences), row, last.cached_tokens)
-            self.sequences[row] = last
         job.finished[sequence.index] = Completion(
             token_ids=np.array(sequence.tokens, np.int32),
             logprobs=np.array(sequence.logprobs, np.float32),
             finish_reason="stop" if stopped else "length",
             weights_version=job.prompt.weights_version,
         )
-        if len(job.finished) < job.sampling.completions_per_prompt:
-            return None
+        last = self.sequences.pop()
+        if last is not sequence:
+            self.cache.completions.move(len(self.sequences), row, last.cached_tokens)
+            self.sequences[row] = last
+
+    def _retire_job(self, job: Job) -> Group:
         self.jobs.remove(job)
-        if (
-            all(other.prompt is not job.prompt for other in self.jobs)
-            and (moved := self.prompts.pop()) is not job.prompt
-        ):
-            self.cache.prompts.move(moved.row, job.prompt.row, moved.tokens)
-            self.prompts[job.prompt.row] = moved
-            moved.row = job.prompt.row
+        if all(other.prompt is not job.prompt for other in self.jobs):
+            self._free_prompt_row(job.prompt)
         completions = tuple(job.finished[index] for index in sorted(job.finished))
         return Group(slot=job.request.slot, prompt=job.request.prompt, completions=completions)
 
+    def _free_prompt_row(self, prompt: _PromptRow) -> None:
+        last = self.prompts.pop()
+        if last is not prompt:
+            self.cache.prompts.move(last.row, prompt.row, last.tokens)
+            self.prompts[prompt.row] = last
+            last.row = prompt.row
+
 
 def _settings(sequences: list[_Sequence]) -> NDArray[Any]:
-    return np.array([row_settings(s.job.sampling, s.uniforms[len(s.tokens)]) for s in sequences], np.float32).T
+    """Return the settings for each sequence's next token, in the form that `sample` takes."""
+    columns = [row_settings(sequence.job.sampling, sequence.uniforms[len(sequence.tokens)]) for sequence in sequences]
+    return np.array(columns, np.float32).T

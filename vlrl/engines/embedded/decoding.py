@@ -16,8 +16,9 @@ from vlrl.engines.embedded.sampling import Stages, sample
 from vlrl.engines.embedded.token_step import Groups, Sequences, TokenStep, Widths, places_in_groups
 from vlrl.models.attention import AttentionPlan, AttentionRule, Segment, attend, has_flash_kernel
 from vlrl.models.network import Mixing, Network
-from vlrl.models.pack import Pack, build_pack, consecutive_runs
-from vlrl.models.recurrence import Carry, RecurrencePlan, recur
+from vlrl.models.pack import Pack, build_pack, consecutive_runs, is_slot
+from vlrl.models.recurrence import Carry, recur
+from vlrl.models.recurrence_plan import RecurrencePlan
 from vlrl.types import Completion, Media, Prompt
 
 # On a GPU, a step's sequences and tokens are padded to multiples of these, so that a few CUDA graphs serve all steps.
@@ -252,8 +253,8 @@ class Decoder:
             slots = np.zeros(0, np.int64)
             if len(history.media) > episode.cached_images:
                 media += history.media[episode.cached_images :]
-                is_slot = (history.token_ids == family.config.image_token_id) & ~history.sampled
-                slots = start + np.flatnonzero(is_slot[new])
+                in_replies = is_slot(family, history.token_ids) & ~history.sampled
+                slots = start + np.flatnonzero(in_replies[new])
             image_slots.append(slots)
             segments.append(Segment(range(start, start + episode.new_tokens), images=consecutive_runs(slots)))
             start += episode.new_tokens

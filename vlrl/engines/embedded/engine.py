@@ -24,8 +24,12 @@ from vlrl.weights.checksums import checksum
 from vlrl.weights.routes import Route
 
 CPU_CACHE_BYTES = 1 << 30
-_ADMISSION_SHARE = 1 / 8  # of the rows must be free: a prefill stalls all sequences, so it should serve several
+# A prefill stalls all sequences, so prompts are admitted only once this share of the rows is free.
+_ADMISSION_SHARE = 1 / 8
+# A cache in use is replaced only by one with this many times the rows, or by one that a waiting job needs.
 _WORTHWHILE_GROWTH = 1.5
+# While the old cache is copied into the new one, the two may together take this many times the budget.
+_COPYING_ALLOWANCE = 1.5
 
 
 class EmbeddedEngine:
@@ -46,15 +50,18 @@ class EmbeddedEngine:
         self._state_tokens = state_tokens(spec.family, spec.dtype)
         self._waiting: deque[Job] = deque()
         self._batch: Batch | None = None
-        self._sized = False  # whether the cache has been sized for all that is waiting
+        self._sized = False  # This says whether the cache has been sized for all that is waiting.
         self._parking = Parking()
         self._paused = PausedCache()
         self._version = 0
-        self.cache_bytes = None if self._on_gpu else CPU_CACHE_BYTES  # None: from free memory
+        self.cache_bytes = None if self._on_gpu else CPU_CACHE_BYTES  # With None, it follows the free memory.
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
-        for request in requests:  # an episode that goes on comes first, so that few are paused at once
-            (self._waiting.appendleft if request.history else self._waiting.append)(Job(request, sampling))
+        for request in requests:
+            if request.history:  # An episode that goes on comes first, so that few are paused at once.
+                self._waiting.appendleft(Job(request, sampling))
+            else:
+                self._waiting.append(Job(request, sampling))
         self._sized = False
 
     @torch.no_grad()
@@ -85,10 +92,9 @@ class EmbeddedEngine:
     @torch.no_grad()
     def receive(self, bucket_handles: Sequence[BucketHandle]) -> None:
         bucket_handle = bucket_handles[0]
+        tensors = bucket_handle["tensors"] if "tensors" in bucket_handle else load_file(bucket_handle["path"])
         features = self._network.frozen_features
-        for name, tensor in (
-            bucket_handle["tensors"] if "tensors" in bucket_handle else load_file(bucket_handle["path"])
-        ).items():
+        for name, tensor in tensors.items():
             weight = self._network.model.get_parameter(name)
             tensor = tensor.to(weight)
             if features and features.held_bytes and self._network.family.is_vision(name) and not weight.equal(tensor):
@@ -120,80 +126,99 @@ class EmbeddedEngine:
         return self._batch.cache.nbytes if self._batch else 0
 
     def _drop_cache(self) -> None:
-        """Handed back whole. Left to torch, one small lasting tensor inside it would keep all of it from the next."""
+        """Hand its memory back whole. Left to torch, one small lasting tensor inside would keep it from the next."""
         self._batch = None
         self._network.cpu_linears.drop_copies()
         torch.cuda.empty_cache()
 
     def _work(self) -> list[Group]:
         """Prefill one pack, start what has been prefilled, or decode one token: the first of these that can be done."""
-        if self._waiting and not (self._sized and self._batch and self._batch.jobs and self._fits(self._waiting[0])):
+        if self._waiting and not self._cache_is_settled():
             self._size_cache()
         batch = self._batch
         assert batch
-        if unfilled := self._admit(batch):
+        unfilled = self._admit(batch)
+        if unfilled:
             batch.prefill(unfilled)
             return []
-        return batch.start() if batch.free_rows and batch.unstarted else batch.advance()
+        if batch.free_rows and batch.unstarted:
+            return batch.start()
+        return batch.advance()
+
+    def _cache_is_settled(self) -> bool:
+        """Whether the cache is in use, was sized for what is waiting, and can take the next job."""
+        is_in_use = self._batch is not None and bool(self._batch.jobs)
+        return self._sized and is_in_use and self._fits(self._waiting[0])
 
     def _fits(self, job: Job) -> bool:
         needed = CacheShape(1, job.prompt_tokens, 1, job.completion_tokens)
         return self._batch is not None and self._batch.cache.shape.holds(needed)
 
     def _admit(self, batch: Batch) -> list[Job]:
-        """Returns the admitted jobs whose prompts must be prefilled."""
-        if not self._waiting or (batch.sequences and batch.free_rows < _ADMISSION_SHARE * batch.cache.shape.sequences):
+        """Admit waiting jobs while there is room. Returns those whose prompts must be prefilled."""
+        if batch.sequences and batch.free_rows < _ADMISSION_SHARE * batch.cache.shape.sequences:
             return []
         unfilled: list[Job] = []
-        rows = batch.free_rows - batch.unstarted
-        tokens = 0
-        while self._waiting and rows > 0:
+        spare_rows = batch.free_rows - batch.unstarted
+        prefill_tokens = 0
+        while self._waiting and spare_rows > 0:
             job = self._waiting[0]
-            has_row = len(batch.prompts) < batch.cache.shape.prompts or batch.resident(job, self._version)
-            if not (has_row and self._fits(job)) or (unfilled and tokens + job.prompt_tokens > PREFILL_TOKENS):
+            has_prompt_row = len(batch.prompts) < batch.cache.shape.prompts or batch.resident_prompt(job, self._version)
+            if not has_prompt_row or not self._fits(job):
                 break
-            rows -= job.unstarted
-            if batch.admit(self._waiting.popleft(), self._version):
+            if unfilled and prefill_tokens + job.prompt_tokens > PREFILL_TOKENS:
+                break
+            spare_rows -= job.unstarted
+            needs_prefill = batch.admit(self._waiting.popleft(), self._version)
+            if needs_prefill:
                 unfilled.append(job)
-                tokens += job.prompt_tokens
+                prefill_tokens += job.prompt_tokens
         return unfilled
 
     def _size_cache(self) -> None:
         """Make room for what is waiting, if the memory allows. A new cache costs a copy and new CUDA graphs."""
-        batch = self._batch
         self._sized = True
         budget_bytes = self.cache_bytes or FREE_MEMORY_SHARE * (free_bytes(self._network.device) + self._held_bytes)
-        shape = self._wanted_shape(budget_bytes / self._token_bytes)
-        if batch and batch.jobs:
-            old = batch.cache
-            gain = max(shape.sequences / old.shape.sequences, shape.prompts / old.shape.prompts)
-            helps = gain >= _WORTHWHILE_GROWTH or not self._fits(self._waiting[0])
-            both_fit = (old.shape.tokens + shape.tokens) * self._token_bytes <= 1.5 * budget_bytes
-            if not (
-                helps and both_fit and len(batch.prompts) <= shape.prompts and len(batch.sequences) <= shape.sequences
-            ):
+        budget_tokens = budget_bytes / self._token_bytes
+        shape = self._wanted_shape().within(budget_tokens)
+        if self._batch and self._batch.jobs:
+            if not self._should_grow(self._batch, shape, budget_tokens):
                 return
-            batch.cache = KVCache(self._network, shape)
-            batch.cache.copy_from(old)
-        elif not (batch and batch.cache.shape.holds(shape)):
-            del batch
+            old_cache = self._batch.cache
+            self._batch.cache = KVCache(self._network, shape)
+            self._batch.cache.copy_from(old_cache)
+        elif not (self._batch and self._batch.cache.shape.holds(shape)):
             self._drop_cache()
             self._batch = Batch(self._decoder, KVCache(self._network, shape), self._stop_ids, self._paused)
-        if self._decoder.graphs and self._batch:
+        if self._decoder.graphs:
             self._decoder.graphs.bind([*self._batch.cache.tensors, *self._network.parameters()])
 
-    def _wanted_shape(self, budget_tokens: float) -> CacheShape:
-        jobs = [*(self._batch.jobs if self._batch else ()), *self._waiting]
-        step = TOKEN_STEP if self._decoder.pads else 1  # so that the next step's prompts are likely to fit too
+    def _should_grow(self, batch: Batch, shape: CacheShape, budget_tokens: float) -> bool:
+        """Whether to move the running sequences into a cache of this shape."""
+        old_shape = batch.cache.shape
+        growth = max(shape.sequences / old_shape.sequences, shape.prompts / old_shape.prompts)
+        helps = growth >= _WORTHWHILE_GROWTH or not self._fits(self._waiting[0])
+        both_fit = old_shape.tokens + shape.tokens <= _COPYING_ALLOWANCE * budget_tokens
+        holds_running = len(batch.prompts) <= shape.prompts and len(batch.sequences) <= shape.sequences
+        return helps and both_fit and holds_running
+
+    def _wanted_shape(self) -> CacheShape:
+        """Return the shape that would hold all running and waiting jobs at once."""
+        jobs = list(self._waiting)
+        if self._batch:
+            jobs += self._batch.jobs
+        # The episodes of a group have one cache key, and share a prompt row.
         prompts = {job if job.request.cache_key is None else job.request.cache_key for job in jobs}
-        longest_prompt = max(job.prompt_tokens for job in jobs)
+        prompt_tokens = max(job.prompt_tokens for job in jobs)
+        if self._decoder.pads:  # With some slack, the next step's prompts are likely to fit too.
+            prompt_tokens = rounded_up(prompt_tokens, TOKEN_STEP)
         return CacheShape(
             prompts=len(prompts),
-            prompt_tokens=rounded_up(longest_prompt, step),
+            prompt_tokens=prompt_tokens,
             sequences=sum(job.sampling.completions_per_prompt - len(job.finished) for job in jobs),
             completion_tokens=max(job.completion_tokens for job in jobs),
             state_tokens=self._state_tokens,
-        ).within(budget_tokens)
+        )
 
 
 def check(config: Config) -> None:

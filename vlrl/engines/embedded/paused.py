@@ -13,15 +13,18 @@ class PausedKey(NamedTuple):
 
     cache_key: int
     weights_version: int
-    member: int | None = None  # None for the group's prompt
+    member: int | None = None
+    """The episode's place in its group, or None for the group's prompt."""
 
 
 class Paused(NamedTuple):
     """What is kept of a prompt or an episode between two turns."""
 
     row: RowContent
-    next_position: int = 0  # after a prompt
-    image_count: int = 0  # among an episode's tokens
+    next_position: int = 0
+    """For a prompt, the position that follows it."""
+    image_count: int = 0
+    """For an episode, how many images lie among the tokens that are kept."""
 
 
 class PausedCache:
@@ -43,12 +46,14 @@ class PausedCache:
             self.take(next(iter(self._entries)))
 
     def get(self, key: PausedKey) -> Paused | None:
-        if entry := self._entries.get(key):
+        entry = self._entries.get(key)
+        if entry:
             self._entries.move_to_end(key)
         return entry
 
     def take(self, key: PausedKey) -> Paused | None:
-        if entry := self._entries.pop(key, None):
+        entry = self._entries.pop(key, None)
+        if entry:
             self._held_bytes -= entry.row.nbytes
         return entry
 

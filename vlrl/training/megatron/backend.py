@@ -99,7 +99,7 @@ class MegatronBackend(Backend):
         self._stage.sum_tower_gradients()
 
     def _run(self, plan: PackPlan, consume: Consumer) -> None:
-        packs = plan.packs or [FILLER_PACK]
+        packs: Sequence[Sequence[Work]] = plan.packs or [FILLER_PACK]
         parallel = self.spec.parallel
 
         def forward(remaining: Iterator[Sequence[Work]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
