@@ -3,6 +3,7 @@
 Each seed's held-out reward must rise by 0.2 in every domain. In counting and detection, at least half of that gain
 must be gone with the images shuffled among the rows; with `--task zoom`, when the tool is not run.
 With `--task maze`, the success rate must rise by 0.3, and blank observations must lose half of that.
+With `--task video`, the reward must rise by 0.3, and shuffling the clips among the rows must lose half of that.
 """
 
 import argparse
@@ -44,10 +45,14 @@ def measure(arguments: argparse.Namespace, seed: int, folder: Path) -> bool:
     seconds = time.perf_counter() - started
     first, *_, last = by_step(folder / "run" / "eval").values()
     before, after = (json.loads((path / "summary.json").read_text())["domains"] for path in (first, last))
-    overrides = [f"model.path={folder}/run/model", f"output_dir={folder}/blind", blinding(arguments.task, folder)]
-    blind = vlrl.evaluate(folder / "config.yaml", overrides)["domains"]
+    if arguments.task == "video":  # Its config sets `eval.blind`.
+        blind = {"video": {"reward": after["video"]["blind_reward"]}}
+    else:
+        overrides = [f"model.path={folder}/run/model", f"output_dir={folder}/blind", blinding(arguments.task, folder)]
+        blind = vlrl.evaluate(folder / "config.yaml", overrides)["domains"]
     met = True
-    score, least_gain = ("success_rate", 0.3) if arguments.task == "maze" else ("reward", 0.2)
+    score = "success_rate" if arguments.task == "maze" else "reward"
+    least_gain = 0.3 if arguments.task in ("maze", "video") else 0.2
     for name in after:
         start, end = before[name][score], after[name][score]
         met &= end - start >= least_gain and (name not in blind or end - blind[name][score] >= (end - start) / 2)
@@ -61,7 +66,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[42, 1, 2])
     parser.add_argument("--command", default=f"{sys.executable} -m vlrl", help="another installation's vlrl")
-    parser.add_argument("--task", choices=["shapes", "zoom", "maze"], default="shapes")
+    parser.add_argument("--task", choices=["shapes", "zoom", "maze", "video"], default="shapes")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_args()
     results = []

@@ -9,7 +9,7 @@ import math
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -51,6 +51,7 @@ from vlrl.types import Completion, Media
 
 GROUPS = 4 if ON_GPU else 1
 BATCHES = (1, 2, 4, 8, 16)  # completions in a pass
+_MEDIA_INPUTS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
 _PAST_THE_BEST = 1.1  # once a batch size takes this much longer than the best, larger ones are not tried
 
 
@@ -114,10 +115,15 @@ def product_pass(backend: Any, work: list[Work], pack_tokens: int | str) -> None
 
 def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
     """Its inputs are made beforehand, which favours it."""
-    patcher = transformers.AutoProcessor.from_pretrained(folder).image_processor
+    processor = transformers.AutoProcessor.from_pretrained(folder)
 
-    def patches(media: Iterable[Media]) -> Any:
-        return patcher(images=[item.frames[0].copy() for item in media], return_tensors="pt").to(DEVICE)
+    def patches(media: Sequence[Media]) -> Any:
+        if media[0].is_clip:
+            videos = [item.frames for item in media]
+            inputs = processor.video_processor(videos, do_resize=False, do_sample_frames=False, return_tensors="pt")
+        else:
+            inputs = processor.image_processor([item.frames[0].copy() for item in media], return_tensors="pt")
+        return {key: inputs[key].to(DEVICE) for key in _MEDIA_INPUTS if key in inputs}
 
     rows = [(g.prompt, patches(g.prompt.media + r.completion.media), r) for g in work for r in g.trajectories]
 
@@ -131,10 +137,10 @@ def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
             logits = model(
                 input_ids=ids,
                 attention_mask=mask.long(),
-                mm_token_type_ids=(ids == model.config.image_token_id).int(),
+                mm_token_type_ids=(ids == model.config.image_token_id) + 2 * (ids == model.config.video_token_id),
                 logits_to_keep=answer + 1,
                 use_cache=False,
-                **{key: torch.cat([p[key] for _, p, _ in batch]) for key in ("pixel_values", "image_grid_thw")},
+                **{key: torch.cat([p[key] for _, p, _ in batch]) for key in batch[0][1]},
             ).logits[:, :-1]
             (logits.log_softmax(-1).gather(2, ids[:, -answer:, None])[..., 0] * mask[:, -answer:]).mean().backward()
         model.zero_grad()
@@ -216,7 +222,7 @@ def main() -> None:
         for name, workload in chosen_workloads(arguments).items():
             work = make_work(workload, model.prompt_format, arguments.uneven)
             results[name] = result = measure(name, backend, stock_model, work, arguments.rounds)
-            if model.family.config.model_type == "qwen2_5_vl" and not workload.crop_sizes:
+            if model.family.config.model_type == "qwen2_5_vl" and not (workload.crop_sizes or workload.frame_count):
                 tflops = flops_per_group(model, work) / result["ms_per_group"] / 1e9
                 result |= {"tflops": tflops, "share_of_matrix_ceiling": tflops / ceiling}
     print_results(results, arguments.json)

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from vlrl.demo.model import CHAT_TEMPLATE, IMAGE_SETTINGS, SPECIAL_TOKENS, save_model, vision_token_ids
 from vlrl.processing.prompts import PromptFormat
 from vlrl.protocols import Engine
-from vlrl.types import Group, Media, MediaShape, Prompt, Request, Sampling, Size
+from vlrl.types import Group, Media, Prompt, Request, Sampling, Size, Timing
 
 T = TypeVar("T")
 ON_GPU = torch.cuda.is_available()
@@ -36,10 +36,12 @@ class Workload:
     completion_tokens: int  # those that the model samples
     group_size: int = GROUP_SIZE
     crop_sizes: tuple[Size, ...] = ()  # a tool returns these to each episode, one per call
+    frame_count: int = 0  # if it is above 0, the prompt has a clip of so many frames in place of the image
 
     @property
     def prompt_tokens(self) -> int:
-        return self.text_tokens + self.image_size[0] * self.image_size[1] // 28**2
+        time_steps = max(1, self.frame_count // 2)
+        return self.text_tokens + time_steps * self.image_size[0] * self.image_size[1] // 28**2
 
     def image(self, seed: int) -> Image.Image:
         return noise_image(seed, self.image_size)
@@ -55,6 +57,7 @@ WORKLOADS = {
     "detection": Workload((896, 672), 128, 192),
     "math": Workload((448, 448), 160, 768),
     "long_prompt": Workload((1736, 1736), 252, 128, group_size=16),
+    "video": Workload((448, 252), 128, 64, frame_count=16),
     "zoom": Workload((1120, 896), 220, 192, group_size=16, crop_sizes=((280, 280), (336, 224))),
 }
 ONE_TURN = ["clevr", "detection", "math"]
@@ -135,10 +138,21 @@ def write_model(folder: Path, family: str = "qwen2_5_vl") -> Path:
 
 def make_prompt(workload: Workload, prompt_format: PromptFormat, row: int) -> Prompt:
     """Its text is random ids, since transformers gives Qwen3.5 a tokenizer class that cannot read these words."""
-    image = noise_image(row, on_grid(workload.image_size, prompt_format))
-    ids = prompt_format.encode(({"role": "user", "content": "<image>"},), [MediaShape(image.size)], {})
-    ids = np.append(ids, np.random.default_rng(row).integers(1, 1000, workload.prompt_tokens - len(ids), np.int32))
-    return Prompt(file="", row=row, tag="", domain="", token_ids=ids, media=(Media.of_image(image),))
+    item = make_media(workload, prompt_format, row)
+    ids = prompt_format.encode(({"role": "user", "content": item.shape.mark},), [item.shape], {})
+    text_tokens = max(0, workload.prompt_tokens - len(ids))
+    ids = np.append(ids, np.random.default_rng(row).integers(1, 1000, text_tokens, np.int32))
+    return Prompt(file="", row=row, tag="", domain="", token_ids=ids, media=(item,))
+
+
+def make_media(workload: Workload, prompt_format: PromptFormat, row: int) -> Media:
+    size = on_grid(workload.image_size, prompt_format)
+    count = workload.frame_count
+    if not count:
+        return Media.of_image(noise_image(row, size))
+    frames = np.stack([noise_image(row * count + index, size) for index in range(count)])
+    timing = Timing(indices=tuple(range(count)), source_fps=2, source_frame_count=count)
+    return Media(frames=frames, original_size=size, timing=timing)
 
 
 def make_requests(workload: Workload, prompt_format: PromptFormat, count: int, first_row: int = 0) -> list[Request]:

@@ -11,6 +11,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
+from tests.support.clips import clip_prompts, gap_to_trainer
 from tests.support.embedded import finished
 from tests.support.engines import (
     GPUS,
@@ -99,6 +100,11 @@ def long_image_prompts(rig, count):
     """Longer than a block of vLLM's prefix cache, which holds 128 tokens on a CPU."""
     text = "<image>" + "Say what you see, at some length. " * 5
     return [make_prompt(rig.prompt_format, text, [noise_image(row, (112, 84))], row) for row in range(count)]
+
+
+def test_clips_of_different_lengths_get_the_trainers_logprobs(rig):
+    groups = generate(rig.engine, requests_for(clip_prompts(rig.prompt_format)))
+    assert gap_to_trainer(rig.backend, groups) < TOLERANCE
 
 
 def test_groups_carry_the_logprobs_of_the_distribution_that_was_sampled(rig):

@@ -9,7 +9,7 @@ import torch
 
 from tests.support import layouts
 from tests.support.commands import OFFLINE, VLRL, free_port, read_lines, read_metrics, read_summary, read_weights
-from tests.support.recipes import ROOT, deepeyes_rows, environment, orsta_scenes, prepared_cells
+from tests.support.recipes import ROOT, deepeyes_rows, environment, orsta_scenes, prepared_cells, video_r1_rows
 from tests.support.tools import call
 from vlrl.config import load_config
 
@@ -287,3 +287,19 @@ def test_deepeyes_in_miniature(run, tmp_path, tiny_model):
     lines = [line for path in (folder / "rollouts").iterdir() for line in read_lines(path)]
     assert {len(line["turns"]) for line in lines if line["tag"] == "thinklite_eureka"} == {1}
     assert {line["reward"] for line in lines if line["tag"] == "vstar"} == {0, 0.8, 2.0}
+
+
+@pytest.mark.vllm
+@shipped("video_r1_7b")
+def test_video_r1_in_miniature(run, tmp_path, tiny_model):
+    model = tiny_model("qwen2_5_vl", replies=tuple((f"<answer>{text}</answer>",) for text in ("B", "8", "a red kite")))
+    sizes = {**TWO_STEPS, "train.ranks": 1, "rollout.prompts_per_step": 5, "rollout.completions_per_prompt": 12}
+    sizes |= {f"domains.{name}.workers": 0 for name in ("choice", "numerical", "ocr", "free_form", "regression")}
+    source = {"path": video_r1_rows(tmp_path), "columns": {"tag": "problem_type"}}
+    folder = run({**sizes, "model.path": model, "data.train": [source]})
+    check_training(folder, steps=2, updates=1)
+    lines = [line for path in (folder / "rollouts").iterdir() for line in read_lines(path)]
+    best = {line["tag"]: line["reward"] for line in sorted(lines, key=lambda line: line["reward"])}
+    rouge = (6 / 7 + 4 / 5 + 6 / 7) / 3
+    expected = {"multiple choice": 1, "numerical": 1, "OCR": 0.75, "free-form": rouge, "regression": 0.8}
+    assert best == pytest.approx(expected)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from tests.support.clips import encoded_clip
 from tests.support.layouts import DETECTION_WEIGHTS, ORSTA_FEATURES
 from tests.support.tiny import noise_image
 from vlrl.demo.scenes import SIDE, draw_scene
@@ -101,3 +102,26 @@ def deepeyes_rows(folder):
         }
         pq.write_table(pa.Table.from_pylist([row] * 4), folder / f"{tag}.parquet")
     return folder / "*.parquet"
+
+
+def video_r1_rows(folder):
+    """Video-R1's layout, with one row of each `problem_type`. The OCR row has an image, and the others a clip."""
+    (folder / "kite.mp4").write_bytes(encoded_clip(20))
+    noise_image(0, (90, 60)).save(folder / "sign.png")
+    truths = {"multiple choice": "B", "numerical": "8", "OCR": "a red kite flies", "regression": "10"}
+    truths["free-form"] = "A red kite flies."
+    rows = [
+        {
+            "problem_id": number,
+            "problem": "What is there?",
+            "data_type": "image" if kind == "OCR" else "video",
+            "problem_type": kind,
+            "options": ["A. A bird", "B. A kite"] if kind == "multiple choice" else [],
+            "solution": f"<answer>{truth}</answer>",
+            "path": "./sign.png" if kind == "OCR" else "./kite.mp4",
+            "data_source": "",
+        }
+        for number, (kind, truth) in enumerate(truths.items())
+    ]
+    (folder / "Video-R1-260k.json").write_text(json.dumps(rows))
+    return folder / "Video-R1-260k.json"

@@ -305,6 +305,8 @@ def test_every_key_of_a_roll_file_is_named_in_the_output():
             "+actor_rollout_ref.rollout.engine_kwargs.vllm.max_model_len=9000",
             {"rollout.vllm.max_model_len": 9000},
         ),
+        ("swift", """--model_kwargs '{"fps_max_frames": 12}'""", {"data.video.max_frames": 12}),
+        ("easyr1", "data.video_fps=0.5", {"data.video.fps": 0.5, "data.video.max_pixels": 768 * 28**2}),
         ("swift", "--tuner_type lora --freeze_vit false", {"model.freeze_vision": False}),
         (
             "verl",

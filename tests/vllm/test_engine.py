@@ -12,6 +12,7 @@ import pytest
 
 import vlrl
 from tests.support.adapters import write_adapter
+from tests.support.clips import clip_prompts, gap_to_trainer
 from tests.support.commands import VLRL, read_metrics, run_cli
 from tests.support.engines import (
     DEVICE,
@@ -52,6 +53,10 @@ def test_a_family_matches_transformers_before_and_after_a_sync(model_type, tiny_
         rig.update(noise_in("", 0))
         assert worst_gap(rig.plain, generate(rig.engine, requests)) < TOLERANCE
         assert worst_gap(rig.plain, converse(rig.engine, rig.prompt_format, [requests[1].prompt])) < TOLERANCE
+
+        if rig.prompt_format.clip_rule:
+            with_clips = generate(rig.engine, requests_for(clip_prompts(rig.prompt_format)))
+            assert gap_to_trainer(rig.backend, with_clips) < TOLERANCE
 
         if not (prompt := requests[1].prompt).media:
             return

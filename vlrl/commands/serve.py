@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from vlrl.config import Config
+from vlrl.engines.vllm.clips import prepare_vllm
 from vlrl.engines.vllm.http import server_token, server_url
 from vlrl.engines.vllm.settings import SERVER_PID_VARIABLE, check_installed_vllm, engine_arguments, environment
 from vlrl.engines.vllm.token_guard import TOKEN_VARIABLE, TokenGuard
@@ -44,6 +45,7 @@ def _run_server(config: Config, model: ModelSpec, host: str, port: int) -> None:
     os.environ.pop("VLLM_API_KEY", None)  # a second key, which the client does not send
     os.dup2(2, 1)  # vLLM logs to standard output
     check_installed_vllm(arguments, model.device_type)
+    prepare_vllm()
     options = {"host": host, "port": port, "api_server_count": 1, "allowed_origins": "[]"}
     options |= {"enable_scale_out": True, "disable_uvicorn_access_log": True}
     if token := server_token(config):

@@ -32,6 +32,7 @@ OPTIMIZER = ACTOR + "optim."
 VALIDATION = ROLLOUT + "val_override_config."
 LOSSES = {"default": "clip", "gspo": "gspo", "gspo_token": "gspo", **same("cispo", "sapo")}
 ESTIMATORS = same("grpo", "rloo") | {"reinforce_plus_plus": "no_baseline"}
+_MAX_FRAME_PIXELS = 768 * 28**2
 _VLLM_ARGUMENTS = ("enforce_eager", "max_num_batched_tokens", "max_num_seqs")
 
 TABLE = Table(
@@ -94,7 +95,7 @@ TABLE = Table(
         common.BY_TOTAL_REWARD: "algorithm.: filter_key=overall filter_low=0.01 filter_high=0.99",
         common.BY_RELEASE + "use algorithm.kl_coef, algorithm.kl_penalty, clip_ratio_low and clip_ratio_high": f"""
             {ACTOR}: disable_kl use_kl_loss kl_penalty kl_coef kl_loss_coef kl_loss_type clip_ratio""",
-        common.ONLY_DEFAULT: f"""algorithm.kl_type=fixed data.video_key=videos data.video_fps=2
+        common.ONLY_DEFAULT: f"""algorithm.kl_type=fixed
             {REWARD}skip_special_tokens=true {OPTIMIZER}training_steps=-1""",
     },
     differs={
@@ -122,18 +123,20 @@ def translate(words: Sequence[str]) -> Translation:
     translation = Translation("EasyR1", RELEASE, read_template(path, overrides))
     shared.write_model(translation, "model.path", MODEL + "model_path")
     translation.apply(TABLE)
-    for step in (_data, _reward, _loss, _kl, _trainer, _records):
+    for step in (_data, _video, _reward, _loss, _kl, _trainer, _records):
         step(translation)
     return translation
 
 
 def _data(translation: Translation) -> None:
     translation.require("data.train_files")
-    keys = "data.prompt_key", "data.answer_key", "data.image_key", "data.image_dir", "data.format_prompt"
+    keys = under("data.", "prompt_key", "answer_key", "image_key", "video_key", "image_dir", "format_prompt")
     prompt = translation.read("data.prompt_key", "prompt", str)
     columns = {"prompt": prompt, "ground_truth": translation.read("data.answer_key", "answer", str)}
     if translation.read("data.image_key", "images") != "images":
         columns["images"] = translation.read("data.image_key")
+    if translation.read("data.video_key", "videos") != "videos":
+        columns["videos"] = translation.read("data.video_key")
     options: dict[str, Any] = {"columns": columns}
     if folder := translation.read("data.image_dir", None, str):
         options["image_root"] = folder
@@ -147,6 +150,17 @@ def _data(translation: Translation) -> None:
     if limit := translation.read(key := ROLLOUT + "limit_images", 0, whole):
         translation.write("data.max_images_per_prompt", limit, key)
     translation.ignore("it sets no limit", key)
+
+
+def _video(translation: Translation) -> None:
+    """EasyR1 gives qwen-vl-utils its limits for images, and that keeps a frame to 768 tokens whatever they are."""
+    translation.write("data.video.fps", translation.read("data.video_fps", 2.0, number), "data.video_fps")
+    min_pixels = translation.read("data.min_pixels", 262_144, count)
+    max_pixels = min(
+        translation.read("data.max_pixels", 4_194_304, count), max(_MAX_FRAME_PIXELS, int(1.05 * min_pixels))
+    )
+    translation.write("data.video.min_pixels", min(min_pixels, max_pixels), "data.min_pixels")
+    translation.write("data.video.max_pixels", max_pixels, "data.max_pixels")
 
 
 def _source(written: str) -> dict[str, Any]:

@@ -31,6 +31,7 @@ COLUMNS = {
     "messages": ("prompt", ("prompt", "messages")),
     "response": ("ground_truth", ("solution", "ground_truth")),
     "image": ("images", ("image", "images")),
+    "video": ("videos", ("video", "videos")),
     "tag": ("tag", ("tag",)),
 }
 

@@ -15,6 +15,13 @@ from vlrl.importers.translation import Translation, count, flag, listed, number,
 
 ENVIRONMENT = ["NPROC_PER_NODE", "NNODES", "MIN_PIXELS", "MAX_PIXELS", "CUDA_VISIBLE_DEVICES", "MASTER_PORT"]
 ENVIRONMENT += ["IMAGE_MIN_TOKEN_NUM", "IMAGE_MAX_TOKEN_NUM", "MAX_NUM", "VIDEO_MAX_PIXELS", "FPS", "FPS_MAX_FRAMES"]
+ENVIRONMENT += [
+    "FPS_MIN_FRAMES",
+    "VIDEO_MIN_PIXELS",
+    "VIDEO_MIN_TOKEN_NUM",
+    "VIDEO_MAX_TOKEN_NUM",
+    "VIDEO_TOTAL_PIXELS",
+]
 REWARDS = {"accuracy": "accuracy", "external_r1v_acc": "accuracy", "format": "format", "math": "math"}
 # ms-swift's other rewards, which run from its package, and the defaults of the arguments that they read.
 PACKAGED_REWARDS: dict[str, dict[str, Any]] = {
@@ -34,7 +41,8 @@ LOSSES = {  # --loss_type -> the loss, and how it is averaged
     "sapo": ("sapo", "seq_mean_token_mean"),
 }
 ESTIMATORS = {"grpo": ("grpo", "group"), "rloo": ("rloo", "none"), "reinforce_plus_plus": ("reinforce_pp", "batch")}
-COLUMNS = {"query": "prompt", "messages": "prompt", "solution": "ground_truth"} | same("images", "system", "response")
+COLUMNS = {"query": "prompt", "messages": "prompt", "solution": "ground_truth"}
+COLUMNS |= same("images", "videos", "system", "response")
 IMPORTANCE_MODES = {"token_truncate": "truncate", "token_mask": "mask"}
 # Qwen3 and its successors can think or not, as in Qwen3-8B, Qwen3.5-4B or the `model_type` qwen3_5.
 HYBRID_THINKERS = re.compile(r"qwen3([._][5-9](?![\d.]*b)|(-[\d.]+b(-a\d+b)?|_moe)?$)", re.IGNORECASE)

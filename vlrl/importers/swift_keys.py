@@ -14,6 +14,12 @@ _SCHEDULES = shared.SCHEDULES | {"constant_with_warmup": "constant", "cosine_wit
 _RATIO_LEVELS = same("token", "sequence") | {"sequence_token": "sequence"}
 _VLLM_ARGUMENTS = "enforce_eager max_num_seqs disable_custom_all_reduce disable_cascade_attn"
 
+
+def _pixels_of_tokens(tokens: int) -> int:
+    """Qwen3-VL's limits are given in tokens, of 32 x 32 pixels each."""
+    return count(tokens) * 32**2
+
+
 TABLE = Table(
     direct={
         "--wandb_exp_name": To("name"),
@@ -27,9 +33,20 @@ TABLE = Table(
         "--torch_dtype": To("model.dtype", "bfloat16", shared.DTYPES),
         "$MIN_PIXELS": To("data.min_pixels", 3136),
         "$MAX_PIXELS": To("data.max_pixels"),
-        # Qwen3-VL's limits, in tokens of 32 x 32 pixels.
-        "$IMAGE_MIN_TOKEN_NUM": To("data.min_pixels", conversion=lambda tokens: count(tokens) * 32**2),
-        "$IMAGE_MAX_TOKEN_NUM": To("data.max_pixels", conversion=lambda tokens: count(tokens) * 32**2),
+        "$IMAGE_MIN_TOKEN_NUM": To("data.min_pixels", conversion=_pixels_of_tokens),
+        "$IMAGE_MAX_TOKEN_NUM": To("data.max_pixels", conversion=_pixels_of_tokens),
+        "$FPS": To("data.video.fps"),
+        "$FPS_MIN_FRAMES": To("data.video.min_frames"),
+        "$FPS_MAX_FRAMES": To("data.video.max_frames"),
+        "$VIDEO_MIN_PIXELS": To("data.video.min_pixels"),
+        "$VIDEO_MAX_PIXELS": To("data.video.max_pixels"),
+        "$VIDEO_MIN_TOKEN_NUM": To("data.video.min_pixels", conversion=_pixels_of_tokens),
+        "$VIDEO_MAX_TOKEN_NUM": To("data.video.max_pixels", conversion=_pixels_of_tokens),
+        "--model_kwargs.fps": To("data.video.fps"),
+        "--model_kwargs.fps_min_frames": To("data.video.min_frames"),
+        "--model_kwargs.fps_max_frames": To("data.video.max_frames"),
+        "--model_kwargs.video_min_pixels": To("data.video.min_pixels"),
+        "--model_kwargs.video_max_pixels": To("data.video.max_pixels"),
         "--max_pixels": To("data.max_pixels"),
         "--model_kwargs.max_pixels": To("data.max_pixels"),
         "--model_kwargs.min_pixels": To("data.min_pixels"),

@@ -78,6 +78,7 @@ def _read(options: dict[str, str], overrides: Sequence[str]) -> Given:
 def _data(translation: Translation) -> None:
     translation.require("data.train_files")
     names = {"prompt": ("data.prompt_key", "prompt"), "images": ("data.image_key", "images")}
+    names["videos"] = "data.video_key", "videos"
     names["tag"] = "data.reward_fn_key", "data_source"
     columns = {role: name for role, (key, usual) in names.items() if (name := translation.read(key, usual)) != usual}
     for target, split in (("data.train", "train"), ("data.eval", "val")):

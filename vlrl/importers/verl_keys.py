@@ -91,7 +91,7 @@ TABLE = Table(
         common.BY_TOTAL_REWARD: "algorithm.filter_groups.metric=score|seq_reward|seq_final_reward",
         common.ONLY_DEFAULT: f"""*.qat.enable=false *.load_weight=true trainer.v1.trainer_mode=sync
             {ACTOR}: loss_scale_factor optim.total_training_steps=-1
-            data.: video_key=videos image_patch_size=14|16 return_multi_modal_inputs=true
+            data.: image_patch_size=14|16 return_multi_modal_inputs=true
             {ROLLOUT}: logprobs_mode=processed_logprobs skip_rollout=false over_sample_rate=0 nnodes=0
             {ROLLOUT}multi_turn.: format=hermes max_parallel_calls=1 max_tool_response_length=256
             tool_response_truncate_side=middle use_inference_chat_template=false""",

@@ -132,6 +132,11 @@ class VisionFamily(Family, ABC):
         """What the model's processor writes in the place of `clip_placeholder`."""
         raise NotImplementedError
 
+    def vllm_clip_metadata(self, shape: MediaShape) -> dict[str, Any]:
+        """What vLLM must be told of a clip to give it the trainer's tokens and positions."""
+        assert shape.timing
+        return shape.timing.as_metadata()
+
     def normalised(self, image: Tensor) -> Tensor:
         """uint8 pixels, channels last, as the floats that the tower expects."""
         mean, std = (torch.tensor(self.image_settings[key], device=image.device) for key in ("image_mean", "image_std"))

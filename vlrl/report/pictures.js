@@ -33,6 +33,7 @@ function savedImage(name) {
 function picture(name, trueBoxes, predictedBoxes) {
   const node = element("button", "picture", savedImage(name));
   node.title = "Enlarge";
+  node.classList.toggle("clip", name?.endsWith(".clip.jpg") ?? false); // It is a strip of frames.
   for (const corners of trueBoxes ?? []) node.append(box(corners, "true"));
   for (const corners of predictedBoxes ?? []) node.append(box(corners, "predicted"));
   node.classList.toggle("crowded", node.querySelectorAll(".box").length > LABELLED_BOXES);

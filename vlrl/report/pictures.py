@@ -8,7 +8,10 @@ from pathlib import Path
 
 from PIL import Image
 
+from vlrl.runs.thumbnails import STRIP_ENDING
+
 _SMALL_SIDE_PIXELS = 256
+_SMALL_STRIP_PIXELS = 640  # A clip's strip of frames is wide and low.
 _SMALL_BYTES = 12_000  # A file below this gains little from shrinking.
 
 
@@ -28,7 +31,7 @@ class Pictures:
         try:
             content = (folder / name).read_bytes()
             if len(content) > _SMALL_BYTES:
-                content = _shrink(content)
+                content = _shrink(content, _SMALL_STRIP_PIXELS if name.endswith(STRIP_ENDING) else _SMALL_SIDE_PIXELS)
                 self._shrunk[name] = folder / name
         except OSError:
             return 0
@@ -44,9 +47,9 @@ class Pictures:
                     self.embedded[name] = whole
 
 
-def _shrink(jpeg: bytes) -> bytes:
+def _shrink(jpeg: bytes, side_pixels: int) -> bytes:
     small = io.BytesIO()
     with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as image:
-        image.thumbnail((_SMALL_SIDE_PIXELS, _SMALL_SIDE_PIXELS))
+        image.thumbnail((side_pixels, side_pixels))
         image.save(small, "JPEG", quality=75)
     return small.getvalue()

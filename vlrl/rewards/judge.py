@@ -55,7 +55,7 @@ class Judge(BuiltIn):
     token_env: str | None = None
     """The environment variable that holds the key. Without it, no key is sent."""
     images: bool = False
-    """Whether the judge sees the row's images."""
+    """Whether the judge sees the row's images, and the frames of its clips."""
     args: Mapping[str, Any] = field(default_factory=dict)
     """Further fields of each request."""
 
@@ -78,7 +78,9 @@ class Judge(BuiltIn):
         answer = answer_part(sample.response)
         if answer is None:  # An empty response or an unfinished thought leaves nothing to judge.
             return Score(0.0, {"asked": 0, "overruled": 0}, correct=False)
-        images = sample.images if self.images else []
+        images = []
+        if self.images:
+            images = sample.images + [frame for video in sample.videos for frame in video.frames]
         is_right = await self._endpoint.verdict(_case(sample, answer), images)
         return Score(float(is_right), {"asked": 1, "overruled": float(is_right)}, correct=is_right)
 

@@ -24,6 +24,7 @@ from vlrl.rewards.environment import EnvironmentReward
 from vlrl.rewards.format import Format
 from vlrl.rewards.grounding import Grounding
 from vlrl.rewards.gsm8k import Gsm8k
+from vlrl.rewards.interval import Interval
 from vlrl.rewards.judge import Judge
 from vlrl.rewards.math import Math
 from vlrl.rewards.orsta import OrstaMath
@@ -48,6 +49,7 @@ BUILT_INS: dict[str, Any] = {
     "format": Format,
     "grounding": Grounding,
     "gsm8k": Gsm8k,
+    "interval": Interval,
     "judge": Judge,
     "math": Math,
     "orsta_math": OrstaMath,

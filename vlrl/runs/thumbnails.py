@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from vlrl.system.atomic import write_file
-from vlrl.types import Completion, Group, Media, Prompt
+from vlrl.types import Group, Media, Prompt
 
 HELD_OUT_SIDE_PIXELS = 1024
 TRAINING_SIDE_PIXELS = 640  # smaller, since every step brings new rows
@@ -28,9 +28,11 @@ class Thumbnails:
         self.folder = Path(run_dir) / "images"
 
     def save_group(self, group: Group, max_side_pixels: int) -> list[list[str]]:
-        """The names of the prompt's images, and then of each episode's."""
-        parts: list[Prompt | Completion] = [group.prompt, *group.completions]
-        return [self.save(group.prompt, max_side_pixels, part.media) for part in parts]
+        """The names of the prompt's images and clips, and then of each episode's."""
+        # The report draws boxes on the first picture, so a prompt's images go before its clips.
+        of_prompt = sorted(group.prompt.media, key=lambda item: item.is_clip)
+        of_episodes = [completion.media for completion in group.completions]
+        return [self.save(group.prompt, max_side_pixels, media) for media in (of_prompt, *of_episodes)]
 
     def save(self, prompt: Prompt, max_side_pixels: int, media: Sequence[Media] | None = None) -> list[str]:
         """The file names, in `folder`, of the prompt's images or of others that go with it. Each is written once."""

@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlrl.config import Config
+from vlrl.engines.vllm.clips import video_url
 from vlrl.engines.vllm.http import Connection, WorkerFault, server_token, server_url
 from vlrl.engines.vllm.settings import (
     architecture,
     make_group,
     max_model_tokens,
-    media_keys,
     sampling_arguments,
+    vllm_inputs,
     whole_prompt,
 )
 from vlrl.errors import RunError, UserError
@@ -29,7 +30,7 @@ from vlrl.models.network import empty_model
 from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
 from vlrl.system.futures import start_on
-from vlrl.types import Group, Request, Sampling
+from vlrl.types import Group, Prompt, Request, Sampling
 from vlrl.weights.checksums import checksum
 from vlrl.weights.routes import Route
 
@@ -158,14 +159,13 @@ class VllmServerEngine:
     async def _group(self, request: Request, sampling: Sampling) -> Group:
         async with self._open_requests:
             prompt = whole_prompt(request)
-            urls = await asyncio.to_thread(lambda: [_data_url(item.frames[0]) for item in prompt.media])
+            parts = await asyncio.to_thread(self._content_parts, prompt)
             version = self._version
             first_label = len(self._labels) - 1
             salt = self._labels[first_label]
-            images = zip(urls, media_keys(prompt, salt), strict=True)
             body = {
                 "token_ids": self._prompt_format.collapsed(prompt.token_ids, prompt.media),
-                "content_parts": [{"type": "image_url", "url": url, "uuid": key} for url, key in images] or None,
+                "content_parts": [part | {"uuid": f"{salt}{part['uuid']}"} for part in parts] or None,
                 "sampling_params": sampling_arguments(self._prompt_format, request, sampling),
                 "cache_salt": salt,
                 "return_token_ids": True,
@@ -191,6 +191,14 @@ class VllmServerEngine:
             (c["token_ids"], [t["logprob"] for t in c["logprobs"]["content"]], c["finish_reason"]) for c in found
         ]
         return make_group(request, sampling, answer["prompt_token_ids"], choices, version)
+
+    def _content_parts(self, prompt: Prompt) -> list[dict[str, str]]:
+        """Their keys still lack the salt, which may change while these are encoded."""
+        parts = []
+        for kind, content, key in vllm_inputs(prompt, self._prompt_format.family, cache_salt=""):
+            url = _data_url(content) if kind == "image" else video_url(content)
+            parts.append({"type": f"{kind}_url", "url": url, "uuid": key})
+        return parts
 
     async def _hang_up(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}

@@ -17,9 +17,9 @@ from vlrl.engines.vllm.settings import (
     engine_arguments,
     environment,
     make_group,
-    media_keys,
     reads_experts,
     sampling_arguments,
+    vllm_inputs,
     whole_prompt,
 )
 from vlrl.errors import ProcessDied, RunError, UserError
@@ -80,8 +80,8 @@ class VllmEngine:
             arguments = sampling_arguments(self._prompt_format, request, sampling)
             self._running[request.slot] = request, sampling, self._version
             token_ids = self._prompt_format.collapsed(prompt.token_ids, prompt.media)
-            keys = media_keys(prompt, self._cache_salt)
-            self._call("add", request.slot, token_ids, prompt.media, keys, self._cache_salt, arguments)
+            media = vllm_inputs(prompt, self._prompt_format.family, self._cache_salt)
+            self._call("add", request.slot, token_ids, media, self._cache_salt, arguments)
         groups = []
         for slot, seen_ids, choices in self._call("poll"):
             request, sampling, version = self._running.pop(slot)

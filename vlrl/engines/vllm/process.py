@@ -5,13 +5,15 @@ import os
 import time
 import traceback
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from vlrl.errors import ProcessDied, RunError, UserError
 from vlrl.protocols import POLL_SECONDS
-from vlrl.types import Media
+
+if TYPE_CHECKING:
+    from vlrl.engines.vllm.settings import VllmInput
 
 
 class EngineProcess:
@@ -20,9 +22,11 @@ class EngineProcess:
     def start(self, arguments: dict[str, Any], device_type: str) -> None:
         from vllm import LLM
 
+        from vlrl.engines.vllm.clips import prepare_vllm
         from vlrl.engines.vllm.settings import check_installed_vllm
 
         check_installed_vllm(arguments, device_type)
+        prepare_vllm()
         try:
             self._llm = LLM(**arguments)
         except ValidationError as error:
@@ -35,8 +39,7 @@ class EngineProcess:
         self,
         slot: int,
         token_ids: list[int],
-        media: tuple[Media, ...],
-        media_keys: list[str],
+        media: list["VllmInput"],
         cache_salt: str,
         arguments: dict[str, Any],
     ) -> None:
@@ -44,9 +47,10 @@ class EngineProcess:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         prompt: dict[str, Any] = {"prompt_token_ids": token_ids, "cache_salt": cache_salt}
-        if media:
-            prompt["multi_modal_data"] = {"image": [Image.fromarray(item.frames[0]) for item in media]}
-            prompt["multi_modal_uuids"] = {"image": media_keys}
+        for kind, content, key in media:
+            given = Image.fromarray(content) if kind == "image" else content
+            prompt.setdefault("multi_modal_data", {}).setdefault(kind, []).append(given)
+            prompt.setdefault("multi_modal_uuids", {}).setdefault(kind, []).append(key)
         (rendered,) = self._engine.renderer.render_cmpl([prompt])
         params = SamplingParams(**arguments, output_kind=RequestOutputKind.FINAL_ONLY, flat_logprobs=True)
         self._engine.add_request(str(slot), rendered, params)

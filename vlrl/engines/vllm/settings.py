@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from vlrl.config import Config
+from vlrl.engines.vllm.clips import LOADER_NAME, as_video
 from vlrl.errors import RunError, UserError, suggest
-from vlrl.models.family import VisionFamily
+from vlrl.models.family import Family, VisionFamily
 from vlrl.models.features import media_digest
 from vlrl.models.files import read_json
 from vlrl.processing.prompts import PromptFormat
@@ -69,6 +70,8 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
         limits = {} if pixels.square_side else {"size": size}
         arguments["mm_processor_kwargs"] = family.vllm_processor_args | limits  # vLLM profiles memory at the limit
         arguments["limit_mm_per_prompt"] = {"image": max(1, config.max_sequence_images), "video": 0}
+        if family.clip_rule:
+            _allow_clips(arguments, config, family)
         arguments["mm_processor_cache_gb"] = 0  # an image is sent once for its whole group
     if model.device_type == "cpu":  # where vLLM would otherwise take most of the machine's memory
         text = family.text
@@ -86,6 +89,14 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
         merges = isinstance(value, dict) and isinstance(arguments.get(name), dict)
         arguments[name] = arguments[name] | value if merges else value
     return arguments
+
+
+def _allow_clips(arguments: dict[str, Any], config: Config, family: VisionFamily) -> None:
+    arguments["limit_mm_per_prompt"]["video"] = max(1, config.data.max_images_per_prompt)
+    arguments["media_io_kwargs"] = {"video": {"video_backend": LOADER_NAME}}
+    # vLLM keeps room for the features of its largest image, and one clip may fill a whole prompt.
+    size = arguments["mm_processor_kwargs"]["size"]
+    size["longest_edge"] = max(size["longest_edge"], config.data.max_prompt_tokens * family.token_side**2)
 
 
 def reads_experts(model: ModelSpec) -> bool:
@@ -152,12 +163,28 @@ def whole_prompt(request: Request) -> Prompt:
     return replace(prompt, token_ids=np.append(prompt.token_ids, history.token_ids), media=prompt.media + history.media)
 
 
-def media_keys(prompt: Prompt, cache_salt: str) -> list[str]:
+class VllmInput(NamedTuple):
+    """An image or a clip in a request."""
+
+    kind: Literal["image", "video"]
+    content: Any
+    """An image's pixels, or a clip's frames with their metadata."""
+    key: str
+
+
+def vllm_inputs(prompt: Prompt, family: Family, cache_salt: str) -> list[VllmInput]:
     """vLLM caches prefixes by a request's salt and image features by these keys, so a new salt makes both start afresh.
 
     Emptying its caches in a sync would do the same, but crashes it if requests with images are running.
     """
-    return [f"{cache_salt}-{media_digest(item).hex()}" for item in prompt.media]
+    inputs = []
+    for item in prompt.media:
+        key = f"{cache_salt}-{media_digest(item).hex()}"
+        if item.is_clip:
+            inputs.append(VllmInput("video", as_video(item, family), key))
+        else:
+            inputs.append(VllmInput("image", item.frames[0], key))
+    return inputs
 
 
 Choice = tuple[Sequence[int], Sequence[float], str]  # token ids, their log-probs, and vLLM's finish reason

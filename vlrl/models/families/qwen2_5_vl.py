@@ -133,6 +133,19 @@ class Qwen25VL(VisionFamily):
             positions[0] = positions[0].astype(np.float32) * positions_per_step
         return [positions]
 
+    def vllm_clip_metadata(self, shape: MediaShape) -> dict[str, Any]:
+        """vLLM works out the times in float64, so where transformers rounds up to a whole position, it falls short.
+
+        It is therefore told the rate that just reaches each of our positions.
+        """
+        metadata = super().vllm_clip_metadata(shape)
+        times = self.position_runs(shape)[0][0].reshape(self.token_grid(shape).steps, -1)[:, 0]
+        if times.any():
+            positions_per_step = (times[1:] / np.arange(1, len(times))).max() * (1 + 1e-6)
+            seconds_per_step = positions_per_step / self.config.vision_config.tokens_per_second
+            metadata["fps"] = float(metadata["total_num_frames"] / (len(times) * seconds_per_step))
+        return metadata
+
     def vision_blocks(self, model: Any) -> Sequence[nn.Module]:
         return model.model.visual.blocks
 

@@ -34,6 +34,11 @@ class Qwen3VL(Qwen25VL):
         one_step = np.indices((1, grid.rows, grid.columns)).reshape(3, -1)
         return [one_step] * grid.steps
 
+    def vllm_clip_metadata(self, shape: MediaShape) -> dict[str, Any]:
+        """Its times are written out, so vLLM needs the true rate."""
+        assert shape.timing
+        return shape.timing.as_metadata()
+
 
 class Qwen3VLMoe(Qwen3VL):
     """Qwen3-VL with a mixture of experts in its decoder."""
