@@ -58,6 +58,7 @@ def stages(models: Path, dry_run: bool) -> Iterator[Stage]:
     yield Stage("update-qwen3.5", benchmark("update", "clevr", "--no-stock", "--family=qwen3_5", family="qwen3_5"))
     if not dry_run:  # where it would be the stage `update` again
         yield Stage("update-zoom", benchmark("update", "zoom", "--no-stock"))
+        yield Stage("update-long-prompt", benchmark("update", "long_prompt", "--no-stock", "--pack-tokens=4352"))
     yield Stage("engines", benchmark("engines", "clevr"), ("vllm",))
     for name, overrides in list(_MEMORY_SETTINGS.items())[: 1 if dry_run else None]:
         command = benchmark("step", "detection", "--rounds=1", "--trl-micro-batches", "--", *overrides)

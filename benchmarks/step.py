@@ -1,6 +1,7 @@
 """Whole GRPO steps by stage, with a KL reference, beside TRL's GRPOTrainer generating with transformers.
 
 Each side runs in a process of its own, whose first step warms up and is not counted. The sides then take turns.
+With `--bccd`, the pretrained SmolVLM describes that data set's photos, in place of the random model and its workloads.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import transformers
+from PIL import Image
 from workloads import (
     DTYPE,
     GROUP_SIZE,
     ON_GPU,
     ONE_TURN,
+    WORKLOADS,
     Workload,
     alternate,
     benchmark_parser,
@@ -41,6 +45,23 @@ KL_COEF = 0.001
 OUT_OF_MEMORY = 3  # a side's exit status
 STAGES = ("data", "generate", "score", "reference", "update")
 REWARD = "import zlib\n\n\ndef scatter(sample):\n    return zlib.crc32(sample.response.encode()) / 2**32\n"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = {"do_image_splitting": False}
+
+
+@dataclass(frozen=True)
+class Photos:
+    """Real photos for a pretrained model, each seen as one tile. Neither side may stop a completion early."""
+
+    folder: Path
+    completion_tokens: int
+
+    def image(self, row: int) -> Image.Image:
+        paths = sorted((self.folder / "JPEGImages").glob("*.jpg"))
+        return Image.open(paths[row % len(paths)]).convert("RGB")
+
+    def question(self, row: int) -> str:
+        return "Which kinds of blood cell are in this photo, and how many of each?"
 
 
 class Turns:
@@ -91,11 +112,12 @@ class Side:
 
 
 def run_vlrl(
-    workload: Workload, model: Path, scratch: Path, groups: int, steps: int, turns: Turns, overrides: list[str]
+    workload: Workload | Photos, model: Path, scratch: Path, groups: int, steps: int, turns: Turns, overrides: list[str]
 ) -> None:
     import vlrl
     from vlrl.commands.plan import plan
     from vlrl.config import load_config
+    from vlrl.engines.embedded.batch import Batch
     from vlrl.models.attention import AttentionPlan
     from vlrl.monitoring.records import Records
     from vlrl.training.backend import Backend
@@ -135,11 +157,17 @@ def run_vlrl(
     clock(Backend, "_build", "packing")
     clock(AttentionPlan, "prefixed", "packing")
     record, Records.step = Records.step, end_step
-    pixels = math.prod(workload.image_size)
-    limits = {"max_pixels": pixels, "max_images_per_prompt": 1, "max_prompt_tokens": workload.prompt_tokens}
+    model_section: dict[str, Any] = {"path": str(model)}
+    limits = {"max_images_per_prompt": 1}
+    if isinstance(workload, Photos):
+        model_section["processor_args"] = ONE_TILE
+        make_batch = Batch.__init__
+        Batch.__init__ = lambda batch, decoder, cache, _, paused: make_batch(batch, decoder, cache, frozenset(), paused)
+    else:
+        limits |= {"max_pixels": math.prod(workload.image_size), "max_prompt_tokens": workload.prompt_tokens}
     outline = {
         "output_dir": str(scratch / "run"),
-        "model": {"path": str(model)},
+        "model": model_section,
         "data": {"train": str(scratch / "rows.parquet"), "cache_dir": str(scratch / "cache"), **limits},
         "domains": {"all": {"rewards": [f"{scratch}/reward.py:scatter"]}},
         "rollout": {"prompts_per_step": groups, "max_completion_tokens": workload.completion_tokens},
@@ -151,7 +179,7 @@ def run_vlrl(
 
 
 def run_trl(
-    workload: Workload, model: Path, scratch: Path, groups: int, steps: int, turns: Turns, micro_batch: int
+    workload: Workload | Photos, model: Path, scratch: Path, groups: int, steps: int, turns: Turns, micro_batch: int
 ) -> None:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -164,8 +192,14 @@ def run_trl(
         def on_step_end(self, *_: Any, **__: Any) -> None:
             turns.end_step()
 
-    processor = transformers.AutoProcessor.from_pretrained(model)
-    processor.tokenizer.eos_token, processor.tokenizer.padding_side = "<|im_end|>", "left"
+    if isinstance(workload, Photos):
+        processor = transformers.AutoProcessor.from_pretrained(model, **ONE_TILE)
+        never_sampled = list(processor.tokenizer.added_tokens_decoder)
+    else:
+        processor = transformers.AutoProcessor.from_pretrained(model)
+        processor.tokenizer.eos_token = "<|im_end|>"
+        never_sampled = processor.tokenizer.convert_tokens_to_ids(SPECIAL_TOKENS)
+    processor.tokenizer.padding_side = "left"
     rows = [
         {"prompt": [{"role": "user", "content": workload.question(n)}], "image": workload.image(n)}
         for n in range(groups * steps)
@@ -183,7 +217,7 @@ def run_trl(
             gradient_accumulation_steps=groups * GROUP_SIZE // micro_batch,
             num_generations=GROUP_SIZE,
             max_completion_length=workload.completion_tokens,
-            generation_kwargs={"suppress_tokens": processor.tokenizer.convert_tokens_to_ids(SPECIAL_TOKENS)},
+            generation_kwargs={"suppress_tokens": never_sampled},
             beta=KL_COEF,
             max_steps=steps,
             bf16=ON_GPU,
@@ -196,10 +230,15 @@ def run_trl(
 
 
 def run_side(arguments: argparse.Namespace) -> None:
-    (workload, name), turns = arguments.side, Turns()
+    workload_name, name = arguments.side
+    turns = Turns()
+    if arguments.bccd:
+        workload = Photos(arguments.bccd, arguments.completion_tokens or WORKLOADS["clevr"].completion_tokens)
+    else:
+        workload = chosen_workloads(arguments)[workload_name]
     with tempfile.TemporaryDirectory() as scratch:
         steps = arguments.rounds + 2  # with the warm-up, and one that is never reached
-        given = chosen_workloads(arguments)[workload], arguments.model, Path(scratch), arguments.groups, steps, turns
+        given = workload, arguments.model, Path(scratch), arguments.groups, steps, turns
         try:
             run_vlrl(*given, arguments.overrides) if name == "vlrl" else run_trl(*given, int(name))
         except torch.OutOfMemoryError:
@@ -241,14 +280,20 @@ def main() -> None:
         default=[2, 4, 8],
         help="the first round's best counts; none skips TRL",
     )
+    parser.add_argument("--bccd", type=Path, help="the folder of the BCCD data set that holds JPEGImages")
     parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
         return run_side(arguments)
+    given = arguments.trl_micro_batches, arguments.rounds
+    if arguments.bccd:
+        from vlrl.models.folders import model_folder
+
+        model = arguments.model or model_folder(SMOLVLM)
+        return print_results({"bccd": measure(model, "bccd", *given)}, arguments.json)
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(arguments.model or Path(scratch))
         torch.cuda.empty_cache()
-        given = arguments.trl_micro_batches, arguments.rounds
         print_results({name: measure(model, name, *given) for name in arguments.workloads}, arguments.json)
 
 

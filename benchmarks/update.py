@@ -9,7 +9,7 @@ import math
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -52,6 +52,7 @@ from vlrl.types import Completion, Media
 GROUPS = 4 if ON_GPU else 1
 BATCHES = (1, 2, 4, 8, 16)  # completions in a pass
 _MEDIA_INPUTS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
+_MAX_CPU_BATCH_TOKENS = 8192  # A CPU gains nothing from a larger batch, and trying one can take minutes.
 _PAST_THE_BEST = 1.1  # once a batch size takes this much longer than the best, larger ones are not tried
 
 
@@ -87,8 +88,10 @@ def make_work(workload: Workload, prompt_format: PromptFormat, uneven: bool) -> 
 Run = Callable[[Any], object]  # one pass over the work, at a batch size
 
 
-def best_size(label: str, sizes: Iterable[int], run: Run) -> int | None:
+def best_size(label: str, sizes: Sequence[int], run: Run) -> int | None:
     """The fastest of rising batch sizes; None if none fits."""
+    if len(sizes) == 1 and not ON_GPU:
+        return sizes[0]
     found = []
     for size in sizes:
         try:
@@ -148,12 +151,16 @@ def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
     return run
 
 
-def measure(name: str, backend: Any, stock_model: Any, work: list[Work], rounds: int) -> dict[str, Any]:
+def measure(
+    name: str, backend: Any, stock_model: Any, work: list[Work], rounds: int, pack_tokens: int | None
+) -> dict[str, Any]:
     alone = [Work(group.prompt, (response,)) for group in work for response in group.trajectories]
     group_tokens, sequence_tokens = (max(piece.token_count for piece in pieces) for pieces in (work, alone))
-    # Half a group repeats the prompt once more, and may be all that fits.
+    # The prompt with half of its completions may be all that fits.
     half = (group_tokens + len(work[0].prompt.token_ids)) // 2 + 1
     batches = [size for size in BATCHES if size <= len(alone)]
+    if not ON_GPU:
+        batches = [size for size in batches if size == 1 or size * sequence_tokens <= _MAX_CPU_BATCH_TOKENS]
     ways: dict[str, tuple[Run, list[int]]] = {
         "shared": (partial(product_pass, backend, work), [half, *(group_tokens * n for n in (1, 2, 4) if n <= GROUPS)]),
         "unshared": (partial(product_pass, backend, alone), [n * sequence_tokens for n in batches]),
@@ -176,11 +183,16 @@ def measure(name: str, backend: Any, stock_model: Any, work: list[Work], rounds:
     sizes = {way: with_room(way, partial(best_size, f"{name} {way}", tried, run)) for way, (run, tried) in ways.items()}
     passes = {way: partial(ways[way][0], size) for way, size in sizes.items() if size}
     passes["auto_pack"] = partial(ways["shared"][0], "auto")  # what a run gets by default
+    if pack_tokens:
+        passes["given_pack"] = partial(ways["shared"][0], pack_tokens)
     seconds = alternate({way: partial(with_room, way, partial(seconds_of, run)) for way, run in passes.items()}, rounds)
     result = {f"{way}_ms_per_group": 1000 * statistics.median(found) / GROUPS for way, found in seconds.items()}
     result["ms_per_group"] = result.pop("shared_ms_per_group")
     for way in ("unshared", "stock"):
         result |= paired_ratio(f"vs_{way}", seconds.get(way, [math.nan]), seconds["shared"])
+    for way in ("auto_pack", "given_pack"):
+        if way in seconds:
+            result |= paired_ratio(f"{way}_vs_unshared", seconds.get("unshared", [math.nan]), seconds[way])
     return result
 
 
@@ -206,6 +218,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in train.backend=megatron")
     parser.add_argument("--uneven", action="store_true", help="completions of 0.25 to 1.75 times the length")
     parser.add_argument("--no-stock", action="store_true", help="leave out the slowest of the three")
+    parser.add_argument("--pack-tokens", type=int, help="also time vlrl with packs of this size")
     parser.add_argument("--family", choices=FAMILIES, default="qwen2_5_vl")
     arguments = parser.parse_args()
     side = 8192 if ON_GPU else 2048
@@ -221,7 +234,7 @@ def main() -> None:
         stock_model = None if arguments.no_stock else load_stock(folder, dtype=model.dtype)
         for name, workload in chosen_workloads(arguments).items():
             work = make_work(workload, model.prompt_format, arguments.uneven)
-            results[name] = result = measure(name, backend, stock_model, work, arguments.rounds)
+            results[name] = result = measure(name, backend, stock_model, work, arguments.rounds, arguments.pack_tokens)
             if model.family.config.model_type == "qwen2_5_vl" and not (workload.crop_sizes or workload.frame_count):
                 tflops = flops_per_group(model, work) / result["ms_per_group"] / 1e9
                 result |= {"tflops": tflops, "share_of_matrix_ceiling": tflops / ceiling}
