@@ -31,4 +31,3 @@ train:
   betas: [0.9, 0.95]
   weight_decay: 0.1
   master_weights: compensated   # no float32 copy of the weights
-  recompute: selective

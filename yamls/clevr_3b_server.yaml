@@ -34,7 +34,6 @@ train:
   schedule: cosine
   betas: [0.9, 0.95]
   weight_decay: 0.1
-  recompute: selective
 eval: {every_steps: 0, before_training: false}   # the data set has no held-out split
 checkpoint: {every_steps: 250, optimizer: false}
 tracking: {tensorboard: false, wandb: true, rollout_groups_per_step: all}

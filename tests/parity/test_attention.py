@@ -84,3 +84,11 @@ def test_a_long_prompts_masks_are_built_a_few_at_a_time():
         queries = batch.queries.stop - batch.queries.start
         keys = batch.keys.stop - batch.keys.start
         assert queries * keys / batch.block_count <= parts.MAX_MASK_CELLS
+
+
+def test_a_cpu_with_more_threads_than_key_heads_gives_the_same_gradients(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    segments = one_group(40, 3, 10)
+    heads = random_heads(70)
+    output = attend(*heads, AttentionPlan.prefixed(segments, CPU))
+    assert_same_with_gradients(output, dense_attention(*heads, segments), heads)

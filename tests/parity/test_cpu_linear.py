@@ -37,7 +37,7 @@ def test_decoding_never_uses_copies_of_older_weights(tiny_vl, tmp_path, route, l
         rig.engine._stop_ids = frozenset(range(100))  # so that episodes are paused, which keeps the engine's state
         for step in range(2):
             groups = converse(rig.engine, rig.prompt_format, mixed_prompts(rig.prompt_format)[:2])
-            assert rig.engine._network.cpu_linears._blocked and worst_gap(rig.plain, groups) < TOLERANCE
+            assert rig.engine._network.cpu_linears._decoding_weights and worst_gap(rig.plain, groups) < TOLERANCE
             rig.update(noise_in("", step), lagged=lagged)
 
 

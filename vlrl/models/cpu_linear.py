@@ -9,30 +9,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-MIN_WEIGHTS = 25_000  # oneDNN builds a kernel for each new shape, which smaller matrices do not repay
-MIN_ROWS = 256  # nor does a weight's gradient over fewer tokens
+# oneDNN builds a kernel for each new shape. A smaller matrix does not repay that, nor a gradient over fewer rows.
+MIN_WEIGHTS = 25_000
+MIN_ROWS = 256
 _AVAILABLE = torch.backends.mkldnn.is_available()
-_TYPICAL_SEQUENCES = 64  # of a token step; a hint for the layout, which then serves any number
+# This many rows are the hint for a weight's layout in a token step. The layout then serves any number.
+_TYPICAL_SEQUENCES = 64
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 def _suits(inputs: Tensor, weight: Tensor) -> bool:
-    is_float32_matrix = inputs.dtype == torch.float32 and inputs.ndim == 2 and len(inputs) > 0
-    return _AVAILABLE and inputs.is_cpu and is_float32_matrix and weight.numel() >= MIN_WEIGHTS
+    has_float32_rows = inputs.dtype == torch.float32 and inputs.numel() > 0
+    return _AVAILABLE and inputs.is_cpu and has_float32_rows and weight.numel() >= MIN_WEIGHTS
 
 
-def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight.T` on any device, where no gradient is needed."""
-    return _product(inputs, weight) if _suits(inputs, weight) else inputs @ weight.T
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute what `F.linear` does, on any device."""
+    if _suits(inputs, weight):
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        return _Linear.apply(rows, weight, bias).reshape(*inputs.shape[:-1], -1)
+    return F.linear(inputs, weight, bias)
 
 
 def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
     if len(inputs) < MIN_ROWS:
         return gradient.T @ inputs
-    if gradient.shape[1] <= inputs.shape[1]:  # oneDNN copies its first operand, so that should be the narrower one
+    if gradient.shape[1] <= inputs.shape[1]:  # oneDNN copies its first operand, so that should be the narrower one.
         return _product(gradient.T, inputs.T)
     return _product(inputs.T, gradient.T).T.contiguous()
 
@@ -59,38 +64,43 @@ class CpuLinears:
     """Takes over the forward pass of a model's large linear layers."""
 
     def __init__(self) -> None:
-        self._blocked: dict[nn.Linear, Tensor] = {}  # copies of the weights, in the layout that oneDNN computes in
-        self._decoding = self._in_use = False
+        self._decoding_weights: dict[nn.Linear, Tensor] = {}  # These are copies, in the layout that oneDNN computes in.
+        self._is_decoding = False
+        self._is_in_use = False
 
     def take_over(self, model: nn.Module) -> None:
-        for layer in model.modules() if _AVAILABLE else ():
+        if not _AVAILABLE:
+            return
+        for layer in model.modules():
             if type(layer) is nn.Linear and layer.weight.numel() >= MIN_WEIGHTS:
                 layer.forward = partial(self._forward, layer)  # type: ignore[method-assign]
-                self._in_use = True
+                self._is_in_use = True
 
     def padded_rows(self, rows: int) -> int:
-        """Up to 6% more, so that few counts occur: oneDNN builds a kernel for each shape, and keeps only 1,024."""
-        step = 1 << max(rows.bit_length() - 5, 0) if self._in_use else 1
-        return -(-rows // step) * step
+        """Add up to 6%, so that few counts occur: oneDNN builds a kernel for each shape, and keeps only 1,024."""
+        if not self._is_in_use:
+            return rows
+        step = 1 << max(rows.bit_length() - 5, 0)
+        return rows + -rows % step
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
         """A token step has so few rows that rearranging a weight costs as much as its product, so copies are kept."""
-        self._decoding = True
+        self._is_decoding = True
         try:
             yield
         finally:
-            self._decoding = False
+            self._is_decoding = False
 
     def drop_copies(self) -> None:
-        """Whenever the weights may change."""
-        self._blocked.clear()
+        """Call this whenever the weights may change."""
+        self._decoding_weights.clear()
 
     def _forward(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
-        if not _suits(inputs, layer.weight):
-            return F.linear(inputs, layer.weight, layer.bias)
-        if not self._decoding:
-            return _Linear.apply(inputs, layer.weight, layer.bias)
-        if layer not in self._blocked:
-            self._blocked[layer] = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_SEQUENCES)
-        return _product(inputs, self._blocked[layer], layer.bias)
+        if not self._is_decoding:
+            return linear(inputs, layer.weight, layer.bias)
+        if layer not in self._decoding_weights:
+            if not _suits(inputs, layer.weight):
+                return F.linear(inputs, layer.weight, layer.bias)
+            self._decoding_weights[layer] = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_SEQUENCES)
+        return _product(inputs, self._decoding_weights[layer], layer.bias)

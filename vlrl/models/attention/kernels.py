@@ -113,18 +113,33 @@ def span_bias(starts: Tensor, stops: Tensor, key_count: int, dtype: torch.dtype)
 def _batch_backward(
     heads: Heads, bias: Tensor | None, is_causal: bool, scale: float | None, merged: Attended, gradient: Tensor
 ) -> Heads:
-    if not has_cuda_kernels(gradient.device.type):
-        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+    # CUDA's kernel takes no grouped heads. The CPU's does, but gives each key head of a block to just one thread.
+    on_cuda = has_cuda_kernels(gradient.device.type)
+    block_count, key_heads = heads.key.shape[:2]
+    if on_cuda or block_count * key_heads < torch.get_num_threads():
+        heads = _with_a_key_for_each_head(heads)
+
+    if on_cuda:
+        of_query, of_key, of_value = _efficient_backward(heads, bias, is_causal, scale, merged, gradient)
+    else:
+        of_query, of_key, of_value = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             gradient, *heads, *merged, _NO_DROPOUT, is_causal, attn_mask=bias, scale=scale
         )
-        return Heads(*gradients)
+    if of_key.shape[1] > key_heads:
+        of_key = of_key.unflatten(1, (key_heads, -1)).sum(2)
+        of_value = of_value.unflatten(1, (key_heads, -1)).sum(2)
+    return Heads(of_query, of_key, of_value)
 
+
+def _efficient_backward(
+    heads: Heads, bias: Tensor | None, is_causal: bool, scale: float | None, merged: Attended, gradient: Tensor
+) -> Heads:
     padding = -gradient.shape[2] % _LOG_SUM_ALIGNMENT
     padded_log_sum = F.pad(merged.log_sum, (0, padding), value=torch.inf).contiguous()
     random_state = torch.empty((), dtype=torch.long)  # Only dropout would read it.
     of_query, of_key, of_value, _ = aten._scaled_dot_product_efficient_attention_backward(
         gradient,
-        *_with_a_key_for_each_head(heads),
+        *heads,
         _for_each_query(bias, heads.query),
         merged.output,
         padded_log_sum,
@@ -135,8 +150,7 @@ def _batch_backward(
         is_causal,
         scale=scale,
     )
-    by_key_head = (heads.key.shape[1], -1)
-    return Heads(of_query, of_key.unflatten(1, by_key_head).sum(2), of_value.unflatten(1, by_key_head).sum(2))
+    return Heads(of_query, of_key, of_value)
 
 
 def _with_a_key_for_each_head(heads: Heads) -> Heads:

@@ -26,8 +26,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, rule:
 def merged_output(first: Attended, second: Attended) -> Tensor:
     """Return the output of one softmax over the keys of both."""
     share_of_second = (second.log_sum - first.log_sum).sigmoid()
-    output = torch.lerp(first.output.float(), second.output.float(), share_of_second[..., None])
-    return output.to(first.output.dtype)
+    return torch.lerp(first.output, second.output, share_of_second[..., None].to(first.output.dtype))
 
 
 class _MergedAttention(torch.autograd.Function):
