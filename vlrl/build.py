@@ -18,7 +18,6 @@ from vlrl.errors import UserError, missing_extra
 from vlrl.models.export import model_files
 from vlrl.models.folders import configured_folder, model_folder
 from vlrl.models.lora_targets import target_layers
-from vlrl.models.network import empty_model
 from vlrl.models.tensor_check import check_tensors
 from vlrl.objective.advantages import estimator
 from vlrl.objective.policy_loss import loss_function
@@ -46,6 +45,8 @@ from vlrl.weights.routes import Route, choose_route
 from vlrl.weights.sender import WeightSender
 from vlrl.weights.sync import WeightSync
 
+_TRIAL_SIZES = ((224, 224), (896, 672))  # Two models must give images of these sizes the same number of tokens.
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -71,7 +72,7 @@ class Plan:
             require_box_frame(config, plan.box_frame)
             return plan
         folder = configured_folder(config.model, weights=False)
-        prompt_format = PromptFormat.load(folder, config.data.min_pixels, config.data.max_pixels)
+        prompt_format = PromptFormat.for_config(folder, config)
         check_model_fits(config, prompt_format.family, trains)
         if trains:
             choose_route(config, layout.device_type)
@@ -79,7 +80,7 @@ class Plan:
             estimator(config.grpo.advantage)
         if trains and config.model.lora:
             family = prompt_format.family
-            target_layers(empty_model(family, torch.float32), family, config.model.lora, config.model.freeze_vision)
+            target_layers(family.empty_model(torch.float32), family, config.model.lora, config.model.freeze_vision)
         return cls(config, prompt_format, layout)
 
     @property
@@ -156,9 +157,9 @@ class Plan:
         ours = self.prompt_format
         key = "grpo.distill.path" if name == "teacher" else "reference.path"
         path = config.frozen_models[name]
-        theirs = PromptFormat.load(path, config.data.min_pixels, config.data.max_pixels)
-        grids = {found.pixels and (found.pixels.factor, found.pixels.square_side) for found in (ours, theirs)}
-        if theirs.tokenizer.get_vocab() != ours.tokenizer.get_vocab() or len(grids) > 1:
+        theirs = PromptFormat.for_config(path, config)
+        has_same_images = all(theirs.image_token_count(size) == ours.image_token_count(size) for size in _TRIAL_SIZES)
+        if theirs.tokenizer.get_vocab() != ours.tokenizer.get_vocab() or not has_same_images:
             raise UserError(f"{key}: {path} must have the tokenizer and image grid of model.path")
         check_frozen_model_fits(config, theirs.family)
         return theirs

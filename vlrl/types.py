@@ -80,6 +80,8 @@ class Media:
     """The pixels as uint8, frames x height x width x 3. An image has one frame."""
     original_size: Size
     """The upright size, before any resizing."""
+    processed_size: Size | None = None
+    """The size that the model's processor will give the frames, where that is known and has yet to happen."""
     timing: Timing | None = None
     """An image has none."""
 
@@ -104,6 +106,11 @@ class Media:
     @property
     def size(self) -> Size:
         return self.frames.shape[2], self.frames.shape[1]
+
+    @property
+    def seen_size(self) -> Size:
+        """The size at which the model sees it, which boxes in pixels refer to."""
+        return self.processed_size or self.size
 
     @property
     def is_clip(self) -> bool:
@@ -166,7 +173,7 @@ class Prompt:
 
     @property
     def resized_sizes(self) -> tuple[Size, ...]:
-        return tuple(item.size for item in self.media if not item.is_clip)
+        return tuple(item.seen_size for item in self.media if not item.is_clip)
 
 
 @dataclass(frozen=True, kw_only=True)

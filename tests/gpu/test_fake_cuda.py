@@ -18,7 +18,7 @@ from vlrl.models.attention import kernels
 from vlrl.models.families import load_family
 from vlrl.models.head import Head
 from vlrl.models.layers import LayerRunner
-from vlrl.models.network import Network, empty_model
+from vlrl.models.network import Network
 from vlrl.models.pack import build_pack
 from vlrl.types import Completion, Prompt
 
@@ -45,7 +45,7 @@ def fake_network(request, tmp_path, monkeypatch):
     """Builds the model on a device, with its widths and four of its layers."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     family = load_family(write_config(tmp_path, request.param))
-    model = empty_model(family, torch.bfloat16)
+    model = family.empty_model(torch.bfloat16)
     del model.get_submodule(family.decoder_name).layers[4:]
 
     def build(device):

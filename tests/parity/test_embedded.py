@@ -26,6 +26,7 @@ from vlrl.types import Request, Sampling
         "qwen2_5_vl",
         "qwen3_vl",
         "idefics3",
+        *("internvl", "gemma3", "gemma4", "glm4v", "qwen2_vl", "llava_onevision"),
         "qwen3",
         "llama",
         "qwen3_5",
@@ -185,12 +186,12 @@ def test_a_model_that_favours_placeholders_never_samples_one(tiny_model):
         assert (raw < sampled - 2).all(), "the favoured ids should hold most of the raw probability"
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "gemma4", "qwen3", "qwen3_5", "qwen3_5_moe"])
 def test_an_episodes_earlier_tokens_are_not_computed_again(tiny_model, family):
     folder, computed = tiny_model(family), []
     engine, described = make_engine(folder), prompt_format_of(folder)
     engine._stop_ids = frozenset(range(128))  # only a turn that stops can hold a call
-    engine._network.decoder.embed_tokens.register_forward_hook(lambda _, given, __: computed.append(len(given[0])))
+    engine._network.layers[0].register_forward_pre_hook(lambda _, given: computed.append(given[0].shape[-2]))
     groups = converse(engine, described, mixed_prompts(described), tokens=30)
     assert worst_gap(Plain(folder), groups) < 1e-4
     fed = [len(g.prompt.token_ids) + sum(len(episode.token_ids) - 1 for episode in g.completions) for g in groups]

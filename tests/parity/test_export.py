@@ -26,7 +26,7 @@ def trained_and_exported(source, folder, *overrides):
 
 
 @pytest.mark.parametrize("overrides", [[], ["model.lora.rank=4"]])
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3", "qwen3_5", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "gemma4", "qwen3", "qwen3_5", "qwen3_5_text"])
 def test_names_and_shapes_are_the_sources_and_values_the_trainers(tiny_model, tmp_path, family, overrides):
     source = tiny_model(family)
     trained = trained_and_exported(source, tmp_path, *overrides)

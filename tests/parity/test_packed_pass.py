@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from tests.support.backends import (
     TEMPERATURE,
@@ -20,16 +19,15 @@ from tests.support.backends import (
 from tests.support.commands import read_tensors
 from tests.support.parity import assert_parity
 from tests.support.tiny import Plain, cut_by_transformers, make_prompt, noise_image, random_groups
-from vlrl.errors import UserError
 from vlrl.models import head as head_module
 from vlrl.models.files import write_weights
-from vlrl.models.folders import model_folder
 from vlrl.models.head import Head
 from vlrl.processing.prompts import PromptFormat
 from vlrl.training.work import Trajectory, Work, plan_packs
 
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen2", "qwen3", "llama"]
 FAMILIES += ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl_moe", "qwen3_moe"]
+FAMILIES += ["internvl", "gemma3", "gemma4", "glm4v", "qwen2_vl", "llava_onevision", "smolvlm"]
 
 
 @pytest.mark.parametrize("pack_tokens", [4096, 45, 1])
@@ -155,37 +153,6 @@ def test_resizing_gives_the_processors_own_grid(tiny_model, family):
         limits = {"shortest_edge": 5000, "longest_edge": 40000}
         _, rows, columns = processor(images=[noise_image(0, size)], size=limits)["image_grid_thw"][0]
         assert rule.resized_size(size) == (columns * processor.patch_size, rows * processor.patch_size)
-
-
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
-def test_collapsing_leaves_one_bare_placeholder_per_image(tiny_model, family):
-    described = prompt_format_of(tiny_model(family))
-    prompt = make_prompt(described, "<image><image>a", [noise_image(0, (60, 90)), noise_image(1, (120, 60))])
-    parts = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": "a"}]
-    text = described.tokenizer.apply_chat_template(
-        [{"role": "user", "content": parts}], add_generation_prompt=True, tokenize=False
-    )
-    assert described.collapsed(prompt.token_ids) == described.tokenizer.encode(text)
-
-
-def test_an_unsupported_model_is_refused_by_name(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "gemma3"}')
-    with pytest.raises(UserError, match=r"gemma3, is not supported.*qwen2_5_vl"):
-        PromptFormat.load(tmp_path)
-
-
-def test_pretrained_smolvlm_matches_transformers():
-    folder = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
-    described, plain = prompt_format_of(folder), Plain(folder)
-    plain.processor.image_processor.do_image_splitting = False
-    prompt = make_prompt(described, "<image>What colour is this?", [Image.new("RGB", (300, 200), "red")])
-    (group, *_) = make_work(folder)
-    ids = np.array(described.tokenizer.encode(" Red.", add_special_tokens=False))
-    response = replace(group.trajectories[0], completion=replace(group.trajectories[0].completion, token_ids=ids))
-    found = make_backend(folder, trains=False).logprobs([replace(group, prompt=prompt, trajectories=(response,))])
-    with torch.no_grad():
-        expected = plain.logprobs(prompt, ids, TEMPERATURE, described.barred_ids)
-    assert found[response.key][1] == pytest.approx(expected.numpy(), abs=1e-4)
 
 
 def test_a_model_in_the_hubs_own_older_layout_loads_and_exports(tiny_vl, tmp_path):

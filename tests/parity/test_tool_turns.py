@@ -15,7 +15,7 @@ SCHEMA = {
 QUESTION = [{"role": "user", "content": "Which?"}]
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "gemma3", "internvl"])
 def test_appended_turns_are_the_whole_chat(tiny_model, family):
     described = prompt_format_of(tiny_model(family))
     prompt = make_prompt(described, "<image>Which?", [noise_image(0, (90, 60))])
@@ -36,7 +36,7 @@ def test_appended_turns_are_the_whole_chat(tiny_model, family):
     processor = transformers.AutoProcessor.from_pretrained(tiny_model(family))
     rendered = processor.apply_chat_template(chat, add_generation_prompt=True)
     images = [item.frames[0] for item in (*prompt.media, *crops)]
-    expected = processor(text=[rendered], images=images, do_resize=False)["input_ids"][0]
+    expected = processor(text=[rendered], images=images, do_resize=not family.startswith("qwen"))["input_ids"][0]
     assert [*prompt.token_ids, *said, *reply] == list(expected)
 
 

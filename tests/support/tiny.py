@@ -1,7 +1,7 @@
 """Tiny random models of every family, from transformers' own classes, and plain transformers as the truth."""
 
+import copy
 import itertools
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -9,14 +9,10 @@ import torch
 import transformers
 from PIL import Image
 
+from tests.support.processor_families import BUILDERS, ROPE_BY_AXIS, TEXT
 from vlrl.demo.model import IMAGE_SETTINGS, byte_tokenizer, save_model, vision_token_ids
 from vlrl.types import Completion, Group, Prompt, shapes_of
 
-SMOL_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}:{% for c in m.content %}"
-    "{% if c.type == 'image' %}<image>{% else %}{{ c.text }}{% endif %}{% endfor %}<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
-)
 DELTA_NET = {
     "num_hidden_layers": 3,
     "linear_num_key_heads": 2,
@@ -27,91 +23,87 @@ DELTA_NET = {
 
 
 def write_model(folder, model_type, seed=0, tied=True, replies=(), words=(), **shape):
-    """Biases and norms are perturbed, and the head is wider than the tokenizer, so that mistakes show.
+    """Write a model of this type, with `shape` laid over its decoder's config.
+
+    Biases and norms are perturbed, and the head is wider than the tokenizer, so that mistakes show.
 
     With `replies`, the model answers every prompt with one of them, at random. Each is a tuple of texts, and each text
     becomes one token, whose successors are all the texts that follow it in some reply.
     """
     words = list(dict.fromkeys(word for reply in (words, *replies) for word in reply if len(word) > 1))
-    tokenizer, tied = byte_tokenizer(words), tied and not replies
-    text = {
-        "vocab_size": 275 + len(words),
-        "hidden_size": 128,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 8192,
-        "initializer_range": 0.08,
-        "bos_token_id": None,
-        "eos_token_id": tokenizer.eos_token_id,
-        "tie_word_embeddings": tied,
-        **shape,
-    }
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
-    vision = {"hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.08}
-    qwen_vision = {**vision, "depth": 2, "num_heads": 2, "out_hidden_size": 128}
-    settings, arguments = None, {**text, "head_dim": 64} if model_type == "qwen3" else text
-    if "moe" in model_type:  # no matrix of experts is square, so that a missed transposition shows
-        text |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24} | shape
-    if model_type.startswith("qwen3_5"):
-        rope = {**rope, "mrope_section": [2, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
-        text |= DELTA_NET | {"head_dim": 32, "rope_parameters": rope} | shape
-        text["layer_types"] = [
-            ("linear_attention", "full_attention")[i % 3 == 1] for i in range(text["num_hidden_layers"])
-        ]
-        if "moe" in model_type:
-            text["shared_expert_intermediate_size"] = text.pop("intermediate_size")
-    if model_type == "qwen3_moe":
-        text |= {"num_hidden_layers": 3, "mlp_only_layers": [1]} | shape
-    if model_type == "qwen2_5_vl":
-        settings = IMAGE_SETTINGS
-        arguments = {
-            "text_config": {**text, "rope_parameters": rope},
-            "vision_config": {**qwen_vision, "fullatt_block_indexes": [1]},
-            **vision_token_ids(tokenizer),
-        }
-    elif model_type in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"):
-        deep_stack = [0, 1] if "vl" in model_type else []
-        settings = {**IMAGE_SETTINGS, "processor_class": "Qwen3VLProcessor", "patch_size": 16, "min_pixels": 4096}
-        arguments = {
-            "text_config": {**text, "head_dim": 32, "rope_parameters": {**rope, "mrope_interleaved": True}} | shape,
-            "vision_config": {**qwen_vision, "num_position_embeddings": 16, "deepstack_visual_indexes": deep_stack},
-            **vision_token_ids(tokenizer),
-        }
-    elif model_type == "idefics3":
-        tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"], True)
-        tokenizer.chat_template = SMOL_TEMPLATE
-        settings = {
-            "processor_class": "Idefics3Processor",
-            "image_processor_type": "Idefics3ImageProcessor",
-            "image_mean": [0.5] * 3,
-            "image_std": [0.5] * 3,
-            "size": {"longest_edge": 64},
-            "max_image_size": {"longest_edge": 64},
-            "do_image_splitting": False,
-        }
-        arguments = {
-            "text_config": {**text, "model_type": "llama", "pad_token_id": None},
-            "vision_config": {**vision, "num_hidden_layers": 2, "num_attention_heads": 2}
-            | {"image_size": 64, "patch_size": 16},
-            "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
-            "pad_token_id": tokenizer.pad_token_id,
-        }
+    shape = {"tie_word_embeddings": tied and not replies, **shape}
+    processor = None
+    image_settings = None
+    if model_type in BUILDERS:
+        config, processor = BUILDERS[model_type](words, {"vocab_size": 290 + len(words), **shape})
+        tokenizer = processor.tokenizer
+    else:
+        tokenizer = byte_tokenizer(words)
+        text = _decoder_settings(model_type, tokenizer, {"vocab_size": 275 + len(words), **shape})
+        config, image_settings = _config(model_type, text, tokenizer)
+    config.tie_word_embeddings = shape["tie_word_embeddings"]
+
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **{**arguments, "tie_word_embeddings": tied})
     model = _auto_class(config).from_config(config)
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if name.endswith("A_log"):
-                weight.fill_(-4)  # a slow decay, or a state would be forgotten within a few tokens
-            if weight.ndim == 1:
-                weight += 0.2 * torch.randn_like(weight)
+        _perturb(model)
         _script(model, tokenizer, replies, last_prompt_character=":" if model_type == "idefics3" else "\n")
-    save_model(model, tokenizer, folder, settings)
-    if model_type == "idefics3":
-        (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 4}))
+    save_model(model, tokenizer, folder, image_settings)
+    if processor:
+        processor.save_pretrained(folder)
     return folder
+
+
+def _decoder_settings(model_type, tokenizer, shape):
+    text = TEXT | {"eos_token_id": tokenizer.eos_token_id}
+    if "moe" in model_type:  # No matrix of experts is square, so that a missed transposition shows.
+        text |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    if model_type == "qwen3":
+        text["head_dim"] = 64
+    elif model_type == "qwen3_moe":
+        text |= {"num_hidden_layers": 3, "mlp_only_layers": [1]}
+    elif model_type == "qwen2_5_vl":
+        text["rope_parameters"] = ROPE_BY_AXIS
+    elif model_type.startswith("qwen3_vl"):
+        text |= {"head_dim": 32, "rope_parameters": ROPE_BY_AXIS | {"mrope_interleaved": True}}
+    elif model_type.startswith("qwen3_5"):
+        rope = ROPE_BY_AXIS | {"mrope_section": [2, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+        text |= DELTA_NET | {"head_dim": 32, "rope_parameters": rope}
+    text |= shape
+    if model_type.startswith("qwen3_5"):
+        layers = range(text["num_hidden_layers"])
+        text["layer_types"] = ["full_attention" if index % 3 == 1 else "linear_attention" for index in layers]
+        if "moe" in model_type:
+            text["shared_expert_intermediate_size"] = text.pop("intermediate_size")
+    return copy.deepcopy(text)
+
+
+def _config(model_type, text, tokenizer):
+    """The model's config, and its image processor's settings if it has one."""
+    tower = {"hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.08}
+    tower |= {"depth": 2, "num_heads": 2, "out_hidden_size": 128}
+    if model_type == "qwen2_5_vl":
+        tower["fullatt_block_indexes"] = [1]
+        image_settings = IMAGE_SETTINGS
+    elif model_type in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"):
+        tower["num_position_embeddings"] = 16
+        tower["deepstack_visual_indexes"] = [0, 1] if "vl" in model_type else []
+        image_settings = IMAGE_SETTINGS | {"processor_class": "Qwen3VLProcessor", "patch_size": 16, "min_pixels": 4096}
+    else:
+        return transformers.AutoConfig.for_model(model_type, **text), None
+    sections = {"text_config": text, "vision_config": tower, **vision_token_ids(tokenizer)}
+    return transformers.AutoConfig.for_model(model_type, **sections), image_settings
+
+
+def _perturb(model):
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.fill_(-4)  # This is a slow decay. Otherwise a state would be forgotten within a few tokens.
+        if weight.ndim == 1 or not weight.any():  # Gemma's projector starts at zero, which would hide the image.
+            weight += 0.2 * torch.randn_like(weight)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "std_bias", "std_scale")):
+            buffer += 0.2 * torch.rand_like(buffer)
 
 
 def _script(model, tokenizer, replies, last_prompt_character):
@@ -203,10 +195,13 @@ def with_episodes(prompt_format, group):
 class Plain:
     """transformers' own processor and forward pass, one whole sequence at a time."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **processor_args):
         self.folder = folder
+        self.processor_args = processor_args
         config = transformers.AutoConfig.from_pretrained(folder)
         self.model = _auto_class(config).from_pretrained(folder, dtype=torch.float32)
+        if hasattr(config, "audio_config"):  # vlrl does not load these, and the tests compare weights by name.
+            self.model.model.audio_tower = self.model.model.embed_audio = None
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.vision = hasattr(config, "vision_config")
 
@@ -219,8 +214,10 @@ class Plain:
             parts += [{"type": "image"}] * (index > 0) + [{"type": "text", "text": text}] * bool(text)
         text = self.processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
         images = [Image.fromarray(item.frames[0]) for item in prompt.media]
-        resize = {"do_resize": False} if images else {}
-        return dict(self.processor(text=[text], images=images or None, return_tensors="pt", **resize))
+        # vlrl resizes the images of Qwen's own families, and hands those of the others over as they are.
+        is_resized = images and self.model.config.model_type not in BUILDERS
+        options = {"do_resize": False} if is_resized else self.processor_args
+        return dict(self.processor(text=[text], images=images or None, return_tensors="pt", **options))
 
     def logits(self, prompt, token_ids, media=()):
         """The logits that predict each of `token_ids`, among which stand the placeholders of `media`."""
@@ -229,8 +226,9 @@ class Plain:
         inputs = self.inputs(replace(prompt, messages=marks, media=prompt.media + media) if media else prompt)
         inputs["input_ids"] = ids = torch.tensor([[*prompt.token_ids, *token_ids]], dtype=torch.long)
         inputs["attention_mask"] = torch.ones_like(ids)
-        if "mm_token_type_ids" in inputs:
-            inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).long()
+        # Without the tokens' types, Gemma would quietly make its images causal.
+        for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+            inputs[name] = (ids == self.model.config.image_token_id).long()
         return self.model(**inputs).logits[0, -len(token_ids) - 1 : -1]
 
     def sampled_logprobs(self, prompt, episode, temperature=1.0, barred=(), **cuts):

@@ -102,10 +102,9 @@ def _record(prompt: Prompt, prompt_format: PromptFormat) -> dict[str, Any]:
         text = prompt_format.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
     else:
         text = "\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)
-    pixels = prompt_format.pixels
     images = []
     for size, resized in zip(prompt.original_sizes, prompt.resized_sizes, strict=True):
-        tokens = pixels.token_count(resized) if pixels and has_tokens else None
+        tokens = prompt_format.image_token_count(resized) if has_tokens else None
         images.append({"size": size, "resized": resized, "tokens": tokens})
     videos = []
     for item in prompt.media:

@@ -74,7 +74,7 @@ def _prompt_format(config: Config) -> PromptFormat:
     if config.model.path != NO_MODEL and config.engine_role.kind.needs_model:
         try:
             folder = configured_folder(config.model, weights=False)
-            return PromptFormat.load(folder, config.data.min_pixels, config.data.max_pixels)
+            return PromptFormat.for_config(folder, config)
         except UserError as error:
             log.warning("scoring without the model, so every response counts as 0 tokens: %s", error)
     require_box_frame(config, config.model.box_frame)

@@ -107,6 +107,6 @@ def _model(config: Config) -> ModelSpec:
             f"and this machine has {found}"
         )
     folder = configured_folder(config.model)
-    prompt_format = PromptFormat.load(folder, config.data.min_pixels, config.data.max_pixels)
+    prompt_format = PromptFormat.for_config(folder, config)
     device_type = "cuda" if on_gpus else "cpu"
     return ModelSpec(folder, prompt_format, device_type, config.model.dtype_on(device_type))

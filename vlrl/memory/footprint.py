@@ -17,7 +17,6 @@ from vlrl.memory.activations import ActivationSizer
 from vlrl.models.family import Family, VisionFamily
 from vlrl.models.head import CHUNK_CELLS
 from vlrl.models.lora_targets import adapter_weight_count, target_layers
-from vlrl.models.network import empty_model
 from vlrl.system.device_memory import KEPT_CACHE_SHARE
 
 BUCKET_WEIGHTS = 1 << 26  # updated by one kernel; compensated weights are widened to float32 a bucket at a time
@@ -61,10 +60,10 @@ class WeightCounts(NamedTuple):
 
 @lru_cache(maxsize=16)  # building even an empty model takes a second, and advice tries dozens of configs
 def _count_weights(family: Family, frozen_tower: bool, lora_json: str | None) -> WeightCounts:
-    model = empty_model(family, torch.bfloat16)
+    model = family.empty_model(torch.bfloat16)
     sizes = {name: weight.numel() for name, weight in model.named_parameters()}
     tower = sum(size for name, size in sizes.items() if family.is_vision(name))
-    embedding = sizes[f"{family.decoder_name}.embed_tokens.weight"]
+    embedding = sizes[f"{family.decoder_name}.{family.embedding_name}.weight"]
     head = sizes.get("lm_head.weight", 0)
     adapters = 0
     trains_tower = bool(tower and not frozen_tower)

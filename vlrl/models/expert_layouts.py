@@ -7,7 +7,10 @@ file has these two as they are, or transposed, or three matrices for each expert
 import re
 from collections.abc import Mapping, Sequence
 
-_ONE_EXPERTS_MATRIX = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+# Mixtral's files call the gate w1, the way down w2, and the way up w3.
+_ONE_EXPERTS_MATRIX = re.compile(
+    r"(?P<layer>.*\.experts)\.(?P<expert>\d+)\.(?:gate_proj|w1|(?P<up>up_proj|w3)|(?P<down>down_proj|w2))\.weight"
+)
 _GATE_UP = ".experts.gate_up_proj"
 _DOWN = ".experts.down_proj"
 
@@ -17,19 +20,26 @@ def is_fused(name: str) -> bool:
 
 
 def fused_name(name: str) -> str:
-    """Of the tensor that one expert's matrix is a part of. Any other name stays."""
-    if not (found := _ONE_EXPERTS_MATRIX.fullmatch(name)):
+    """The name of the tensor that one expert's matrix is a part of. Any other name stays as it is."""
+    matrix = _ONE_EXPERTS_MATRIX.fullmatch(name)
+    if not matrix:
         return name
-    return f"{found[1]}.{'down_proj' if found[3] == 'down' else 'gate_up_proj'}"
+    return f"{matrix['layer']}.{'down_proj' if matrix['down'] else 'gate_up_proj'}"
 
 
 def place_in_fused(name: str) -> tuple[int, int] | None:
-    """A matrix's expert, and its place among that expert's rows. None for any other tensor."""
-    found = _ONE_EXPERTS_MATRIX.fullmatch(name)
-    return (int(found[2]), int(found[3] == "up")) if found else None
+    """A matrix's expert, and its place among that expert's rows. It is None for any other tensor."""
+    matrix = _ONE_EXPERTS_MATRIX.fullmatch(name)
+    if not matrix:
+        return None
+    return int(matrix["expert"]), 1 if matrix["up"] else 0
 
 
 def are_transposed(shapes: Mapping[str, Sequence[int]]) -> bool:
-    """Either tensor may be square, so this goes by both: only if transposed are these two sides equal."""
-    gate_ups = [name for name in shapes if name.endswith(_GATE_UP) and len(shapes[name]) == 3]
-    return any(shapes[name][1] == shapes.get(name.replace(_GATE_UP, _DOWN), [0])[-1] for name in gate_ups)
+    """Either tensor may be square, so this goes by both. These two sides are equal only if they are transposed."""
+    for name, gate_up_shape in shapes.items():
+        if name.endswith(_GATE_UP) and len(gate_up_shape) == 3:
+            down_shape = shapes.get(name.replace(_GATE_UP, _DOWN))
+            if down_shape and gate_up_shape[1] == down_shape[-1]:
+                return True
+    return False

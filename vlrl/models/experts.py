@@ -35,7 +35,7 @@ class ExpertLoad:
 
 
 def has_experts(layer: nn.Module) -> bool:
-    return hasattr(layer.mlp, "experts")
+    return hasattr(getattr(layer, "mlp", None), "experts")
 
 
 def load_metrics(by_rank: Sequence[NDArray[Any] | None]) -> dict[str, float]:

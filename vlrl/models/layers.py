@@ -71,6 +71,18 @@ class LayerRunner:
 
         return _recomputed(whole, hidden) if recompute == "full" else whole(hidden)
 
+    def adopt(self, layer: nn.Module) -> None:
+        """Apply these settings to a layer that keeps transformers' own forward pass.
+
+        Its attention cannot be compiled along with the rest, so its MLP and its norms are compiled one by one.
+        """
+        if self.compile:
+            for part in layer.modules():
+                if type(part).__name__.endswith(("MLP", "RMSNorm")):
+                    part.forward = partial(_compiled_forward, part)
+        if self.recompute == "full":
+            layer.forward = partial(_recomputed_while_learning, layer.forward)
+
     def decoder_forward(self, layer: nn.Module, mixer: Mixer, mlp: Mlp) -> Callable[..., Tensor]:
         """Takes the hidden states, the rotation and a `Mix`."""
         return partial(self.run, mixer.before, _second_half(mixer, mlp), layer)
@@ -87,6 +99,26 @@ def _second_half(mixer: Mixer, mlp: Mlp) -> Callable[..., Tensor]:
 
 def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def _recomputed_while_learning(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    return _recomputed(partial(forward, **keywords), *arguments)
+
+
+def _compiled_forward(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    return compiled(type(module).forward)(module, *arguments, **keywords)
+
+
+def layer_stack(module: nn.Module) -> list[nn.Module]:
+    """The layers of a decoder or a tower: its largest list of modules. It is empty if there is none."""
+    stacks = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
+    return list(max(stacks, key=_weight_count, default=[]))
+
+
+def _weight_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -44,14 +44,9 @@ class PixelRule:
     """The side of the square of pixels behind one token."""
     min_pixels: int
     max_pixels: int
-    square_side: int | None = None
-    """Set for models that see every image at one size."""
-    resample: Image.Resampling = Image.Resampling.BICUBIC
 
     def resized_size(self, size: Size, token_cap: int = 0) -> Size:
         """The size at which the model sees the image. A `token_cap` above 0 shrinks it towards that many tokens."""
-        if self.square_side:
-            return self.square_side, self.square_side
         height, width = smart_resize(size[1], size[0], self.factor, self.min_pixels, self.max_pixels)
         if token_cap and self.token_count((width, height)) > token_cap:
             return min((width, height), self._shrunk_size(size, token_cap), key=self.token_count)
@@ -76,7 +71,7 @@ class PixelRule:
         return max(1, bisect.bisect_right(caps, token_budget, key=total_tokens))
 
     def resize(self, image: Image.Image, token_cap: int = 0) -> Image.Image:
-        return image.resize(self.resized_size(image.size, token_cap), self.resample)
+        return image.resize(self.resized_size(image.size, token_cap), Image.Resampling.BICUBIC)
 
     def media(self, image: Image.Image, token_cap: int = 0) -> Media:
         """An upright RGB image, as the model is given it."""
@@ -84,6 +79,37 @@ class PixelRule:
 
     def token_count(self, resized: Size) -> int:
         return (resized[0] // self.factor) * (resized[1] // self.factor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessorGridRule(PixelRule):
+    """For a processor that sizes images by Qwen's rule itself. vlrl resizes only where it wants another size."""
+
+    processor_rule: PixelRule
+
+    def media(self, image: Image.Image, token_cap: int = 0) -> Media:
+        size = self.resized_size(image.size, token_cap)
+        if size == self.processor_rule.resized_size(image.size):
+            return replace(Media.of_image(image), processed_size=size)
+        return super().media(image, token_cap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnresizedRule(PixelRule):
+    """For any other processor. It gets each image as it is, and its limits are those of its tiles together."""
+
+    fixed_size: Size | None
+    """The size at which the model sees every image, if there is one such size."""
+
+    def resized_size(self, size: Size, token_cap: int = 0) -> Size:
+        return self.fixed_size or size
+
+    def fitting_cap(self, sizes: Sequence[Size], token_budget: int) -> int:
+        """A smaller image need not get fewer tokens, so none is shrunk."""
+        return 0
+
+    def media(self, image: Image.Image, token_cap: int = 0) -> Media:
+        return replace(Media.of_image(image), processed_size=self.fixed_size)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:

@@ -11,7 +11,7 @@ from vlrl.errors import counted
 from vlrl.models.adapters import has_adapter, read_settings, read_updates
 from vlrl.models.family import Family
 from vlrl.models.files import INDEX_NAME, StoredWeights, read_json
-from vlrl.models.network import empty_model
+from vlrl.models.network import stored_buffers
 
 _NAMES_SHOWN = 5
 _ROWS_PER_COMPARISON = 8192
@@ -33,10 +33,13 @@ def check_tensors(family: Family, folder: Path) -> TensorFindings:
     stored = set(weights) if weights else set(map(family.module_name, index))
     if not stored:
         return TensorFindings(None, None)
-    model = empty_model(family, torch.float32)
-    needed = {name: list(weight.shape) for name, weight in model.named_parameters()}
+    model = family.empty_model(torch.float32)
+    tensors = dict(model.named_parameters()) | stored_buffers(model)
+    needed = {name: list(tensor.shape) for name, tensor in tensors.items()}
     ignored = re.compile("|".join([_RECOMPUTED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]))
-    dropped = {name for name in stored - model.state_dict().keys() if not ignored.search(name)}
+    dropped = {
+        name for name in stored - model.state_dict().keys() if not (ignored.search(name) or family.is_idle(name))
+    }
 
     faults = list(_faults(needed, stored, dropped, weights))
     if weights and not faults and _unties_the_head(family, weights, needed):
@@ -70,7 +73,7 @@ def _faults(
 
 def _unties_the_head(family: Family, weights: StoredWeights, needed: dict[str, list[int]]) -> bool:
     head = "lm_head.weight"
-    embeddings = f"{family.decoder_name}.embed_tokens.weight"
+    embeddings = f"{family.decoder_name}.{family.embedding_name}.weight"
     if head in needed or head not in set(weights) or weights.shape(head) != needed[embeddings]:
         return False
     shape = needed[embeddings]

@@ -17,17 +17,19 @@ from vlrl.config.schema import Config
 from vlrl.errors import UserError
 from vlrl.models.clips import ClipRule
 from vlrl.models.families import load_family
-from vlrl.models.family import Family, VisionFamily
+from vlrl.models.family import Family, ImageTokens, ProcessorOptions, VisionFamily
 from vlrl.models.files import read_json
 from vlrl.models.folders import model_folder
 from vlrl.models.pixels import PixelRule
+from vlrl.processing import image_tokens
 from vlrl.processing.template import SAMPLE_REPLY, ChatTemplate
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, as_episode_turns, lists_tools, with_tool_section
-from vlrl.types import BoxFrame, Media, MediaShape, Message, Prompt, shapes_of, split_at_marks
+from vlrl.types import BoxFrame, Media, MediaShape, Message, Prompt, Size, shapes_of, split_at_marks
 
 # This stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
 _ESCAPE = "\ud800{}\udfff"
-_ESCAPED = re.compile(_ESCAPE.format(r"(\d*)"))
+_IMAGE = "image"  # An escape with this in place of a number stands for an image's tokens.
+_ESCAPED = re.compile(_ESCAPE.format(rf"(\d*|{_IMAGE})"))
 _BREAK = _ESCAPE.format("")  # The text on its two sides is tokenised apart.
 _REPLY_TAG = re.compile(r"<(?=/?(?:tool_call|tool_response|think)>)")  # Qwen has ordinary added tokens for these.
 _VISION_MARK = re.compile(r"<\|(?:image|video|vision)_\w+\|>")  # Qwen's text models have them too, and may sample them.
@@ -62,12 +64,18 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def processor_options(config: Config) -> ProcessorOptions:
+    return ProcessorOptions(config.data.min_pixels, config.data.max_pixels, config.model.processor_args)
+
+
 class PromptFormat:
     """A model's tokenizer, chat template and image sizes: what transformers calls its processor."""
 
-    def __init__(self, family: Family, min_pixels: int | None = None, max_pixels: int | None = None) -> None:
+    def __init__(self, family: Family) -> None:
         self.family = family
-        self.pixels = family.pixel_rule(min_pixels, max_pixels) if isinstance(family, VisionFamily) else None
+        self.pixels: PixelRule | None = None
+        if isinstance(family, VisionFamily):
+            self.pixels = family.pixel_rule(family.options.min_pixels, family.options.max_pixels)
         self.tokenizer = _load_tokenizer(family.folder)
         self.template = ChatTemplate(self.tokenizer, takes_parts=bool(self.pixels))
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
@@ -78,7 +86,13 @@ class PromptFormat:
     def load(
         cls, model_path: str | Path, min_pixels: int | None = None, max_pixels: int | None = None
     ) -> "PromptFormat":
-        return cls(load_family(model_folder(str(model_path), weights=False)), min_pixels, max_pixels)
+        options = ProcessorOptions(min_pixels, max_pixels)
+        return cls(load_family(model_folder(str(model_path), weights=False), options))
+
+    @classmethod
+    def for_config(cls, model_path: str | Path, config: Config) -> "PromptFormat":
+        """Under the config's pixel limits and processor arguments."""
+        return cls(load_family(model_folder(str(model_path), weights=False), processor_options(config)))
 
     def domain_pixels(self, config: Config) -> dict[str, PixelRule]:
         """Each domain's rule, or none for a text model. Where a domain sets one limit, the run's other gives way."""
@@ -112,11 +126,12 @@ class PromptFormat:
 
     @property
     def context_tokens(self) -> int:
-        return self.family.text.max_position_embeddings
+        return self.family.context_tokens
 
     @cached_property
     def fingerprint(self) -> str:
         described = f"{self.tokenizer.backend_tokenizer.to_str()}{self.tokenizer.chat_template}{self.pixels}"
+        described += repr(self.family.options.arguments)
         return hashlib.sha256(described.encode()).hexdigest()
 
     @cached_property
@@ -149,7 +164,7 @@ class PromptFormat:
         """The ids that are never sampled: vision placeholders, and rows of the head past the tokenizer's vocabulary."""
         names = self.family.placeholder_tokens if isinstance(self.family, VisionFamily) else ()
         vocabulary = self.tokenizer.get_vocab()
-        placeholders = [vocabulary[name] for name in names if name in vocabulary]
+        placeholders = {vocabulary[name] for name in names if name in vocabulary}
         return (*sorted(placeholders), *range(len(self.tokenizer), self.family.text.vocab_size))
 
     def encode(
@@ -182,7 +197,18 @@ class PromptFormat:
                 messages = with_tool_section(messages, tools)
         marks = {shape.mark for shape in shapes[: len(shapes) - observation.count(None)]}
         conversation = [self._for_template(message, marks) for message in messages]
-        return self._token_ids(template.render(conversation, template_args), shapes)
+        text = template.render(conversation, template_args)
+        return self._token_ids(self._opening(text) + text, shapes)
+
+    def _opening(self, text: str) -> str:
+        """A processor lets its tokenizer add a first token, unless the template has written it. LLaVA's has not."""
+        first_token = self._added_first_token
+        return "" if text.startswith(first_token) else first_token
+
+    @cached_property
+    def _added_first_token(self) -> str:
+        adds_it = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
+        return self.tokenizer.bos_token if self.pixels and adds_it else ""
 
     def encode_response(self, prompt_ids: NDArray[Any], response: str) -> NDArray[Any]:
         """The ids that the model would sample to give this response, with the end of its turn."""
@@ -266,17 +292,33 @@ class PromptFormat:
         return pieces
 
     def _token_ids(self, text: str, shapes: Sequence[MediaShape]) -> NDArray[Any]:
+        images = self._image_tokens(shapes)
+        if isinstance(self.family, VisionFamily):
+            text = image_tokens.with_surrounding_text(text, self.family.image_placeholder, images)
+            # A clip may be written with the images' placeholder, so until it is, those are set apart.
+            text = text.replace(self.family.image_placeholder, _ESCAPE.format(_IMAGE))
         text = self._with_clips(text, [shape for shape in shapes if shape.is_clip])
-        images = [shape for shape in shapes if not shape.is_clip]
+        remaining_images = iter(images)
         ids: list[int] = []
         with _TOKENIZER_LOCK:
             for index, piece in enumerate(_ESCAPED.split(text)):
                 if index % 2 == 0:
                     ids += self.tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+                elif piece == _IMAGE:
+                    ids += next(remaining_images).ids
                 elif piece:
                     special = self._special[int(piece)]
                     ids += self.tokenizer.encode(special, add_special_tokens=False, split_special_tokens=True)
-        return np.array(self._expanded(ids, images) if self.pixels else ids, np.int32)
+        return np.array(ids, np.int32)
+
+    def _image_tokens(self, shapes: Sequence[MediaShape]) -> list[ImageTokens]:
+        if not isinstance(self.family, VisionFamily):
+            return []
+        return [self.family.image_tokens(shape) for shape in shapes if not shape.is_clip]
+
+    def image_token_count(self, size: Size) -> int:
+        """How many tokens of a prompt an image takes, given its size after its pixel rule."""
+        return sum(len(image.ids) for image in self._image_tokens([MediaShape(size)]))
 
     def _with_clips(self, text: str, clips: Sequence[MediaShape]) -> str:
         """Write each clip's tokens in the place of its placeholder."""
@@ -316,18 +358,15 @@ class PromptFormat:
         opening = _OPEN_THOUGHT.search(self.decode(before[-_OPENING_TOKENS:]))
         return opening[0] if opening else ""
 
-    def collapsed(self, token_ids: NDArray[Any], media: Sequence[Media] = ()) -> list[int]:
+    def collapsed(self, token_ids: NDArray[Any], media: Sequence[Media]) -> list[int]:
         """The ids with one bare placeholder per image and clip, for engines that expand them themselves."""
-        if not self.pixels:
+        if not isinstance(self.family, VisionFamily):
             return token_ids.tolist()
-        before, after = self._wrapping
-        is_image = token_ids == self.family.config.image_token_id
-        edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))
-        keep = np.ones(len(token_ids), bool)
-        for start, end in edges.reshape(-1, 2):
-            keep[start - len(before) : start] = False
-            keep[start + 1 : end + len(after)] = False
-        return self._without_clips(token_ids[keep].tolist(), [item.shape for item in media if item.is_clip])
+        shapes = shapes_of(media)
+        ids = self._without_clips(token_ids.tolist(), [shape for shape in shapes if shape.is_clip])
+        placeholder_id = self.tokenizer.convert_tokens_to_ids(self.family.image_placeholder)
+        with _TOKENIZER_LOCK:
+            return image_tokens.collapsed(ids, placeholder_id, self._image_tokens(shapes), self.tokenizer)
 
     def clip_tokens(self, clip: MediaShape) -> int:
         """How many tokens of a prompt a clip takes, with its timestamps."""
@@ -373,24 +412,14 @@ class PromptFormat:
         return value
 
     def _escaped(self, text: str) -> str:
-        return self._special_text.sub(lambda special: _ESCAPE.format(self._special.index(special[0])), text)
+        text = self._special_text.sub(lambda special: _ESCAPE.format(self._special.index(special[0])), text)
+        for token in self._ordinary_placeholders:
+            text = text.replace(token, token[0] + _BREAK + token[1:])
+        return text
 
     @cached_property
-    def _wrapping(self) -> list[list[int]]:
-        """The ids before an image's tokens, and those after them."""
-        assert isinstance(self.family, VisionFamily)
-        return [self.tokenizer.convert_tokens_to_ids(list(tokens)) for tokens in self.family.image_wrapping]
-
-    def _expanded(self, ids: list[int], shapes: Sequence[MediaShape]) -> list[int]:
-        assert self.pixels
-        placeholder = self.family.config.image_token_id
-        if ids.count(placeholder) != len(shapes):
-            raise ValueError(f"the chat template placed {ids.count(placeholder)} of {len(shapes)} images")
-        before, after = self._wrapping
-        expanded: list[int] = []
-        start = 0
-        for shape in shapes:
-            place = ids.index(placeholder, start)
-            expanded += ids[start:place] + before + [placeholder] * self.pixels.token_count(shape.size) + after
-            start = place + 1
-        return expanded + ids[start:]
+    def _ordinary_placeholders(self) -> list[str]:
+        """A tokenizer can be told to split only its special tokens, and GLM's placeholders are not among those."""
+        names = self.family.placeholder_tokens if isinstance(self.family, VisionFamily) else ()
+        added = self.tokenizer.get_added_vocab()
+        return [name for name in names if name in added and name not in self._special]

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from vlrl.models.attention import AttentionPlan, AttentionRule, Segment, attend
 from vlrl.models.head import Head, TokenScores
-from vlrl.models.network import Mixing, Network
+from vlrl.models.mixing import Mixing
+from vlrl.models.network import Network
 from vlrl.models.pack import Pack, build_pack
 from vlrl.models.recurrence import Carry, fork, recur
 from vlrl.models.recurrence_plan import RecurrencePlan

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from vlrl.errors import RunError
 from vlrl.models.family import VisionFamily
 from vlrl.models.features import FeatureCache
-from vlrl.models.network import Network, empty_model, materialise
+from vlrl.models.network import Network, load_buffers, materialise
 from vlrl.system.device_memory import total_bytes
 from vlrl.training.backend import FILLER_PACK, Backend, BackendSpec, Consumer
 from vlrl.training.collectives import Collectives
@@ -43,15 +43,16 @@ class TorchBackend(Backend):
         super().__init__(spec)
         config = spec.config
         family = self.family
-        model = empty_model(family, spec.model.dtype).requires_grad_(spec.trains)
+        model = family.empty_model(spec.model.dtype).requires_grad_(spec.trains)
         self._remember_source(name for name, _ in model.named_parameters())
         self._lora = None
         if spec.trains and config.model.lora:
             from vlrl.training.lora import Lora
 
             self._lora = Lora(model, spec.model, config, spec.adapter)
-        for name in family.vision_names if config.model.freeze_vision else ():
-            model.get_submodule(name).requires_grad_(False)
+        for name, weight in model.named_parameters():
+            if config.model.freeze_vision and family.is_vision(name):
+                weight.requires_grad_(False)
         trains_tower = any(w.requires_grad and family.is_vision(name) for name, w in model.named_parameters())
         compensated = self.footprint.compensates(total_bytes(self.device) if self.device.type == "cuda" else None)
 
@@ -64,6 +65,7 @@ class TorchBackend(Backend):
         else:
             materialise(model, self.device)
         self._load()
+        self.network.prepare()
         self._head = spec.head()
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = AdamW(self._trained, config.train, compensated, rounded=spec.model.dtype != torch.float32)
@@ -188,18 +190,20 @@ class TorchBackend(Backend):
     def _shard(self, trains_tower: bool, float32: bool) -> None:
         """With `float32`, the shards are themselves the master weights, and are rounded as they are gathered."""
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
         network = self.network
         family = self.family
-        units = list(network.decoder.layers)
+        units = network.layers
         kept_whole: set[nn.Parameter] = set()
         if trains_tower:
             assert isinstance(family, VisionFamily)
             units += family.vision_blocks(network.model)
-        for tower in () if trains_tower else map(network.model.get_submodule, family.vision_names):
-            materialise(tower, self.device)  # a whole tower needs no collectives, so ranks can skip or cache it
-            kept_whole |= set(tower.parameters())
+        else:  # A tower that is kept whole needs no collectives, so ranks can skip it or cache its features.
+            for name, module in network.model.named_modules():
+                if name in family.vision_names:
+                    materialise(module, self.device)
+                    kept_whole |= set(module.parameters())
         network.always_run_tower = trains_tower
         for weight in network.parameters() if float32 else ():
             if weight not in kept_whole:
@@ -215,12 +219,14 @@ class TorchBackend(Backend):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
             self._collectives.attach(sharded)
+        register_fsdp_forward_method(network, "prepare")  # It runs the model, so it needs the weights gathered.
         materialise(network, self.device)
 
     def _load(self) -> None:
         """Each rank reads only its own rows. Float32 shards are rounded too, so that all rank counts start alike."""
         stored = self.spec.model.stored_weights()
         dtype = self.spec.model.dtype
+        load_buffers(self.network.model, stored)
         for name, weight in self.network.model.named_parameters():
             shard = local(weight)
             first = -(-len(weight) // self.spec.ranks) * self.rank if isinstance(weight, DTensor) else 0

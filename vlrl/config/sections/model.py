@@ -1,6 +1,6 @@
 """The `model` section: which model is trained or evaluated, and which of its weights learn."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from vlrl.config.sections.base import Count, NonNegative, Positive, Section, Text
 
@@ -29,7 +29,9 @@ class ModelConfig(Section):
     """The precision of the weights and activations. `auto` is `bfloat16` on GPUs and `float32` on CPUs."""
     box_frame: Literal["pixels", "grid_1000"] | None = None
     """How the model writes boxes: in `pixels` of the image as it sees it, or on a `grid_1000`. Null goes by its family.
-    A box reward needs this key where there is no model to ask, as behind an endpoint."""
+    A box reward needs this key for a family whose way is not known, and behind an endpoint."""
+    processor_args: dict[str, Any] = {}
+    """Arguments for the model's own [image processor](training.md#images), as in `{do_image_splitting: false}`."""
     freeze_vision: bool = False
     """Freezes the vision tower and its merger (the projector)."""
     vision_cache_gib: NonNegative = 4

@@ -68,7 +68,7 @@ def _judge_length(row: Inspection, tokens: int, loader: Loader) -> Judgement:
         return Judgement(Verdict.OVERLONG, problem, tokens)
 
     pixels = rules.pixels[row.domain]
-    image_tokens = sum(map(pixels.token_count, row.resized_sizes))
+    image_tokens = sum(map(loader.prompt_format.image_token_count, row.resized_sizes))
     text_tokens = tokens - image_tokens
     images = counted(image_count, "image")
     if image_count > rules.max_images:
@@ -80,17 +80,18 @@ def _judge_length(row: Inspection, tokens: int, loader: Loader) -> Judgement:
     fits_images = rules.routing.domains[row.domain].fits_images
     if tokens > limit and fits_images:
         token_cap = pixels.fitting_cap(row.original_sizes, limit - text_tokens)
-        image_tokens = sum(pixels.token_count(pixels.resized_size(size, token_cap)) for size in row.original_sizes)
+        fitted_sizes = [pixels.resized_size(size, token_cap) for size in row.original_sizes]
+        image_tokens = sum(map(loader.prompt_format.image_token_count, fitted_sizes))
         tokens = text_tokens + image_tokens
     if tokens <= limit:
         return Judgement(Verdict.USABLE, tokens=tokens, token_cap=token_cap)
 
-    if fits_images:
+    if fits_images and token_cap:
         length = f"the prompt has {tokens} tokens ({image_tokens} from {images} at the smallest size)"
         fix = f"raise it to {tokens} or more"
     else:
         length = f"the prompt has {tokens} tokens ({image_tokens} from {images})"
-        fix = f"raise it to {tokens} or lower data.max_pixels"
+        fix = f"raise it to {tokens} or {'set' if fits_images else 'lower'} data.max_pixels"
     return Judgement(Verdict.OVERLONG, f"{length}, above data.max_prompt_tokens ({limit}); {fix}", tokens)
 
 

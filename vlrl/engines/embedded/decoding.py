@@ -15,7 +15,8 @@ from vlrl.engines.embedded.graphs import Graphs
 from vlrl.engines.embedded.sampling import Stages, sample
 from vlrl.engines.embedded.token_step import Groups, Sequences, TokenStep, Widths, places_in_groups
 from vlrl.models.attention import AttentionPlan, AttentionRule, Segment, attend, has_flash_kernel
-from vlrl.models.network import Mixing, Network
+from vlrl.models.mixing import Mixing
+from vlrl.models.network import Network
 from vlrl.models.pack import Pack, build_pack, consecutive_runs, is_slot
 from vlrl.models.recurrence import Carry, recur
 from vlrl.models.recurrence_plan import RecurrencePlan

@@ -26,7 +26,6 @@ from vlrl.engines.vllm.settings import (
     whole_prompt,
 )
 from vlrl.errors import RunError, UserError
-from vlrl.models.network import empty_model
 from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
 from vlrl.system.futures import start_on
@@ -227,7 +226,7 @@ def _stored_checksums(model: ModelSpec) -> dict[str, int]:
     stored = model.stored_weights()
     return {
         name: checksum(stored.read(name, weight.shape).to(model.dtype))
-        for name, weight in empty_model(model.family, model.dtype).named_parameters()
+        for name, weight in model.family.empty_model(model.dtype).named_parameters()
     }
 
 

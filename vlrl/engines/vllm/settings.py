@@ -65,11 +65,11 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
     if config.rollout.parallel.tensor > 1:
         arguments["distributed_executor_backend"] = "mp"  # also inside a Ray actor, which already has the GPUs
     if isinstance(family, VisionFamily) and pixels:
-        rules = model.prompt_format.domain_pixels(config).values()  # images come resized, and must be left so
-        size = {"shortest_edge": min(r.min_pixels for r in rules), "longest_edge": max(r.max_pixels for r in rules)}
-        limits = {} if pixels.square_side else {"size": size}
-        arguments["mm_processor_kwargs"] = family.vllm_processor_args | limits  # vLLM profiles memory at the limit
+        rules = list(model.prompt_format.domain_pixels(config).values())
+        arguments["mm_processor_kwargs"] = family.vllm_processor_args(rules)
         arguments["limit_mm_per_prompt"] = {"image": max(1, config.max_sequence_images), "video": 0}
+        if family.idle_names:
+            arguments["limit_mm_per_prompt"]["audio"] = 0  # vLLM then leaves out the audio tower, as vlrl does.
         if family.clip_rule:
             _allow_clips(arguments, config, family)
         arguments["mm_processor_cache_gb"] = 0  # an image is sent once for its whole group

@@ -1,23 +1,28 @@
-"""One file per model family. `load_family` finds them, so a new family is one new file."""
+"""The families that have code of their own, one to a file, and `general.py` for every other model."""
 
 import importlib
+import inspect
 import pkgutil
 from pathlib import Path
 
-from vlrl.errors import UserError
-from vlrl.models.family import Family
+from vlrl.models.families.general import general_family
+from vlrl.models.family import Family, ProcessorOptions
 from vlrl.models.files import read_json
 
 
-def load_family(folder: Path) -> Family:
-    by_type: dict[str, type[Family]] = {}
-    for module in pkgutil.iter_modules(__path__):
-        for found in vars(importlib.import_module(f"{__name__}.{module.name}")).values():
-            if isinstance(found, type) and issubclass(found, Family):
-                by_type |= dict.fromkeys(vars(found).get("model_types", ()), found)
-    model_type = read_json(folder / "config.json").get("model_type")
-    if model_type not in by_type:
-        raise UserError(
-            f"model {folder}: its type, {model_type}, is not supported; vlrl runs {', '.join(sorted(by_type))}"
-        )
-    return by_type[model_type](folder)
+def load_family(folder: Path, options: ProcessorOptions | None = None) -> Family:
+    config = read_json(folder / "config.json")
+    family_class = _classes_by_type().get(config.get("model_type", "")) or general_family(folder, config)
+    return family_class(folder, options or ProcessorOptions())
+
+
+def _classes_by_type() -> dict[str, type[Family]]:
+    """Every file of this package is searched, so a new family needs no entry anywhere else."""
+    classes: dict[str, type[Family]] = {}
+    for file in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{file.name}")
+        for _, member in inspect.getmembers(module, inspect.isclass):
+            if issubclass(member, Family):
+                own_types = vars(member).get("model_types", ())
+                classes |= dict.fromkeys(own_types, member)
+    return classes

@@ -3,27 +3,47 @@
 import math
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from pydantic import BaseModel, PositiveInt, ValidationError
 from torch import Tensor, nn
 
 from vlrl.errors import UserError
 from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.clips import ClipRule
-from vlrl.models.family import VisionFamily
+from vlrl.models.family import ImageTokens, VisionFamily
 from vlrl.models.layers import LayerRunner, rotate
+from vlrl.models.own_pass import OwnLayers
 from vlrl.models.pixels import PixelRule
-from vlrl.types import Completion, Media, MediaShape, Prompt
+from vlrl.types import Media, MediaShape
 
 # These are the limits of qwen-vl-utils, which prepares clips for all of Qwen's models.
 _MIN_TOKENS_PER_STEP = 128
 _MAX_TOKENS_PER_STEP = 768
 _MAX_TOKENS_PER_CLIP = 0.9 * 128_000
+
+
+class _Size(BaseModel):
+    """Qwen's processor gives these names to the least and the greatest area."""
+
+    shortest_edge: PositiveInt
+    longest_edge: PositiveInt
+
+
+class _ProcessorArguments(BaseModel):
+    """The arguments of Qwen's image processor that vlrl follows."""
+
+    size: _Size | None = None
+    min_pixels: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None
+
+
+_PROCESSOR_ARGUMENTS = list(_ProcessorArguments.model_fields)
 
 
 class TokenGrid(NamedTuple):
@@ -34,7 +54,7 @@ class TokenGrid(NamedTuple):
     columns: int
 
 
-class Qwen25VL(VisionFamily):
+class Qwen25VL(OwnLayers, VisionFamily):
     """Each token of an image or a clip has three positions: its time, its row and its column."""
 
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
@@ -43,7 +63,28 @@ class Qwen25VL(VisionFamily):
     runs_on_megatron = True
     rotates_by_axis = True
     placeholder_tokens = ("<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>")
-    clip_placeholder: ClassVar[str] = "<|video_pad|>"
+    image_placeholder = "<|image_pad|>"
+    clip_placeholder = "<|video_pad|>"
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The image processor's settings, with `model.processor_args` laid over them."""
+        arguments = self.options.arguments
+        for name in arguments:
+            if name not in _PROCESSOR_ARGUMENTS:
+                raise UserError(
+                    f"model.processor_args.{name}: vlrl prepares this family's images itself, and can change only "
+                    f"{', '.join(_PROCESSOR_ARGUMENTS)}"
+                )
+        try:
+            given = _ProcessorArguments.model_validate(arguments)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise UserError(f"model.processor_args.{first['loc'][0]}: {first['msg']}") from error
+        limits = {}
+        if given.size:
+            limits = {"min_pixels": given.size.shortest_edge, "max_pixels": given.size.longest_edge}
+        return self.image_settings | limits | given.model_dump(exclude_none=True)
 
     @property
     def token_side(self) -> int:
@@ -61,7 +102,7 @@ class Qwen25VL(VisionFamily):
         return re.sub(r"^visual\.", "model.visual.", name)
 
     def pixel_rule(self, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
-        published = self.image_settings
+        published = self.settings
         size = published.get("size") or {}
         most = max_pixels or published.get("max_pixels") or size["longest_edge"]
         least = min_pixels or min(most, published.get("min_pixels") or size["shortest_edge"])
@@ -74,7 +115,15 @@ class Qwen25VL(VisionFamily):
 
     def exported_image_settings(self, rule: PixelRule) -> dict[str, Any]:
         size = {"shortest_edge": rule.min_pixels, "longest_edge": rule.max_pixels}
-        return {**self.image_settings, "min_pixels": rule.min_pixels, "max_pixels": rule.max_pixels, "size": size}
+        return {**self.settings, "min_pixels": rule.min_pixels, "max_pixels": rule.max_pixels, "size": size}
+
+    def vllm_processor_args(self, rules: Sequence[PixelRule]) -> dict[str, Any]:
+        """Images arrive resized. The limits are given all the same, since vLLM profiles its memory at them."""
+        size = {
+            "shortest_edge": min(rule.min_pixels for rule in rules),
+            "longest_edge": max(rule.max_pixels for rule in rules),
+        }
+        return {"do_resize": False, "size": size}
 
     @property
     def clip_rule(self) -> ClipRule:
@@ -99,25 +148,11 @@ class Qwen25VL(VisionFamily):
     def slot_count(self, shape: MediaShape) -> int:
         return math.prod(self.token_grid(shape))
 
+    def image_tokens(self, shape: MediaShape) -> ImageTokens:
+        return ImageTokens("", [self.config.image_token_id] * self.slot_count(shape), "")
+
     def clip_text(self, shape: MediaShape) -> str:
         return "<|video_pad|>" * self.slot_count(shape)
-
-    def positions(self, part: Prompt | Completion) -> NDArray[Any]:
-        """Text goes on from the highest position before it, on any of the three axes."""
-        slots = np.flatnonzero(np.isin(part.token_ids, self.slot_ids))
-        runs = [run for item in part.media for run in self.position_runs(item.shape)]
-        pieces = []
-        next_token = 0
-        next_position = 0
-        for run in runs:
-            text_tokens = slots[0] - next_token
-            pieces.append(next_position + _text_positions(text_tokens))
-            pieces.append(next_position + text_tokens + run)
-            next_position = pieces[-1].max() + 1
-            next_token = slots[0] + run.shape[1]
-            slots = slots[run.shape[1] :]
-        pieces.append(next_position + _text_positions(len(part.token_ids) - next_token))
-        return np.concatenate(pieces, axis=1)
 
     def position_runs(self, shape: MediaShape) -> list[NDArray[Any]]:
         """The positions, counted from 0, of each unbroken run of an image's or a clip's tokens.
@@ -172,15 +207,17 @@ class Qwen25VL(VisionFamily):
         side = self.config.vision_config.patch_size
         merge = self.config.vision_config.spatial_merge_size
         grid = self.token_grid(item.shape)
-        pixels = self.normalised(torch.tensor(item.frames, device=device))
+        pixels = self._normalised(torch.tensor(item.frames, device=device))
         blocks = pixels.view(grid.steps, -1, grid.rows, merge, side, grid.columns, merge, side, 3)
         blocks = blocks.expand(-1, self.frames_per_step, *blocks.shape[2:])
         # The new order is: time step, token (row, column), patch (row, column), colour, frame, pixel (row, column).
         return blocks.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 3 * self.frames_per_step * side * side)
 
-
-def _text_positions(token_count: int) -> NDArray[Any]:
-    return np.tile(np.arange(token_count), (3, 1))
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        """Turn uint8 pixels, with their colours last, into the floats that the tower expects."""
+        mean = torch.tensor(self.settings["image_mean"], device=pixels.device)
+        deviation = torch.tensor(self.settings["image_std"], device=pixels.device)
+        return (pixels.float() / 255 - mean) / deviation
 
 
 class _Plans:

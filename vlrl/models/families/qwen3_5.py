@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from vlrl.models.experts import has_experts, routed_mlp
 from vlrl.models.families.qwen3_vl import Qwen3VL
-from vlrl.models.family import Family
 from vlrl.models.layers import Mixer, Mlp, dense_mlp, rotate
+from vlrl.models.own_pass import OwnLayers
 
 
-class _Decoder(Family):
+class _Decoder(OwnLayers):
     """The language model, which is the same with a vision tower and without."""
 
     runs_on_megatron = False

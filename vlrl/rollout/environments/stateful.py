@@ -77,7 +77,7 @@ class StatefulEnvironment:
         """Images that no episode has room for would end every episode at its first turn."""
         if not self.pixels:
             return
-        tokens = sum(self.pixels.token_count(image.size) for image in images)
+        tokens = sum(self.prompt_format.image_token_count(image.size) for image in images)
         if tokens >= self._max_completion_tokens:
             raise UserError(
                 f"{self.key}: one observation's images take {tokens} tokens, and a whole episode may take only "

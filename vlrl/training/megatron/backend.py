@@ -13,7 +13,6 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from vlrl.errors import RunError, UserError
-from vlrl.models.network import empty_model
 from vlrl.training.backend import FILLER_PACK, Backend, BackendSpec, Consumer
 from vlrl.training.megatron import weights
 from vlrl.training.megatron.optimizer import Optimizer
@@ -29,7 +28,7 @@ class MegatronBackend(Backend):
         self._joined_alone = not dist.is_initialized()
         self._started_megatron = not parallel_state.model_parallel_is_initialized()
         self._join()
-        model = empty_model(self.family, spec.model.dtype)
+        model = self.family.empty_model(spec.model.dtype)
         self._shapes = {name: weight.shape for name, weight in model.named_parameters()}
         self._remember_source(self._shapes)
         self._stage = self._runnable = stage = Stage(spec, model).train(spec.trains)

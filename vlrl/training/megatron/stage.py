@@ -22,6 +22,7 @@ from vlrl.models.family import VisionFamily
 from vlrl.models.features import FeatureCache, encode_media, media_digest
 from vlrl.models.head import Head, TokenScores
 from vlrl.models.network import materialise
+from vlrl.models.own_pass import OwnLayers
 from vlrl.models.pack import Pack
 from vlrl.training.backend import BackendSpec
 
@@ -176,6 +177,7 @@ class Stage(MegatronModule):
             hidden = hidden.index_select(0, local_tokens)
             if self.config.sequence_parallel:
                 hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden)
+        assert isinstance(self._family, OwnLayers)
         cos, sin = self._family.rotation(self.rotary, torch.empty(0, device=device), pack.positions[:, local_tokens])
         plan = AttentionPlan.prefixed(pack.segments, device, held, np.argsort(order))
         return self.gpt.decoder(hidden, None, rotary_pos_emb=torch.atan2(sin, cos)[:, None, None], attention_bias=plan)

@@ -1,0 +1,157 @@
+"""A model's own transformers processor: the tokens and the pixels that it makes of images."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from vlrl.errors import UserError, suggest
+from vlrl.models.family import ImageTokens
+from vlrl.types import Media, MediaShape, Size
+
+_MAX_KEPT_LAYOUTS = 4096
+_LOCK = threading.RLock()  # A call changes the tokenizer's padding, and several threads share one processor.
+# vlrl sets these itself, or hands over images for which they would be wrong.
+_RESERVED_ARGUMENTS = {"return_tensors", "data_format", "input_data_format", "device"}
+
+
+class ImageLayout(NamedTuple):
+    """What the processor makes of any image of one size, apart from the values of its pixels."""
+
+    tokens: ImageTokens
+    pixel_shape: tuple[int, ...]
+    """The shape of `pixel_values`."""
+    small_inputs: dict[str, Tensor]
+    """The model's inputs that follow from the size alone, such as the grid of patches."""
+
+    @property
+    def pixel_count(self) -> int:
+        """How many pixels the tower is given, over all tiles. Each has three colours."""
+        return torch.Size(self.pixel_shape).numel() // 3
+
+
+class Processor:
+    """The processor together with the arguments that every call to it gets."""
+
+    SAMPLE_SIZE: Size = (640, 480)
+
+    def __init__(self, own: Any, arguments: Mapping[str, Any]) -> None:
+        self.own = own
+        self.arguments = dict(arguments)
+        self._layouts: dict[MediaShape, ImageLayout] = {}
+
+    @classmethod
+    def load(cls, folder: Path, arguments: Mapping[str, Any]) -> "Processor":
+        try:
+            own = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        except (AttributeError, ImportError, OSError, TypeError, ValueError) as error:
+            raise UserError(f"model {folder}: its processor cannot be loaded: {str(error).strip()}") from error
+        if not (hasattr(own, "image_processor") and getattr(own, "image_token", None)):
+            raise UserError(f"model {folder}: its processor, {type(own).__name__}, has no placeholder for an image")
+        known = own.image_processor.valid_kwargs.__annotations__.keys() - _RESERVED_ARGUMENTS
+        for name in arguments:
+            if name not in known:
+                owner = type(own.image_processor).__name__
+                raise UserError(f"model.processor_args.{name}: {owner} has no such argument; {suggest(name, known)}")
+        processor = cls(own, arguments)
+        try:
+            processor.layout(MediaShape(cls.SAMPLE_SIZE))
+        except Exception as error:  # transformers' validators and each processor fail in their own ways.
+            culprit = "model.processor_args" if arguments else f"model {folder}"
+            raise UserError(f"{culprit}: {type(own).__name__} fails on an image: {error}") from error
+        return processor
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "Processor":
+        return Processor(self.own, self.arguments | dict(arguments)) if arguments else self
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.own.tokenizer
+
+    @property
+    def image_placeholder(self) -> str:
+        return str(self.own.image_token)
+
+    def setting(self, name: str) -> Any:
+        """A setting of the image processor, or None if it has no such setting."""
+        return self.arguments.get(name, getattr(self.own.image_processor, name, None))
+
+    def model_inputs(self, media: Sequence[Media], dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+        """The model's inputs for a prompt that holds just these images."""
+        images = [torch.tensor(item.frames[0]).permute(2, 0, 1) for item in media]
+        return dict(self._process(images).to(device=device, dtype=dtype))
+
+    def layout(self, shape: MediaShape) -> ImageLayout:
+        """Raises ValueError for a size that the processor refuses."""
+        with _LOCK:
+            if shape not in self._layouts:
+                if len(self._layouts) >= _MAX_KEPT_LAYOUTS:
+                    del self._layouts[next(iter(self._layouts))]
+                self._layouts[shape] = self._measure(shape.size, self._measuring_device)
+            return self._layouts[shape]
+
+    @cached_property
+    def _measuring_device(self) -> str:
+        """Tensors on the meta device have a shape and no values, so resizing them is free.
+
+        For SmolVLM that takes 8 ms in place of 140. A processor that looks at the pixels needs real ones.
+        """
+        try:
+            self._measure(self.SAMPLE_SIZE, "meta")
+        except (NotImplementedError, RuntimeError, TypeError, ValueError):
+            return "cpu"
+        return "meta"
+
+    def _measure(self, size: Size, device: str) -> ImageLayout:
+        width, height = size
+        blank = torch.zeros(3, height, width, dtype=torch.uint8, device=device)
+        with _without_warnings():  # On the meta device, transformers would warn that it resizes with another filter.
+            inputs = self._process([blank], return_text_replacement_offsets=True)
+        replacement = inputs["text_replacement_offsets"][0][0]["replacement"]
+        pixel_shape = tuple(inputs["pixel_values"].shape)
+        grids = {name: value for name, value in inputs.items() if "grid" in name or "size" in name}
+        return ImageLayout(self._as_tokens(replacement), pixel_shape, grids)
+
+    def _as_tokens(self, text: str) -> ImageTokens:
+        """Cut the text at its first and its last special token, since no token reaches across those."""
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids = encoded["input_ids"]
+        marks = [place for place, token in enumerate(ids) if token in self._mark_ids]
+        start, _ = encoded["offset_mapping"][marks[0]]
+        _, stop = encoded["offset_mapping"][marks[-1]]
+        return ImageTokens(text[:start], ids[marks[0] : marks[-1] + 1], text[stop:])
+
+    @cached_property
+    def _mark_ids(self) -> set[int]:
+        """The added tokens, but for runs of whitespace, which Gemma's vocabulary has among them."""
+        return {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.content.strip()}
+
+    def _process(self, images: Sequence[Tensor], **options: Any) -> Any:
+        text = " ".join([self.image_placeholder] * len(images))
+        # The layout is named, since an image with a side of 3 pixels would be ambiguous.
+        images_kwargs = {**self.arguments, "input_data_format": "channels_first"}
+        with _LOCK:
+            return self.own(
+                text=[text],
+                images=list(images),
+                add_special_tokens=False,
+                return_tensors="pt",
+                images_kwargs=images_kwargs,
+                **options,
+            )
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

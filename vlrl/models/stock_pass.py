@@ -1,0 +1,102 @@
+"""transformers' own forward pass over a pack, with only the attention function replaced.
+
+Norms, rotations, embeddings by layer and shared keys all stay transformers' business. This is right for any model whose
+tokens see one another through attention alone.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from vlrl.models.attention import AttentionLayer
+from vlrl.models.attention_probe import PROBE, ProbedLayer, probe_attention
+from vlrl.models.family import Family
+from vlrl.models.layers import LayerRunner, layer_stack
+from vlrl.models.mixing import Mixing, SlotFeatures
+
+# No mask function is registered under this name, so transformers builds no masks.
+_PACKED = "vlrl"
+
+
+def _packed_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, vlrl_attention: Any, **__: Any
+) -> tuple[Tensor, None]:
+    """A model hands its keyword arguments down to this function, and that is how each pass brings its own mixing."""
+    return vlrl_attention(module, query, key, value), None
+
+
+transformers.AttentionInterface.register(_PACKED, _packed_attention)
+
+
+class StockPass:
+    """Runs an unmodified transformers model on a flat run of tokens."""
+
+    def __init__(self, family: Family, model: Any, runner: LayerRunner) -> None:
+        self._family = family
+        self._model = model
+        self._decoder = model.get_submodule(family.decoder_name)
+        self._layers: dict[nn.Module, ProbedLayer] = {}
+        self.attention_layers: list[AttentionLayer] = family.attention_layers
+        for layer in layer_stack(self._decoder):
+            runner.adopt(layer)
+
+    def prepare(self) -> None:
+        with self.attention_named(PROBE):
+            self._layers = probe_attention(self._family, self._model)
+        self.attention_layers = [layer.shape for layer in self._layers.values()]
+        self._decoder.config._attn_implementation = _PACKED
+
+    @contextmanager
+    def attention_named(self, implementation: str) -> Iterator[None]:
+        """Let the decoder use another attention function for a while. The tower keeps its own throughout."""
+        config = self._decoder.config
+        previous = config._attn_implementation
+        config._attn_implementation = implementation
+        try:
+            yield
+        finally:
+            config._attn_implementation = previous
+
+    def states(self, token_ids: Tensor, positions: Tensor, mixing: Mixing, images: SlotFeatures | None) -> Tensor:
+        with self._features_placed(images):
+            output = self._model.base_model(
+                input_ids=token_ids[None],
+                position_ids=positions[:, None] if self._family.rotates_by_axis else positions[:1],
+                use_cache=False,
+                vlrl_attention=partial(self._attend, mixing),
+            )
+        return output.last_hidden_state[0]
+
+    def head_inputs(self, states: Tensor) -> Tensor:
+        """The model has applied its final norm. Scaling the head's inputs scales its logits."""
+        scale = self._family.logit_scale
+        return states if scale == 1 else states * scale
+
+    @contextmanager
+    def _features_placed(self, images: SlotFeatures | None) -> Iterator[None]:
+        """The model is given no pixels. Their features join its embeddings on the way into the decoder."""
+        if not images:
+            yield
+            return
+
+        def place(_: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            embeddings = keywords["inputs_embeds"].index_copy(1, images.slots, images.features.transpose(0, 1))
+            return arguments, keywords | {"inputs_embeds": embeddings}
+
+        with self._decoder.register_forward_pre_hook(place, with_kwargs=True):
+            yield
+
+    def _attend(self, mixing: Mixing, module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """transformers passes 1 x heads x tokens x size, and takes back 1 x tokens x heads x size."""
+        layer = self._layers[module]
+        value_size = value.shape[-1]
+        if value_size < key.shape[-1]:  # The kernels want one size, and DeepSeek's values are narrower than its keys.
+            value = F.pad(value, (0, key.shape[-1] - value_size))
+        by_token = [tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value)]
+        attended = mixing.attention(layer.number, by_token[0], by_token[1], by_token[2], layer.rule)
+        return attended[None, :, :, :value_size]
