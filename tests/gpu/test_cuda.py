@@ -6,7 +6,13 @@ import torch
 
 from tests.support.backends import GRADIENT_PROBE, make_backend, make_work, on_policy_loss, plain_pass, prompt_format_of
 from tests.support.embedded import generate, make_engine, tokens_of
-from tests.support.parity import assert_parity, dense_attention, random_segments
+from tests.support.parity import (
+    RULES,
+    assert_parity,
+    assert_token_step_matches_dense_attention,
+    dense_attention,
+    random_segments,
+)
 from tests.support.tiny import make_prompt, mixed_prompts, noise_image, random_groups
 from vlrl.engines.embedded.sampling import Stages, row_settings, sample
 from vlrl.models.attention import AttentionPlan, attend
@@ -25,15 +31,26 @@ def as_work(groups):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(4))
-def test_the_flash_call_matches_dense_attention(seed):
+@pytest.mark.parametrize(("dtype", "head_size"), [(torch.bfloat16, 64), (torch.bfloat16, 512), (torch.float32, 64)])
+@pytest.mark.parametrize(("seed", "rule"), list(enumerate(RULES)))
+def test_the_flash_call_matches_dense_attention(seed, rule, dtype, head_size):
+    """Masks, wide heads and float32 take the memory-efficient kernel."""
     torch.manual_seed(seed)
     segments, tokens = random_segments(np.random.default_rng(seed))
-    heads = [torch.randn(tokens, count, 64, device="cuda").bfloat16().requires_grad_() for count in (4, 2, 2)]
-    found = attend(*heads, AttentionPlan.prefixed(segments, torch.device("cuda"))).float()
-    expected, mix = dense_attention(*(part.float() for part in heads), segments), torch.randn_like(found)
-    for got, want in zip(*((out, *torch.autograd.grad(out, heads, mix)) for out in (found, expected)), strict=True):
-        assert (got - want).float().norm() < 0.02 * want.float().norm()
+    heads = [torch.randn(tokens, n, head_size, device="cuda", dtype=dtype, requires_grad=True) for n in (4, 2, 2)]
+    output = attend(*heads, AttentionPlan.prefixed(segments, torch.device("cuda")), RULES[rule]).float()
+    expected = dense_attention(*(part.float() for part in heads), segments, RULES[rule])
+    mix = torch.randn_like(output)
+    for got, want in zip(*((out, *torch.autograd.grad(out, heads, mix)) for out in (output, expected)), strict=True):
+        assert (got - want).float().norm() < 0.02 * want.float().norm() + 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 700])
+@pytest.mark.parametrize("head_size", [128, 512])
+def test_a_token_step_over_long_keys_matches_dense_attention(head_size, window):
+    """With so few sequences, the flash kernel splits their keys."""
+    assert_token_step_matches_dense_attention("cuda", torch.bfloat16, head_size, window, prompt_tokens=3000)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from tests.support.compiler import graphs_without_code_generation
 from tests.support.cuda_kernels import cuda_kernels_on_a_cpu
 from tests.support.embedded import RehearsingGraphs, make_engine
 from tests.support.engines import converse, mean_gap
-from tests.support.parity import RULES, dense_attention, random_segments
+from tests.support.parity import RULES, assert_token_step_matches_dense_attention, dense_attention, random_segments
 from tests.support.tiny import Plain, mixed_prompts
 from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.layers import LayerRunner
@@ -49,6 +49,13 @@ def test_each_kernel_gives_a_dense_masks_outputs_and_gradients(kernel_calls, rul
     for result, expected_result in zip(results, expected_results, strict=True):
         assert (result - expected_result).float().norm() < tolerance * expected_result.float().norm()
     assert kernel_calls[f"{kernel} backward"]
+
+
+@pytest.mark.parametrize("window", [None, 20, 45])
+@pytest.mark.parametrize(("head_size", "kernel"), [(16, "flash"), (264, "efficient")])
+def test_each_kernel_gives_a_token_step_what_dense_attention_does(kernel_calls, head_size, kernel, window):
+    assert_token_step_matches_dense_attention("cpu", torch.bfloat16, head_size, window, prompt_tokens=41)
+    assert list(kernel_calls) == [f"{kernel} forward"]
 
 
 @pytest.mark.parametrize(("family", "compiles"), CASES)

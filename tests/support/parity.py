@@ -1,5 +1,7 @@
 """Comparisons with plain transformers and dense attention, for the CPU and the GPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,9 @@ from tests.support.backends import (
     probed_gradients,
     worst_gradient_error,
 )
-from vlrl.models.attention import AttentionRule, Segment
+from vlrl.engines.embedded.cache import CacheShape, KVCache
+from vlrl.engines.embedded.token_step import Groups, Sequences, TokenStep, Widths
+from vlrl.models.attention import AttentionLayer, AttentionRule, Segment
 
 RULES = {
     "plain": AttentionRule(),
@@ -81,3 +85,37 @@ def dense_attention(query, key, value, segments, rule=None):
     scores = torch.einsum("qhd,khd->hqk", query, key) * (rule.scale or query.shape[2] ** -0.5)
     unseen = ~seen_keys(segments, rule).to(query.device)
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), value)
+
+
+def assert_token_step_matches_dense_attention(device, dtype, head_size, window, prompt_tokens):
+    """Three sequences of two prompts, over a cache of noise whose two layers differ in shape."""
+    torch.manual_seed(0)
+    layers = [AttentionLayer(2, 1, 16), AttentionLayer(4, 2, head_size)]
+    family = SimpleNamespace(recurrent_layers=[])
+    network = SimpleNamespace(attention_layers=layers, family=family, dtype=dtype, device=torch.device(device))
+    cache = KVCache(network, CacheShape(2, prompt_tokens, 4, prompt_tokens))
+    for tensor in cache.tensors:
+        tensor.normal_()
+
+    def on_device(values):
+        return torch.tensor(values, device=device)
+
+    lengths = on_device([prompt_tokens // 3, prompt_tokens])
+    cached_tokens = on_device([0, prompt_tokens - 1, 5])
+    prompt_rows = on_device([1, 0, 1])
+    sequences = Sequences(cached_tokens, cached_tokens, cached_tokens, prompt_rows)
+    groups = Groups(on_device([[1, 0], [0, 2]]), prompt_rows, on_device([0, 0, 1]))
+    widths = Widths(prompt_tokens, prompt_tokens)
+    step = TokenStep(cache, sequences, groups, lengths, widths, on_device(True), lambda function: function)
+    query, key, value = (torch.randn(3, count, head_size, device=device, dtype=dtype) for count in (4, 2, 2))
+    rule = AttentionRule(scale=2 * head_size**-0.5, window=window)
+    output = step.attention(1, query, key, value, rule)
+
+    for row, prompt_row in enumerate(prompt_rows):
+        of_prompt = cache.prompts.table(1)[:, prompt_row, :, : lengths[prompt_row]]
+        of_completion = cache.completions.table(1)[:, row, :, : cached_tokens[row]]
+        newest = torch.stack([key[row], value[row]])[:, :, None]
+        seen = torch.cat([of_prompt, of_completion, newest], 2)[:, :, -(window or 2 * prompt_tokens) :]
+        keys, values = seen.float().repeat_interleave(2, 1)
+        expected = ((query[row, :, None].float() @ keys.mT * rule.scale).softmax(-1) @ values)[:, 0]
+        assert (output[row] - expected).norm() < 0.02 * expected.norm()

@@ -63,10 +63,10 @@ class TrainConfig(Section):
     master_weights: Literal["auto", "float32", "compensated"] = "auto"
     """How updates that are too small for bfloat16 are [kept](memory.md#master-weights): `float32` or `compensated`."""
     max_tokens_per_pack: Auto | Count = "auto"
-    """The size of a micro-batch, before it is split across ranks. `auto` goes [by free memory](memory.md#packs), and is
-    4,096 on a CPU."""
+    """The size of a micro-batch, before it is split across ranks. `auto` goes [by free memory](memory.md#packs), and
+    keeps a group whole where it can."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """Gradient checkpointing: `none`, `selective` (attention only) or `full` (each layer)."""
+    """[Gradient checkpointing](memory.md#recomputation): `none`, `selective` (the token mixers) or `full`."""
     offload: Literal["auto", "none", "optimizer", "all"] = "auto"
     """What moves to host RAM during a rollout: `none`, `optimizer` or `all`. `auto` moves all beside vLLM."""
     compile: Auto | bool = "auto"
