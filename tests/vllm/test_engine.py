@@ -47,7 +47,9 @@ ON_VLLM = ["rollout.engine=vllm", *SHARED_DEVICE, *FEW_STEPS]
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "idefics3", "qwen3_moe", "qwen3_vl_moe"])
 def test_a_family_matches_transformers_before_and_after_a_sync(model_type, tiny_model, tmp_path):
-    with closing(Rig(tiny_model(model_type), tmp_path / "weights", ["rollout.engine=vllm"])) as rig:
+    # vLLM starts with random weights, so all that it computes with must come from the sync or from the model's config.
+    overrides = ["rollout.engine=vllm", "rollout.vllm.args.load_format=dummy"]
+    with closing(Rig(tiny_model(model_type), tmp_path / "weights", overrides)) as rig:
         requests = requests_for(mixed_prompts(rig.prompt_format))
         assert worst_gap(rig.plain, generate(rig.engine, requests)) < TOLERANCE
         rig.update(noise_in("", 0))
@@ -175,6 +177,8 @@ def test_an_adapter_is_evaluated_as_in_the_embedded_engine(demo_config, tmp_path
     adapter = write_adapter(base, tmp_path / "adapter", size=0.3)
     for name, path, engine in (("base", base, "embedded"), ("ours", adapter, "embedded"), ("theirs", adapter, "vllm")):
         overrides = [f"model.path={path}", f"rollout.engine={engine}", f"output_dir={tmp_path / name}"]
+        if engine == "vllm":  # A training config may skip loading the weights, but its evaluation must not.
+            overrides.append("rollout.vllm.args.load_format=dummy")
         vlrl.evaluate(demo_config, [*SHARED_DEVICE, *few_eval_rows(demo_config), *overrides, "eval.temperature=0"])
     assert responses(tmp_path / "theirs") == responses(tmp_path / "ours") != responses(tmp_path / "base")
     assert not (tmp_path / "theirs/.merged-model").exists()

@@ -1,4 +1,4 @@
-"""`vlrl serve` and `rollout.engine: vllm_server`, against one real server. Its last test kills it."""
+"""`vlrl serve` and `rollout.engine: vllm_server`. Most tests share one real server, which the last of them kills."""
 
 import json
 import threading
@@ -14,6 +14,7 @@ import vlrl
 from tests.support.commands import read_lines, read_metrics
 from tests.support.engines import (
     FEW_STEPS,
+    GPUS,
     SHARED_DEVICE,
     TOLERANCE,
     Rig,
@@ -199,3 +200,18 @@ def test_the_openai_engine_gets_the_embedded_engines_answers_from_vllms_chat_rou
     ]
     assert responses[0] == responses[1]
     assert (remote["domains"], remote["tokens"]) == (local["domains"], local["tokens"])
+
+
+@pytest.mark.skipif(GPUS == 1, reason="takes two devices")
+def test_replicas_that_share_the_experts_are_verified_together(tiny_model, tmp_path):
+    folder = tiny_model("qwen3_moe")
+    config_path = tmp_path / "config.yaml"
+    config_path.write_text(json.dumps(config_tree(folder)))
+    with served(config_path, tmp_path, ["rollout.replicas=2"]) as (url, _):
+        overrides = ["rollout.engine=vllm_server", f"rollout.server.url={url}", "rollout.server.timeout_seconds=60"]
+        with closing(Rig(folder, tmp_path / "weights", overrides)) as rig:
+            rig.update(noise_in(".experts.", 0))
+            requests = requests_for(mixed_prompts(rig.prompt_format))
+            assert worst_gap(rig.plain, generate(rig.engine, requests)) < TOLERANCE
+        with pytest.raises(UserError, match=r"holds other weights .*checksum of .*experts"):
+            VllmServerEngine(rig.config, rig.model, None)

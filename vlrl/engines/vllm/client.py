@@ -36,6 +36,7 @@ from vlrl.weights.routes import Route
 T = TypeVar("T")
 _OPEN_REQUESTS = 512  # a socket each, and many systems allow a process 1024 files
 _LABEL_PREFIX = "vlrl-"
+_PAUSE = "/pause?mode=keep&clear_cache=false"  # The caches can stay, since each label of the weights salts them anew.
 
 
 class VllmServerEngine:
@@ -85,7 +86,7 @@ class VllmServerEngine:
         """The server has devices of its own."""
 
     def begin_update(self) -> None:
-        self._control("/pause?mode=keep&clear_cache=false")  # the new label salts the caches
+        self._control(_PAUSE)
         self._set_label()  # at once, so that no other client trusts the server from here on
         self._in_workers("begin")
 
@@ -148,12 +149,25 @@ class VllmServerEngine:
         try:
             if self._control("/is_paused", method="GET")["is_paused"]:
                 raise WorkerFault("a training run is within a sync, or ended in one")
-            self._in_workers("verify", _stored_checksums(model))
+            self._verify(model)
         except WorkerFault as fault:
             raise UserError(
                 f"{self._server.name} holds other weights than {config.model.path} ({fault}); start it again with "
                 "this model.path, or evaluate with rollout.engine: vllm"
             ) from fault
+
+    def _verify(self, model: ModelSpec) -> None:
+        checksums = _stored_checksums(model)
+        replicas_share_experts = bool(model.family.experts_per_token) and len(self._replica_loads) > 1
+        if not replicas_share_experts:
+            self._in_workers("verify", checksums)
+            return
+        # Such replicas add up their checksums together. One that is within a token step would wait for the others.
+        self._control(_PAUSE)
+        try:
+            self._in_workers("verify", checksums)
+        finally:
+            self._control("/resume")
 
     async def _group(self, request: Request, sampling: Sampling) -> Group:
         async with self._open_requests:

@@ -51,6 +51,8 @@ class VllmEngine:
                 "vlrl exports them; use rollout.engine: embedded"
             )
         arguments = engine_arguments(config, model)
+        if not route and arguments.get("load_format") == "dummy":
+            del arguments["load_format"]  # No trainer will replace the random weights that this would start with.
         if self._sleep_level and model.device_type == "cuda":
             arguments["enable_sleep_mode"] = True
         defaults = {

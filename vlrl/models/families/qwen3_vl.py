@@ -49,6 +49,4 @@ class Qwen3VLMoe(Qwen3VL):
     vllm_arguments: ClassVar[dict[str, Any]] = {
         # transformers always normalises the experts' weights, and may save a config without this key.
         "hf_overrides": {"text_config": {"norm_topk_prob": True}},
-        # When it normalises pixels on the device, vLLM 0.32 gives this family other image features.
-        "mm_device_do_normalize": False,
     }
