@@ -1,5 +1,8 @@
 """Gated DeltaNet with the prompt run once. test_packed_pass.py holds whole models against transformers."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -68,3 +71,14 @@ def test_flash_linear_attention_matches_the_torch_path(tiny_model, monkeypatch):
         results.append((output := packed_output(mixer, hidden, segments), *torch.autograd.grad(output, hidden, mix)))
     for found, expected in zip(*results, strict=True):
         assert (found - expected).float().norm() < 0.03 * expected.float().norm()
+
+
+@pytest.mark.parametrize(
+    ("capability", "triton", "expected"), [((9, 0), "3.7.0", False), ((9, 0), "3.7.1", True), ((8, 0), "3.6.0", True)]
+)
+def test_the_fused_kernels_are_left_out_where_they_would_raise(monkeypatch, capability, triton, expected):
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__spec__="installed"))
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert recurrence.uses_fla.__wrapped__("cuda", torch.bfloat16) == expected

@@ -5,15 +5,20 @@ and gradients flow back through both.
 """
 
 import importlib.util
+import logging
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from torch import Tensor
 
 from vlrl.models.layers import Fuser
 from vlrl.models.recurrence_plan import CHUNK_TOKENS, RecurrencePlan, Runs
+
+log = logging.getLogger("vlrl")
+_FLA_MIN_TRITON = Version("3.7.1")
 
 
 class Carry(NamedTuple):
@@ -136,7 +141,18 @@ def _unit_length(heads: Tensor) -> Tensor:
 @cache
 def uses_fla(device_type: str, dtype: torch.dtype) -> bool:
     """Whether the kernels of flash-linear-attention are installed, and can run."""
-    return device_type == "cuda" and dtype != torch.float32 and importlib.util.find_spec("fla") is not None
+    if device_type != "cuda" or dtype == torch.float32 or importlib.util.find_spec("fla") is None:
+        return False
+    # Under an older triton, its backward pass raises on Hopper, and it may read illegal addresses on Blackwell.
+    is_hopper_or_later = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+    if is_hopper_or_later and Version(importlib.import_module("triton").__version__) < _FLA_MIN_TRITON:
+        log.warning(
+            "flash-linear-attention needs triton %s or later on this GPU, so the recurrence runs in plain torch, which "
+            "takes more time and memory. Upgrade torch to get a newer triton",
+            _FLA_MIN_TRITON,
+        )
+        return False
+    return True
 
 
 def _fla_delta_rule(
