@@ -100,6 +100,7 @@ def results(tiny_model, tmp_path_factory):
         cases[2][f"non-finite-{name}"] = "non_finite", vl, overrides, {}
         for ranks in (2, 4):
             cases[ranks][f"memory-{name}-{ranks}"] = "save_memory", wide, overrides, {}
+    cases[2]["lora-bytes"] = "weight_bytes", vl, [BF16, "model.lora={rank: 4}"], {}
     logs = run_ranks(folder, cases)
 
     def result(name):
@@ -159,6 +160,14 @@ def test_bfloat16_keeps_updates_of_a_millionth(results, tiny_vl, name):
     moved = read_weights(results.folder / f"tiny-steps-{name}")[key] != before
     # Here bfloat16's spacing is 1.5e-5: one step of 1e-6 rounds away, and twelve in one direction do not.
     assert moved[(before.abs() > 2**-9) & (before.abs() < 2**-8)].float().mean() > 0.9
+
+
+def test_loras_frozen_base_is_sharded_in_bfloat16(results, tiny_vl):
+    sizes = results("lora-bytes")
+    float32_base_bytes = sum(weight.nbytes for weight in read_weights(tiny_vl).values())
+    assert sizes["moved"]
+    assert sizes["held"] < 0.75 * float32_base_bytes / 2
+    assert sizes["held"] == pytest.approx(sizes["predicted"], rel=0.01)
 
 
 @pytest.mark.parametrize("backend", ["fsdp", "megatron"])

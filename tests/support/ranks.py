@@ -120,6 +120,15 @@ def non_finite(backend, model, folder):
     }
 
 
+def weight_bytes(backend, model, folder):
+    """What this rank's shards take after two steps, and what the model of memory predicts."""
+    before = weights_of(backend)
+    take_steps(backend, model, [0, 1], rate=1e-2)
+    moved = any(not torch.equal(before[name], after) for name, after in weights_of(backend).items())
+    held_bytes = sum(shard.nbytes for shard in backend._weight_tensors())
+    return {"held": held_bytes, "predicted": backend.footprint.weight_bytes(compensated=False), "moved": moved}
+
+
 def save_memory(backend, model, folder):
     def kibibytes(name):
         return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])

@@ -110,9 +110,10 @@ class Footprint:
         if self._on_megatron:
             return size * (self._megatron_decoder_weights + counts.tower)
         whole = 0 if counts.trains_tower else counts.tower
-        return size * whole + (4 if self._float32_shards(compensated) else size) * self._shard(
-            counts.total + counts.adapters - whole
-        )
+        needed = size * (whole + self._shard(counts.total + counts.adapters - whole))
+        if self._float32_shards(compensated):  # The shards of trained weights are then their own master copies.
+            needed += (4 - size) * self._trained_weights
+        return needed
 
     def gradient_bytes(self) -> float:
         return 4 * self._trained_weights

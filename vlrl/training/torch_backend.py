@@ -205,8 +205,8 @@ class TorchBackend(Backend):
                     materialise(module, self.device)
                     kept_whole |= set(module.parameters())
         network.always_run_tower = trains_tower
-        for weight in network.parameters() if float32 else ():
-            if weight not in kept_whole:
+        for weight in network.parameters():
+            if float32 and weight.requires_grad:  # A frozen weight, such as LoRA's base, needs no master copy.
                 weight.data = weight.data.float()
         options: dict[str, Any] = {
             "mesh": init_device_mesh(self.device.type, (self.spec.ranks,)),
