@@ -42,6 +42,26 @@ def test_a_stored_tied_head_follows_the_embedding(tiny_text, tmp_path):
     assert read_tensors(tmp_path / "model")["lm_head.weight"].equal(trained["model.embed_tokens.weight"])
 
 
+def test_vectors_published_in_float32_stay_so_and_round_to_the_trained_weights(tiny_model, tmp_path):
+    source = shutil.copytree(tiny_model("qwen3_5"), tmp_path / "source")
+    published = {name: tensor.bfloat16() for name, tensor in read_tensors(source).items()}
+    float32_names = [name for name in published if name.endswith(("A_log", "linear_attn.norm.weight"))]
+    for name in float32_names:
+        published[name] = published[name].float() + 1e-4
+    save_file(published, source / "model.safetensors")
+
+    trained = trained_and_exported(source, tmp_path / "full", "model.dtype=bfloat16")
+    exported = read_tensors(tmp_path / "full")
+    for name, tensor in exported.items():
+        assert tensor.dtype == published[name].dtype
+    for name in float32_names:
+        assert exported[name].bfloat16().equal(trained[name])
+
+    trained_and_exported(source, tmp_path / "lora", "model.dtype=bfloat16", "model.lora.rank=4")
+    untouched = read_tensors(tmp_path / "lora")
+    assert float32_names and all(untouched[name].equal(published[name]) for name in float32_names)
+
+
 def test_tokenizer_files_are_copied_byte_for_byte(tiny_vl, tmp_path):
     source = shutil.copytree(tiny_vl, tmp_path / "source")
     (source / "merges.txt").write_text("#version: 0.2\n")

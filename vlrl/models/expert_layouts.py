@@ -6,6 +6,7 @@ file has these two as they are, or transposed, or three matrices for each expert
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 # Mixtral's files call the gate w1, the way down w2, and the way up w3.
 _ONE_EXPERTS_MATRIX = re.compile(
@@ -13,6 +14,13 @@ _ONE_EXPERTS_MATRIX = re.compile(
 )
 _GATE_UP = ".experts.gate_up_proj"
 _DOWN = ".experts.down_proj"
+
+
+class ExpertPlace(NamedTuple):
+    """Where one expert's matrix lies in the tensor of all experts. Places sort in the order of that tensor's rows."""
+
+    expert: int
+    follows_gate: bool
 
 
 def is_fused(name: str) -> bool:
@@ -27,12 +35,12 @@ def fused_name(name: str) -> str:
     return f"{matrix['layer']}.{'down_proj' if matrix['down'] else 'gate_up_proj'}"
 
 
-def place_in_fused(name: str) -> tuple[int, int] | None:
-    """A matrix's expert, and its place among that expert's rows. It is None for any other tensor."""
+def place_in_fused(name: str) -> ExpertPlace | None:
+    """The place of one expert's matrix, or None for any other tensor."""
     matrix = _ONE_EXPERTS_MATRIX.fullmatch(name)
     if not matrix:
         return None
-    return int(matrix["expert"]), 1 if matrix["up"] else 0
+    return ExpertPlace(int(matrix["expert"]), follows_gate=matrix["up"] is not None)
 
 
 def are_transposed(shapes: Mapping[str, Sequence[int]]) -> bool:

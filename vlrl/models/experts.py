@@ -25,7 +25,7 @@ class ExpertLoad:
             mlp.tokens_by_expert = torch.zeros(mlp.gate.num_experts, dtype=torch.long, device=device)
 
     def take(self) -> NDArray[Any] | None:
-        """Layers x experts, since the last call. None for a dense model."""
+        """The counts since the last call, as layers x experts. A dense model gives None."""
         if not self._mlps:
             return None
         counts = torch.stack([mlp.tokens_by_expert for mlp in self._mlps]).cpu().numpy()
@@ -39,7 +39,7 @@ def has_experts(layer: nn.Module) -> bool:
 
 
 def load_metrics(by_rank: Sequence[NDArray[Any] | None]) -> dict[str, float]:
-    counts = np.sum([found for found in by_rank if found is not None], axis=0)
+    counts = np.sum([rank_counts for rank_counts in by_rank if rank_counts is not None], axis=0)
     if not counts.any():
         return {}
     busiest = counts.max(1) / counts.mean(1)

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from vlrl.errors import UserError
-from vlrl.models.expert_layouts import are_transposed, is_fused, place_in_fused
+from vlrl.models.expert_layouts import ExpertPlace, are_transposed, is_fused, place_in_fused
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 2 << 30
@@ -19,96 +19,138 @@ INDEX_NAME = "model.safetensors.index.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A model's JSON file; empty if it has none."""
+    """Read one of a model's JSON files. The result is empty if the model has no such file."""
     try:
         return json.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
     except ValueError as error:
         raise UserError(f"{path}: not valid JSON: {error}") from error
 
 
-class _Stored(NamedTuple):
+class _StoredTensor(NamedTuple):
     """One tensor in a file."""
 
-    place: tuple[int, int] | None  # if it is one expert's matrix, in the tensor of all experts
     path: Path
     name: str
     shape: list[int]
+    is_float32: bool
+    place: ExpertPlace | None
+    """Where it lies in the tensor of all the layer's experts, if it is one expert's matrix."""
 
     def read(self, index: tuple[slice, ...] = ()) -> torch.Tensor:
         with safe_open(self.path, "pt") as file:
             return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
 
 
+def _tensors_in(path: Path) -> list[_StoredTensor]:
+    """Read the header of one file."""
+    tensors = []
+    try:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                header = file.get_slice(name)
+                is_float32 = header.get_dtype() == "F32"
+                tensors.append(_StoredTensor(path, name, header.get_shape(), is_float32, place_in_fused(name)))
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path}: cannot be read as safetensors weights: {error}") from error
+    return tensors
+
+
 class StoredWeights:
-    """A folder's tensors, with the names and shapes of transformers' modules. Only what is indexed gets read."""
+    """A folder's weights, with the names and shapes of transformers' modules. Only what is asked for gets read."""
 
     def __init__(self, folder: Path, module_name: Callable[[str], str]) -> None:
         self._folder = folder
-        self._held: dict[str, torch.Tensor] = {}
-        self._parts: dict[str, list[_Stored]] = {}
+        self._unused: dict[str, torch.Tensor] = {}
+        self._float32_vectors: dict[str, torch.Tensor] = {}
+        # Each weight is one stored tensor, except for experts that are stored one by one.
+        self._pieces: dict[str, list[_StoredTensor]] = {}
         shards = set(read_json(folder / INDEX_NAME).get("weight_map", {}).values()) or {"model.safetensors"}
-        for path in (folder / shard for shard in sorted(shards)):
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        part = _Stored(place_in_fused(name), path, name, file.get_slice(name).get_shape())
-                        self._parts.setdefault(module_name(name), []).append(part)
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"{path}: cannot be read as safetensors weights: {error}") from error
-        for parts in self._parts.values():
-            parts.sort(key=lambda part: part.place or ())
-        self.count = sum(math.prod(part.shape) for parts in self._parts.values() for part in parts)  # single weights
-        self.transposes_experts = are_transposed({name: parts[0].shape for name, parts in self._parts.items()})
+        self._tensors = [tensor for shard in sorted(shards) for tensor in _tensors_in(folder / shard)]
+        for tensor in self._tensors:
+            self._pieces.setdefault(module_name(tensor.name), []).append(tensor)
+        for pieces in self._pieces.values():
+            pieces.sort(key=lambda piece: piece.place or ())
+        self.count = sum(math.prod(tensor.shape) for tensor in self._tensors)  # This is the number of parameters.
+        self.transposes_experts = are_transposed({name: pieces[0].shape for name, pieces in self._pieces.items()})
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._parts)
+        return iter(self._pieces)
 
     def shape(self, name: str) -> list[int]:
-        first, *_ = parts = self._parts[name]
-        if first.place:  # with a matrix missing, this is no shape that a config calls for
-            experts = len({part.place[0] for part in parts if part.place})
-            return [experts, sum(part.shape[0] for part in parts) // experts, *first.shape[1:]]
-        return [first.shape[i] for i in (0, 2, 1)] if self.transposes_experts and is_fused(name) else first.shape
+        pieces = self._pieces[name]
+        first = pieces[0]
+        if first.place:  # If a matrix is missing, this gives a shape that no config calls for.
+            expert_count = len({piece.place.expert for piece in pieces if piece.place})
+            row_count = sum(piece.shape[0] for piece in pieces)
+            return [expert_count, row_count // expert_count, *first.shape[1:]]
+        if self.transposes_experts and is_fused(name):
+            expert_count, width, row_count = first.shape
+            return [expert_count, row_count, width]
+        return first.shape
 
     def read(self, name: str, shape: Sequence[int], index: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
-        """Experts can be indexed along their first axis only."""
-        if name not in self._parts:
+        """Read a weight, or the slice `index` of it. Experts can be sliced only along their first axis."""
+        if name not in self._pieces:
             raise UserError(f"{self._folder}: the weights lack {name}, which config.json calls for")
-        first, *_ = parts = self._parts[name]
-        if (found := self.shape(name)) != list(shape):
-            raise UserError(f"{first.path}: {first.name} is {found}, but config.json calls for {list(shape)}")
+        pieces = self._pieces[name]
+        first = pieces[0]
+        stored_shape = self.shape(name)
+        if stored_shape != list(shape):
+            raise UserError(f"{first.path}: {first.name} is {stored_shape}, but config.json calls for {list(shape)}")
         if first.place:
             experts = range(shape[0])[index[0]]
-            matrices = [part.read() for part in parts if part.place and part.place[0] in experts]
+            matrices = [piece.read() for piece in pieces if piece.place and piece.place.expert in experts]
             return torch.cat(matrices).view(len(experts), *shape[1:])
-        return first.read(index).mT if self.transposes_experts and is_fused(name) else first.read(index)
+        if self.transposes_experts and is_fused(name):
+            return first.read(index).mT
+        return first.read(index)
 
     def hold_unused(self, used_names: Iterable[str]) -> None:
-        """Read the tensors that the model does not use, so that `in_this_layout` no longer needs the folder."""
-        unused_names = self._parts.keys() - {*used_names, "lm_head.weight"}
-        self._held = {part.name: part.read().clone() for name in unused_names for part in self._parts[name]}
+        """Read what the model does not hold but its export needs, so that `in_this_layout` needs no folder."""
+        for name in self._pieces.keys() - {*used_names, "lm_head.weight"}:
+            for piece in self._pieces[name]:
+                self._unused[piece.name] = piece.read().clone()
+        # Some models are published in bfloat16 with a few vectors in float32, such as Qwen3.5's rates of decay.
+        if not all(tensor.is_float32 for tensor in self._tensors if len(tensor.shape) > 1):
+            for tensor in self._tensors:
+                if tensor.is_float32 and len(tensor.shape) == 1:
+                    self._float32_vectors[tensor.name] = tensor.read().clone()
 
     def in_this_layout(self, weights: NamedTensors, transpose_experts: bool = False) -> NamedTensors:
-        """A model's weights as this folder stores them, with its tensors that the model does not use."""
-        unwritten = dict(self._parts)
+        """Yield a model's weights as this folder stores them, and then its tensors that the model does not use."""
+        unwritten = dict(self._pieces)
         for name, tensor in weights:
-            first, *_ = parts = unwritten.pop(name)
+            pieces = unwritten.pop(name)
+            first = pieces[0]
             if first.place:
-                matrices = tensor.flatten(0, 1).chunk(len(parts))
-                yield from ((part.name, matrix.clone()) for part, matrix in zip(parts, matrices, strict=True))
+                matrices = tensor.flatten(0, 1).chunk(len(pieces))
+                for piece, matrix in zip(pieces, matrices, strict=True):
+                    yield piece.name, matrix.clone()
+            elif is_fused(name) and (self.transposes_experts or transpose_experts):
+                yield first.name, tensor.mT
+            elif first.name in self._float32_vectors:
+                yield first.name, _with_original_digits(tensor, self._float32_vectors[first.name])
             else:
-                transposed = is_fused(name) and (self.transposes_experts or transpose_experts)
-                yield first.name, tensor.mT if transposed else tensor
+                yield first.name, tensor
             if name.endswith("embed_tokens.weight"):
                 embedding = tensor
-        for name, parts in unwritten.items():
-            for part in parts:
-                # A head that is left over is tied, and was stored all the same.
-                yield part.name, embedding.clone() if name == "lm_head.weight" else self._held[part.name]
+        for name, pieces in unwritten.items():
+            for piece in pieces:
+                if name == "lm_head.weight":  # The head is tied to the embedding, but the folder stores both.
+                    yield piece.name, embedding.clone()
+                else:
+                    yield piece.name, self._unused[piece.name]
+
+
+def _with_original_digits(trained: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    """`trained` in float32. Each value that training has not moved gets back the digits that loading rounded away."""
+    trained = trained.cpu()
+    is_unchanged = original.to(trained.dtype) == trained
+    return torch.where(is_unchanged, original, trained.float())
 
 
 def buckets(weights: NamedTensors, max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
-    """Runs of tensors, each run within `max_bytes` unless it is one larger tensor."""
+    """Group tensors into buckets of at most `max_bytes`. A larger tensor gets a bucket of its own."""
     bucket: dict[str, torch.Tensor] = {}
     size_bytes = 0
     for name, tensor in weights:
@@ -125,7 +167,7 @@ def buckets(weights: NamedTensors, max_bytes: int) -> Iterator[dict[str, torch.T
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
     try:
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
-    except SafetensorError as error:  # a full disk arrives as this type
+    except SafetensorError as error:  # A full disk arrives as this type.
         raise OSError(f"{path}: {error}") from error
 
 
@@ -134,7 +176,8 @@ def write_weights(weights: NamedTensors, folder: Path, shard_bytes: int = SHARD_
     folder.mkdir(parents=True, exist_ok=True)
     shard_of: dict[str, str] = {}
     total_bytes = 0
-    for number, bucket in enumerate(buckets(((name, tensor.cpu()) for name, tensor in weights), shard_bytes), 1):
+    on_cpu = ((name, tensor.cpu()) for name, tensor in weights)
+    for number, bucket in enumerate(buckets(on_cpu, shard_bytes), 1):
         shard = f"model-{number:05d}.safetensors"
         write_tensors(bucket, folder / shard)
         shard_of |= dict.fromkeys(bucket, shard)
