@@ -101,6 +101,7 @@ def results(tiny_model, tmp_path_factory):
         for ranks in (2, 4):
             cases[ranks][f"memory-{name}-{ranks}"] = "save_memory", wide, overrides, {}
     cases[2]["lora-bytes"] = "weight_bytes", vl, [BF16, "model.lora={rank: 4}"], {}
+    cases[2]["threads"] = "polling_threads", vl, [], {}
     logs = run_ranks(folder, cases)
 
     def result(name):
@@ -160,6 +161,11 @@ def test_bfloat16_keeps_updates_of_a_millionth(results, tiny_vl, name):
     moved = read_weights(results.folder / f"tiny-steps-{name}")[key] != before
     # Here bfloat16's spacing is 1.5e-5: one step of 1e-6 rounds away, and twelve in one direction do not.
     assert moved[(before.abs() > 2**-9) & (before.abs() < 2**-8)].float().mean() > 0.9
+
+
+def test_closed_megatron_backends_leave_no_threads_that_poll(results):
+    # Each of the twenty backends before this case made twenty process groups. Megatron keeps two of the last one's.
+    assert 1 <= results("threads")["count"] <= 3
 
 
 def test_loras_frozen_base_is_sharded_in_bfloat16(results, tiny_vl):

@@ -1,4 +1,8 @@
-"""The ranks of test_parallel.py: `python -m tests.support.ranks FOLDER` runs the cases in FOLDER/cases.json."""
+"""The ranks of test_parallel.py: `python -m tests.support.ranks FOLDER` runs the cases in FOLDER/cases.json.
+
+A case names one of the jobs in this file. Every rank calls it with a fresh backend, the model's folder and a folder for
+its files. What it returns on rank 0 goes to FOLDER/<case>.json.
+"""
 
 import functools
 import gc
@@ -6,6 +10,7 @@ import importlib
 import json
 import re
 import sys
+from collections import ChainMap
 from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -26,14 +31,19 @@ from tests.support.backends import (
     weights_of,
     worst_gradient_error,
 )
+from tests.support.commands import read_weights
 from tests.support.compiler import graphs_without_code_generation
 from tests.support.memory import run_out_of_memory
 from vlrl.training.work import share
 
 
 def rank_share(backend, work, text_apart=False):
-    count = backend.spec.ranks // backend.spec.parallel.ranks_per_model
-    return ([work[:1], work[1:]] if text_apart else share(work, count))[backend.data_rank()]
+    """This rank's groups. With `text_apart`, one rank gets only the text prompt, and the other all the images."""
+    if text_apart:
+        shares = [work[:1], work[1:]]
+    else:
+        shares = share(work, backend.spec.ranks // backend.spec.parallel.ranks_per_model)
+    return shares[backend.data_rank()]
 
 
 @functools.cache
@@ -41,30 +51,40 @@ def expected_pass(model):
     return plain_pass(model, make_work(model, tools=True))
 
 
+def longest_sequence(work):
+    lengths = []
+    for group in work:
+        for trajectory in group.trajectories:
+            lengths.append(len(group.prompt.token_ids) + len(trajectory.completion.token_ids))
+    return max(lengths)
+
+
 def parity(backend, model, folder, text_apart=False, out_of_memory=None, only_once=False):
+    """How far the ranks' log-probs and gradients are from those of plain transformers."""
     work = make_work(model, tools=True)
-    longest = max(len(g.prompt.token_ids) + len(r.completion.token_ids) for g in work for r in g.trajectories)
     failures = None
     if out_of_memory and backend.rank == 1:
-        limits = {"above_tokens": 0, "times": 1} if only_once else {"above_tokens": longest}
+        limits = {"above_tokens": 0, "times": 1} if only_once else {"above_tokens": longest_sequence(work)}
         failures = run_out_of_memory(backend, out_of_memory, **limits)
     assigned = rank_share(backend, work, text_apart)
     backend.offload_optimizer()
     backend.offload_weights()
     by_rank = [None] * backend.spec.ranks
     dist.all_gather_object(by_rank, backend.logprobs(assigned))
-    found = {key: values for reported in by_rank for key, values in reported.items()}
+    logprobs = ChainMap(*by_rank)
     gradients, norm = probed_gradients(backend, assigned)
-    assert failures != []
-    if backend.rank:
+    assert failures != [], "the rank should have run out of memory"
+    if backend.rank != 0:
         return {}
-    logprobs, expected = expected_pass(model)
+
+    expected_logprobs, expected = expected_pass(model)
     frozen = [name for name in expected if backend.spec.config.model.freeze_vision and backend.family.is_vision(name)]
-    expected = expected | {name: 0 * expected[name] for name in frozen}
+    expected = expected | {name: torch.zeros_like(expected[name]) for name in frozen}
+    expected_norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
     return {
-        "logprobs": max(float(np.abs(found[key][0] - logprobs[key]).max()) for key in logprobs),
+        "logprobs": max(float(np.abs(logprobs[key][0] - values).max()) for key, values in expected_logprobs.items()),
         "gradients": worst_gradient_error(gradients, expected),
-        "norm": abs(norm / float(torch.cat([g.flatten() for g in expected.values()]).norm()) - 1),
+        "norm": abs(norm / float(expected_norm) - 1),
         "frozen_tensors_that_moved": sum(bool(gradients[name].any()) for name in frozen),
     }
 
@@ -76,7 +96,7 @@ def take_steps(backend, model, seeds, rate=1e-3):
 
 
 def save(backend, model, folder):
-    """Three steps, a checkpoint, and the fourth step of the unbroken run."""
+    """Take three steps and save a checkpoint. Then take the fourth step, and save that as the unbroken run."""
     take_steps(backend, model, range(3))
     backend.save_weights(folder / "model")
     if backend.rank == 0:
@@ -88,16 +108,17 @@ def save(backend, model, folder):
 
 
 def resume(backend, model, folder):
-    from tests.support.commands import read_weights
-
+    """Take the fourth step from the checkpoint, and compare its change with that of the unbroken run."""
     backend.load_optimizer(model.parent / "optimizer")
-    before, unbroken = weights_of(backend), read_weights(model.parent / "unbroken")
+    before = weights_of(backend)
     take_steps(backend, model, [3])
-    moves = [
-        torch.cat([(weights[name] - before[name]).flatten().float() for name in before])
-        for weights in (weights_of(backend), unbroken)
-    ]
-    return {"error": float((moves[0] - moves[1]).norm() / moves[1].norm())}
+
+    def change_to(after):
+        return torch.cat([(after[name] - before[name]).flatten().float() for name in before])
+
+    resumed = change_to(weights_of(backend))
+    unbroken = change_to(read_weights(model.parent / "unbroken"))
+    return {"error": float((resumed - unbroken).norm() / unbroken.norm())}
 
 
 def train(backend, model, folder, rate, seeds):
@@ -107,16 +128,22 @@ def train(backend, model, folder, rate, seeds):
 
 
 def non_finite(backend, model, folder):
-    before, loss = weights_of(backend), on_policy_loss(backend)
+    """Give one rank an infinite loss, and then take an ordinary step."""
+    before = weights_of(backend)
     scale = float("inf") if backend.data_rank() == 1 else 1.0
-    backend.forward_backward(rank_share(backend, make_work(model)), lambda *given: (scale * loss(*given)[0], {}))
+
+    def scaled_loss(scores, trajectories):
+        loss, _ = on_policy_loss(backend)(scores, trajectories)
+        return scale * loss, {}
+
+    backend.forward_backward(rank_share(backend, make_work(model)), scaled_loss)
     skipped = not np.isfinite(backend.step(1e-3))
     unchanged = all(torch.equal(before[name], after) for name, after in weights_of(backend).items())
     take_steps(backend, model, [0])
     return {
         "skipped": skipped,
         "unchanged": unchanged,
-        "finite": all(w.isfinite().all() for w in weights_of(backend).values()),
+        "finite": all(weight.isfinite().all() for weight in weights_of(backend).values()),
     }
 
 
@@ -129,18 +156,27 @@ def weight_bytes(backend, model, folder):
     return {"held": held_bytes, "predicted": backend.footprint.weight_bytes(compensated=False), "moved": moved}
 
 
+def polling_threads(backend, model, folder):
+    """Gloo has one such thread for each process group that is alive."""
+    names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    return {"count": names.count("gloo_tcp_loop")}
+
+
 def save_memory(backend, model, folder):
+    """How many copies of the training state all ranks together allocate in order to save it."""
+
     def kibibytes(name):
         return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
     model_bytes = sum(weight.nbytes for _, weight in backend.weights())
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = kibibytes("VmRSS")
     backend.save_weights(folder / "model")
     backend.save_optimizer(folder / "optimizer")
     extra = torch.tensor(kibibytes("VmHWM") - before)
     dist.all_reduce(extra)
-    return {"copies": 1024 * int(extra) / (4 * model_bytes)}  # the state: weights, masters and two moments
+    state_bytes = 4 * model_bytes  # The state is the weights, their master copies and two moments.
+    return {"copies": 1024 * int(extra) / state_bytes}
 
 
 def run_rank(rank, ranks, folder, cases):
@@ -155,7 +191,8 @@ def run_rank(rank, ranks, folder, cases):
         if rank == 0:
             (folder / f"{name}.json").write_text(json.dumps(result))
         dist.barrier()
-        getattr(backend, "close", lambda: None)()
+        if hasattr(backend, "close"):
+            backend.close()
         del backend
         gc.collect()
     dist.destroy_process_group()
@@ -167,9 +204,10 @@ def main(folder):
     for module in ("vlrl.training.torch_backend", "transformers.modeling_utils"):
         importlib.import_module(module)
     for ranks, cases in json.loads((folder / "cases.json").read_text()).items():
-        gc.freeze()  # or each case's collection would walk all that was imported
+        gc.freeze()  # Otherwise each case's collection would walk through all that was imported.
         torch.multiprocessing.start_processes(run_rank, (int(ranks), folder, cases), int(ranks), start_method="fork")
-        importlib.import_module("vlrl.training.megatron")  # not before: it patches torch, which FSDP2 must not need
+        # This waits until the first ranks have run, since it patches torch, and FSDP2 must work without that.
+        importlib.import_module("vlrl.training.megatron")
 
 
 if __name__ == "__main__":

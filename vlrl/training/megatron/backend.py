@@ -1,6 +1,8 @@
 """One rank of a policy or reference under Megatron's schedules."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -70,8 +72,14 @@ class MegatronBackend(Backend):
 
     def close(self) -> None:
         """Leave the process as it was, for a later run in another layout."""
+        if self.spec.trains:
+            # Both hold autograd nodes whose hooks refer back to this backend, and the garbage collector cannot see such
+            # a cycle. It would keep the weights, the optimizer's state and the process groups until the process ends.
+            self._runnable.grad_accs.clear()
+            del self._optimizer
+            gc.collect()
         if self._started_megatron:
-            parallel_state.destroy_model_parallel()
+            _destroy_parallel_state()
         if self._joined_alone:
             dist.destroy_process_group()
 
@@ -140,3 +148,12 @@ class MegatronBackend(Backend):
 
     def _optimizer_tensors(self) -> list[Tensor]:
         return [*self._optimizer.tensors(), *(buffer.grad_data for buffer in self._runnable.buffers)]
+
+
+def _destroy_parallel_state() -> None:
+    """Megatron only forgets most of its 20 process groups. Each would keep a thread that polls 100 times a second."""
+    groups = [group for group in parallel_state._global_process_group_list if group is not None]
+    parallel_state.destroy_model_parallel()
+    for group in groups:
+        with suppress(ValueError):  # Megatron has destroyed this one itself.
+            dist.destroy_process_group(group)
