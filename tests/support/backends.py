@@ -41,18 +41,14 @@ def make_work(folder, seed=0, tools=False):
     groups = random_groups(mixed_prompts(prompt_format_of(folder), seed), seed)
     if tools:
         groups[1] = with_episodes(prompt_format_of(folder), groups[1])
-    return [
-        Work(
-            group.prompt,
-            tuple(
-                Trajectory(
-                    (group.slot, i), completion, advantage=(-1) ** i * (1 + group.slot + i), weight=0.01 / (1 + i)
-                )
-                for i, completion in enumerate(group.completions)
-            ),
-        )
-        for group in groups
-    ]
+    work = []
+    for group in groups:
+        trajectories = []
+        for member, completion in enumerate(group.completions):
+            advantage = (-1) ** member * (1 + group.slot + member)
+            trajectories.append(Trajectory((group.slot, member), completion, advantage, weight=0.01 / (1 + member)))
+        work.append(Work(group.prompt, tuple(trajectories)))
+    return work
 
 
 def on_policy_loss(backend):
@@ -60,17 +56,23 @@ def on_policy_loss(backend):
 
 
 def plain_pass(folder, work):
-    """Log-probs by key and gradients by name. On-policy, GRPO's gradient is that of -advantage x log-prob."""
-    plain, logprobs = Plain(folder), {}
+    """Plain transformers' log-probs by trajectory, and its gradients by weight.
+
+    In a step's first update, GRPO's gradient is that of -advantage x log-prob.
+    """
+    plain = Plain(folder)
+    barred_ids = prompt_format_of(folder).barred_ids
+    logprobs = {}
     for group in work:
         for trajectory in group.trajectories:
-            sampled = plain.sampled_logprobs(
-                group.prompt, trajectory.completion, TEMPERATURE, prompt_format_of(folder).barred_ids
-            )
-            (-trajectory.advantage * trajectory.weight * sampled.sum()).backward()
+            sampled = plain.sampled_logprobs(group.prompt, trajectory.completion, TEMPERATURE, barred_ids)
+            loss = -trajectory.advantage * trajectory.weight * sampled.sum()
+            loss.backward()
             logprobs[trajectory.key] = sampled.detach().numpy()
-    named = plain.model.named_parameters()
-    return logprobs, {name: torch.zeros_like(weight) if weight.grad is None else weight.grad for name, weight in named}
+    gradients = {}
+    for name, weight in plain.model.named_parameters():
+        gradients[name] = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    return logprobs, gradients
 
 
 # With these, one AdamW step moves each weight by -1000 x its gradient, so the weights show any backend's gradient.
@@ -78,6 +80,7 @@ GRADIENT_PROBE = ["train.betas=[0,0]", "train.adam_eps=1e7", "train.max_grad_nor
 
 
 def probed_gradients(backend, work):
+    """The gradients by weight, and their norm. The backend must have been made with `GRADIENT_PROBE`."""
     before = weights_of(backend)
     backend.forward_backward(work, on_policy_loss(backend))
     norm = backend.step(1e10)
@@ -88,11 +91,15 @@ def weights_of(backend):
     return {name: weight.cpu().clone() for name, weight in backend.weights()}
 
 
-def worst_gradient_error(found, expected):
-    """Relative, per tensor. The floor is for gradients that are zero but for rounding, such as a key bias's."""
-    assert found.keys() == expected.keys()
+def worst_gradient_error(actual, expected):
+    """The largest relative error of any tensor."""
+    assert actual.keys() == expected.keys()
+    # Some gradients are zero but for rounding, such as that of a key's bias.
     floor = 1e-3 * max(gradient.norm() for gradient in expected.values())
-    return max(float((found[name] - want).norm() / max(want.norm(), floor)) for name, want in expected.items())
+    errors = []
+    for name, gradient in expected.items():
+        errors.append(float((actual[name] - gradient).norm() / max(gradient.norm(), floor)))
+    return max(errors)
 
 
 def save_model_files(prompt_format, folder, dtype):

@@ -48,16 +48,17 @@ def few_eval_rows(demo_config):
 
 
 def responses(run, step=0):
-    found = [sample["response"] for sample in read_lines(run / "eval" / f"step-{step:06d}" / "samples.jsonl")]
-    assert len(found) == 36
-    return found
+    samples = read_lines(run / "eval" / f"step-{step:06d}" / "samples.jsonl")
+    assert len(samples) == 36
+    return [sample["response"] for sample in samples]
 
 
 def assert_both_towers_moved(demo_config, run):
-    before, after = read_weights(demo_config.parent / "tiny-model"), read_weights(run / "model")
+    before = read_weights(demo_config.parent / "tiny-model")
+    after = read_weights(run / "model")
     for suffix in ("visual.blocks.0.attn.qkv.weight", "layers.0.self_attn.v_proj.weight"):
-        old, new = (next(w for name, w in weights.items() if name.endswith(suffix)) for weights in (before, after))
-        assert (new - old).abs().mean() > 1e-3
+        name = next(name for name in before if name.endswith(suffix))
+        assert (after[name] - before[name]).abs().mean() > 1e-3
 
 
 def config_tree(folder):
@@ -89,33 +90,37 @@ def generate(engine, requests, completions=2, tokens=8, **options):
 
 
 def converse(engine, prompt_format, prompts, between_turns=lambda: None, **options):
-    """Groups of three episodes, each of three turns. The replies hold from no image to two."""
+    """Generate groups of three episodes, each of three turns. A reply holds up to two images."""
     requests = [replace(request, cache_key=next(_cache_keys)) for request in requests_for(prompts)]
     groups = generate(engine, requests, completions=3, **options)
-    episodes = [
-        (request, *pair) for request, g in zip(requests, groups, strict=True) for pair in enumerate(g.completions)
-    ]
+    episodes = []  # Each is the request for an episode's next turn, and holds the episode so far as its history.
+    for request, group in zip(requests, groups, strict=True):
+        for member, completion in enumerate(group.completions):
+            episodes.append(replace(request, slot=len(episodes), member=member, history=completion))
+
     for turn in range(2):
         between_turns()
-        sizes = [[(90, 60), (56, 112)][: (member + turn) % 3 * bool(prompt_format.pixels)] for _, member, _ in episodes]
-        later = [
-            replace(
-                request,
-                slot=slot,
-                seed=slot + turn,
-                member=member,
-                history=with_reply(prompt_format, e, sizes[slot], slot),
-            )
-            for slot, (request, member, e) in enumerate(episodes)
-        ]
-        turns = generate(engine, later, completions=1, **options)
-        episodes = [(r, r.member, with_turn(r.history, g.completions[0])) for r, g in zip(later, turns, strict=True)]
-    return [replace(g, completions=tuple(e for r, _, e in episodes if r.prompt is g.prompt)) for g in groups]
+        answered = []
+        for episode in episodes:
+            image_count = (episode.member + turn) % 3 if prompt_format.pixels else 0
+            image_sizes = [(90, 60), (56, 112)][:image_count]
+            history = with_reply(prompt_format, episode.history, image_sizes, episode.slot)
+            answered.append(replace(episode, seed=episode.slot + turn, history=history))
+        next_turns = generate(engine, answered, completions=1, **options)
+        episodes = []
+        for episode, next_turn in zip(answered, next_turns, strict=True):
+            episodes.append(replace(episode, history=with_turn(episode.history, next_turn.completions[0])))
+
+    whole_groups = []
+    for group in groups:
+        completions = tuple(episode.history for episode in episodes if episode.prompt is group.prompt)
+        whole_groups.append(replace(group, completions=completions))
+    return whole_groups
 
 
 @torch.no_grad()
 def _gaps(plain, groups, **sampling):
-    """Against plain transformers' log-probs under the distribution that was sampled."""
+    """How far each token's log-prob is from that of plain transformers, under the distribution that was sampled."""
     barred = prompt_format_of(plain.folder).barred_ids
     gaps = [
         plain.sampled_logprobs(group.prompt, completion, barred=barred, **sampling).numpy() - completion.logprobs
@@ -138,11 +143,9 @@ class Rig:
 
     def __init__(self, folder, weights_folder, overrides):
         self.config = config = load_config(config_tree(folder), [*SHARED_DEVICE, *overrides])
-        self.model, self.plain, self.weights_folder = (
-            model_spec(folder, config.model.dtype),
-            Plain(folder),
-            weights_folder,
-        )
+        self.model = model_spec(folder, config.model.dtype)
+        self.plain = Plain(folder)
+        self.weights_folder = weights_folder
         self.prompt_format = self.model.prompt_format
         self._stored = {name: weight.detach().clone() for name, weight in self.plain.model.named_parameters()}
         self._placement = placement = LocalPlacement()
@@ -165,11 +168,13 @@ class Rig:
 
     @torch.no_grad()
     def update(self, change=lambda name, weight: weight, lagged=False):
-        """A step of the loop, whose new weights are `change` of the stored ones."""
+        """Act out a step of the loop. Its new weights are what `change` makes of the stored ones."""
         if not lagged:
             self.replicas.release()
         for name, weight in self.backend.weights():
-            weight.copy_(self.plain.model.get_parameter(name).copy_(change(name, self._stored[name].clone())))
+            changed = change(name, self._stored[name].clone())
+            self.plain.model.get_parameter(name).copy_(changed)
+            weight.copy_(changed)
         self.version += 1
         self.replicas.sync(self.version)
 
@@ -178,24 +183,29 @@ class Rig:
 
 
 def noise_in(part, seed):
-    """A change for `Rig.update`: large, to the weights whose names hold `part`."""
+    """A change for `Rig.update`, which adds much noise to the weights whose names hold `part`."""
     generator = torch.Generator().manual_seed(seed)
-    return lambda name, weight: weight + 0.05 * torch.randn(weight.shape, generator=generator) * (part in name)
+
+    def change(name, weight):
+        noise = 0.05 * torch.randn(weight.shape, generator=generator)
+        return weight + noise if part in name else weight
+
+    return change
 
 
 def living(processes, seconds=20):
-    """Those that have not ended within the time."""
+    """Wait for the processes to end, and return those that have not."""
     deadline = time.monotonic() + seconds
     while True:
         psutil.wait_procs(processes, timeout=0.2)
-        left = [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+        left = [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
         if not left or time.monotonic() > deadline:
             return left
 
 
 @contextmanager
 def served(config_path, log_folder, overrides=(), host="127.0.0.1", environment=None):
-    """Yields the URL and the process of a server that is ready."""
+    """Start `vlrl serve`, and yield its URL and its process once it is ready."""
     port = free_port()
     command = [*VLRL, "serve", str(config_path), *SHARED_DEVICE, *overrides, f"rollout.server.url=http://{host}:{port}"]
     with open(log_folder / "stdout", "w") as stdout, open(log_folder / "stderr", "w") as stderr:

@@ -1,6 +1,6 @@
 """The five published layouts, each written with its publisher's tool, schema and file names. The rows are invented.
 
-Each writer takes a folder and gives the `data.train` entry and the `domains` mapping that train on it.
+Each writer takes a folder, and returns the `data.train` entry and the `domains` mapping that train on it.
 """
 
 import io
@@ -13,7 +13,8 @@ from PIL import Image, ImageDraw
 
 ROWS = 4
 Layout = tuple[Any, dict[str, Any]]
-TEXT, FLOAT = datasets.Value("string"), datasets.Value("float32")
+TEXT = datasets.Value("string")
+FLOAT = datasets.Value("float32")
 DETECTION_WEIGHTS = {
     "iou_max_label_first": 1.0,
     "iou_max_iou_first": 0.0,
@@ -48,7 +49,8 @@ def picture(squares: int, mode: str = "RGB", kind: str = "PNG") -> dict[str, Any
     image = Image.new(mode, (84, 56), "gray")
     for index in range(squares):
         ImageDraw.Draw(image).rectangle((4 + 16 * index, 20, 14 + 16 * index, 30), "red")
-    image.save(buffer := io.BytesIO(), kind)
+    buffer = io.BytesIO()
+    image.save(buffer, kind)
     return {"bytes": buffer.getvalue(), "path": None}
 
 
@@ -59,22 +61,27 @@ def _parquet(path: Path, rows: list[dict[str, Any]], features: datasets.Features
 
 def orsta(folder: Path) -> Layout:
     def row(index: int, tag: str, text: str, answer: str, detection: bool) -> dict[str, Any]:
+        reward_model = {
+            "answer": answer,
+            "ground_truth": f"\\boxed{{{answer}}}",
+            "accuracy_ratio": 1.0,
+            "format_ratio": 0.0,
+            "verifier": "mathverify",
+            "verifier_parm": {"det_verifier_normalized": None, "det_reward_ratio": dict.fromkeys(DETECTION_WEIGHTS)},
+        }
+        if detection:
+            reward_model |= {
+                "ground_truth": f"<answer>\n{answer}\n</answer>",
+                "format_ratio": 0.1,
+                "verifier": "detection",
+                "verifier_parm": {"det_verifier_normalized": True, "det_reward_ratio": DETECTION_WEIGHTS},
+            }
         return {
             "data_source": tag,
             "images": [picture(index + 1, kind="JPEG")],
             "prompt": [{"content": text, "role": "user"}],
             "ability": "cv_detection" if detection else "math",
-            "reward_model": {
-                "answer": answer,
-                "ground_truth": f"<answer>\n{answer}\n</answer>" if detection else f"\\boxed{{{answer}}}",
-                "accuracy_ratio": 1.0,
-                "format_ratio": 0.1 if detection else 0.0,
-                "verifier": "detection" if detection else "mathverify",
-                "verifier_parm": {
-                    "det_verifier_normalized": detection or None,
-                    "det_reward_ratio": DETECTION_WEIGHTS if detection else dict.fromkeys(DETECTION_WEIGHTS),
-                },
-            },
+            "reward_model": reward_model,
             "extra_info": {"id": None, "image_path": f"images/{index}.jpg"},
         }
 
@@ -115,7 +122,8 @@ def geometry3k(folder: Path) -> Layout:
 def gsm8k(folder: Path) -> Layout:
     rows = []
     for index in range(ROWS):
-        question, total = f"{index + 4} crates hold 300 pears each. How many pears?", 300 * (index + 4)
+        question = f"{index + 4} crates hold 300 pears each. How many pears?"
+        total = 300 * (index + 4)
         rows.append(
             {
                 "data_source": "openai/gsm8k",
@@ -144,7 +152,7 @@ def math_lighteval(folder: Path) -> Layout:
         for index in range(ROWS)
     ]
     folder.mkdir(parents=True, exist_ok=True)
-    datasets.Dataset.from_list(rows).to_json(folder / "train.json")  # JSON Lines, despite the name
+    datasets.Dataset.from_list(rows).to_json(folder / "train.json")  # It writes JSON Lines, despite the name.
     return str(folder / "train.json"), {"math": {"tags": [tag], "rewards": [{"type": "math", "require_boxed": True}]}}
 
 
