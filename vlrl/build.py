@@ -1,4 +1,4 @@
-"""Config -> parts. The only file that knows every implementation, and imports each only when it is chosen."""
+"""Starts what a config asks for. Only this file knows every implementation, and it imports each once it is chosen."""
 
 import importlib
 import logging
@@ -27,7 +27,7 @@ from vlrl.placement.local import EmptyWorkerGroup, LocalPlacement
 from vlrl.processing.no_model import NoModelFormat
 from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import Parts, Placement, WorkerGroup
+from vlrl.protocols import Components, Placement, WorkerGroup
 from vlrl.rewards import Router, check_rewards, score_group
 from vlrl.rewards.registry import require_box_frame
 from vlrl.rollout.collector import Collector
@@ -91,7 +91,7 @@ class Plan:
         """The optional packages that the run needs and lacks, each with a message that says how to install it."""
         config = self.config
         layout = self.layout
-        needs = []  # each is a module, the extra that installs it, and what needs it
+        needs = []  # Each entry is a module, the extra that installs it, and what needs it.
         if "policy" in layout.hosts:
             if choose_route(config, layout.device_type) == "nccl":
                 needs.append(("vllm", "vllm", "sending weights over NCCL (rollout.weight_transfer: files does not)"))
@@ -102,8 +102,9 @@ class Plan:
                 needs.append(("megatron", "megatron", "backend: megatron"))
             if config.model.lora:
                 needs.append(("peft", "lora", "model.lora"))
-        if extra := config.engine_role.kind.extra:
-            needs.append((extra, extra, f"rollout.engine: {config.rollout.engine}"))
+        engine_extra = config.engine_role.kind.extra
+        if engine_extra:
+            needs.append((engine_extra, engine_extra, f"rollout.engine: {config.rollout.engine}"))
         if layout.uses_ray:
             needs.append(("ray", "ray", "a run of several processes"))
         if config.tracking.wandb:
@@ -113,7 +114,8 @@ class Plan:
 
     def require_devices(self) -> None:
         """Refuse a missing device or package now, before the slow data check and download."""
-        if missing := self.missing_extras():
+        missing = self.missing_extras()
+        if missing:
             raise UserError("\n".join(missing.values()))
         check_devices(self.config, self.layout)
         if self.layout.uses_ray and self.config.placement.ray_address:
@@ -122,7 +124,7 @@ class Plan:
             check_cluster(self.config, self.layout)
 
     def model(self) -> ModelSpec:
-        """Downloads the weights, once, before any worker starts."""
+        """Describe the model for the workers. This downloads its weights, once, before any of them starts."""
         model = self.config.model
         device_type = self.layout.device_type
         if not self.config.engine_role.kind.needs_model:
@@ -152,7 +154,7 @@ class Plan:
         return specs
 
     def frozen_format(self, name: str) -> PromptFormat:
-        """UserError unless that model can score the policy's tokens and images."""
+        """Load a frozen model's format, and refuse the model unless it can score the policy's tokens and images."""
         config = self.config
         ours = self.prompt_format
         key = "grpo.distill.path" if name == "teacher" else "reference.path"
@@ -166,6 +168,7 @@ class Plan:
 
 
 def _with_its_tensors(model: ModelSpec) -> ModelSpec:
+    """Return the model, once its files are known to hold the tensors that its config calls for."""
     refusal, warning = check_tensors(model.family, model.folder)
     if warning:
         logging.getLogger("vlrl").warning("%s", warning)
@@ -225,7 +228,7 @@ def start_trainer(
 def _start_policy(
     config: Config, placement: Placement, model: ModelSpec, start: Checkpoint | None, shares_device: bool
 ) -> WorkerGroup[Backend]:
-    model = replace(model, bars_ids=not config.supervised)  # plain cross-entropy is over the whole vocabulary
+    model = replace(model, bars_ids=not config.supervised)  # Plain cross-entropy is over the whole vocabulary.
     adapter = None
     if start and config.model.lora:
         adapter = start.folder / "adapter"
@@ -248,7 +251,7 @@ def group_source(plan: Plan, collector: Collector, draw: Draw, total_steps: int)
 
 @contextmanager
 def start_generator(plan: Plan, model: ModelSpec, folder: Path, total_steps: int) -> Iterator[Collector]:
-    """Engines and rewards, with no trainer."""
+    """Start the engines and the rewards with no trainer, as an evaluation needs them."""
     with ExitStack() as stack:
         placement, router, environments = _start_processes(plan, [folder, model.folder], stack)
         engines = _start_engines(plan.config, placement, model, None, folder, stack)
@@ -264,14 +267,16 @@ def _start_processes(
     if plan.layout.uses_ray:
         from vlrl.placement.cluster import RayPlacement
 
-        shared_paths = [*shared_paths, cache_folder(plan.config.data.cache_dir)]  # rewards read images from it
-        placement = cluster = stack.enter_context(closing(RayPlacement(plan.config, plan.layout, shared_paths)))
+        shared_paths = [*shared_paths, cache_folder(plan.config.data.cache_dir)]  # Rewards read images from it.
+        cluster = stack.enter_context(closing(RayPlacement(plan.config, plan.layout, shared_paths)))
+        placement = cluster
         cluster_rewards = cluster.router()
     else:
         stack.callback(release_device_memory)
         placement = stack.enter_context(closing(LocalPlacement()))
         cluster_rewards = None
-    domains = plan.config.domains if plan.config.generates or "policy" not in plan.layout.hosts else {}
+    only_trains = "policy" in plan.layout.hosts and not plan.config.generates  # Such a run has nothing to score.
+    domains = {} if only_trains else plan.config.domains
     router = stack.enter_context(Router(domains, cluster_rewards))
     environments = start_environments(plan.config, domains, plan.prompt_format, plan.box_frame, stack)
     router.wait_ready()
@@ -295,16 +300,17 @@ def _collector(
     return stack.enter_context(closing(Collector(plan.config, replicas, plan.prompt_format, environments, score)))
 
 
-def make_backend(parts: Parts, spec: BackendSpec, has_policys_tower: bool = False) -> Backend:
+def make_backend(components: Components, spec: BackendSpec, has_policys_tower: bool = False) -> Backend:
     if spec.role.backend == "megatron":
         from vlrl.training.megatron import MegatronBackend
 
         return MegatronBackend(spec)
     from vlrl.training.torch_backend import TorchBackend
 
-    policy = parts.get("policy")
-    same_tower = isinstance(policy, TorchBackend) and has_policys_tower
-    return TorchBackend(spec, policy.network.frozen_features if same_tower else None)  # type: ignore[union-attr]
+    policy = components.get("policy")
+    if has_policys_tower and isinstance(policy, TorchBackend):
+        return TorchBackend(spec, policy.network.frozen_features)  # The two then encode each image only once.
+    return TorchBackend(spec)
 
 
 def _start_engines(
@@ -315,9 +321,9 @@ def _start_engines(
     return placement.worker_group("engine", "engine", _engine, config, model, route)
 
 
-def _engine(parts: Parts, config: Config, model: ModelSpec, route: Route | None) -> Replica:
+def _engine(components: Components, config: Config, model: ModelSpec, route: Route | None) -> Replica:
     """With no route there is no trainer, and the engine generates with `model` as it is stored."""
-    return Replica(_engine_module(config).start(parts, config, model, route))
+    return Replica(_engine_module(config).start(components, config, model, route))
 
 
 def _engine_module(config: Config) -> ModuleType:

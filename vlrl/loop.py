@@ -22,13 +22,14 @@ from vlrl.training.learner import Learner
 
 @dataclass(frozen=True)
 class Run:
-    """The started parts that the loop drives."""
+    """The started components that the loop drives."""
 
     config: Config
     finished_steps: int
     total_steps: int
     source: GroupSource
-    evaluate: Callable[[int], None]  # does nothing for a step that already has its results
+    evaluate: Callable[[int], None]
+    """Evaluates a step, unless it already has its results."""
     collector: Collector
     learner: Learner
     guards: Guards
@@ -57,7 +58,8 @@ def train(run: Run) -> None:
             whole_step = step
             display.show(metrics)
 
-            if verdict := run.guards.verdict(metrics, taken.drawn):
+            verdict = run.guards.verdict(metrics, taken.drawn)
+            if verdict:
                 raise RunError(f"stopped at step {step}: {verdict}")
             if step == run.total_steps or _is_multiple(step, run.config.checkpoint.every_steps):
                 run.saver.checkpoint(step)
@@ -108,10 +110,12 @@ def _evaluate_if_due(run: Run, step: int) -> None:
 
 def _keep_if_best(run: Run, step: int) -> None:
     summary = run.records.stored_evaluation(step)
-    score = summary and new_best_score(run.config, run.records.folder, step, summary)
+    if not summary:
+        return
+    score = new_best_score(run.config, run.records.folder, step, summary)
     if not score:
         return
-    run.collector.release()  # saving brings an offloaded trainer back to its devices
+    run.collector.release()  # Saving brings an offloaded trainer back to its devices.
     run.saver.best(step, score)
     if step < run.total_steps:
         run.source.publish(step)
@@ -122,7 +126,7 @@ def _rescue(run: Run, step: int | None, failure: BaseException) -> None:
     if not step:
         return
     run.collector.stop.set()
-    with suppress(Exception):  # the engine may be what failed
+    with suppress(Exception):  # The engine may be what failed.
         run.collector.release()
     try:
         saved = run.saver.checkpoint(step)

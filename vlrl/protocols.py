@@ -1,4 +1,4 @@
-"""The two seams of the loop: where completions come from, and where a part runs."""
+"""The two seams of the loop: where completions come from, and where a component runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import Any, Concatenate, Generic, NotRequired, ParamSpec, Protocol, 
 
 from vlrl.types import Group, Request, Sampling
 
-POLL_SECONDS = 0.25  # also how long a sync, a new request or a stop may wait for an engine
-Part = TypeVar("Part", covariant=True)
-Result = TypeVar("Result")
+POLL_SECONDS = 0.25  # This is also how long a sync, a new request or a stop may wait for an engine.
+Component = TypeVar("Component", covariant=True)
+Returned = TypeVar("Returned")
 P = ParamSpec("P")
 
 
@@ -26,19 +26,27 @@ class NcclGroup(TypedDict):
     master_address: str
     master_port: int
     world_size: int
-    rank_offset: NotRequired[int]  # the rank of the receiving replica's first worker
+    rank_offset: NotRequired[int]
+    """The rank of the receiving replica's first worker."""
 
 
 class BucketHandle(TypedDict, total=False):
     """Says where one bucket of weights can be read. On every route but `memory`, it is plain JSON."""
 
-    label: str  # the same in a retried request
-    tensors: Mapping[str, Any]  # memory: the tensors themselves
-    path: str  # files
-    layout: BucketLayout  # ipc and nccl
-    bytes: int  # ipc
-    handles: dict[str, list[Any]]  # ipc: CUDA's handle, by the GPU's UUID
-    group: NcclGroup  # nccl
+    label: str
+    """Names the bucket, so that an engine can recognise a request that is retried."""
+    tensors: Mapping[str, Any]
+    """On the `memory` route, the tensors themselves."""
+    path: str
+    """On the `files` route, the safetensors file."""
+    layout: BucketLayout
+    """On the `ipc` and `nccl` routes, the tensors that the bucket holds."""
+    bytes: int
+    """On the `ipc` route, the size of the shared memory."""
+    handles: dict[str, list[Any]]
+    """On the `ipc` route, CUDA's handle to that memory, by the GPU's UUID."""
+    group: NcclGroup
+    """On the `nccl` route, the group in which the bucket is broadcast."""
 
 
 class EngineControl(Protocol):
@@ -78,15 +86,16 @@ class Engine(EngineControl, Protocol):
 
 
 @dataclass(frozen=True)
-class Handle(Generic[Result]):
+class Handle(Generic[Returned]):
     """A call that has started. On Ray both fields are object references, and the result stays where it was made."""
 
     result: Any
-    receipt: Any = None  # ready, or failed, when the result is
+    receipt: Any = None
+    """It becomes ready when the result does, so the driver can wait for a call without fetching its result."""
 
 
-class WorkerGroup(Protocol[Part]):
-    """The copies of one part, one per rank: in this process, or in Ray actors.
+class WorkerGroup(Protocol[Component]):
+    """The copies of one component, one per rank: in this process, or in Ray actors.
 
     A method is named as in `workers.call(Backend.step, rate)`, so that mypy checks it. Each copy runs its override.
     """
@@ -94,38 +103,39 @@ class WorkerGroup(Protocol[Part]):
     size: int
 
     def submit(
-        self, rank: int, method: Callable[Concatenate[Part, P], Result], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Handle[Result]:
+        self, rank: int, method: Callable[Concatenate[Component, P], Returned], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Handle[Returned]:
         """Start a call."""
 
     def wait(self, handles: Sequence[Handle[Any]], count: int | None = None) -> list[int]:
         """Block until `count` calls (by default all) have ended, and give their indices. Any failure raises at once."""
 
-    def fetch(self, handles: Sequence[Handle[Result]]) -> list[Result]: ...
+    def fetch(self, handles: Sequence[Handle[Returned]]) -> list[Returned]: ...
 
-    def forward(self, handles: Sequence[Handle[Result]]) -> list[Result]:
+    def forward(self, handles: Sequence[Handle[Returned]]) -> list[Returned]:
         """Wait for results that the driver only passes on. Only a later call to a worker group can read them."""
 
     def call(
-        self, method: Callable[Concatenate[Part, P], Result], /, *args: P.args, **kwargs: P.kwargs
-    ) -> list[Result]:
-        """The same call on every rank."""
+        self, method: Callable[Concatenate[Component, P], Returned], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[Returned]:
+        """Make the same call on every rank, and return their results."""
         return self.fetch([self.submit(rank, method, *args, **kwargs) for rank in range(self.size)])
 
 
-Parts = dict[str, Any]  # those in one process, by name
+Components = dict[str, Any]
+"""What one process holds, by name: `policy`, `reference`, `teacher`, `sender` or `engine`."""
 
 
 class Placement(Protocol):
-    """Where parts run: in this process, or on Ray."""
+    """Where components run: in this process, or on Ray."""
 
     def worker_group(
         self,
         role: str,
         name: str,
-        factory: Callable[Concatenate[Parts, P], Result],
+        factory: Callable[Concatenate[Components, P], Returned],
         /,
         *args: P.args,
         **kwargs: P.kwargs,
-    ) -> WorkerGroup[Result]:
-        """Build the part `name` in each process of `role`. `factory` first gets the parts that are already there."""
+    ) -> WorkerGroup[Returned]:
+        """Build the component `name` in each process of `role`. The factory is given those that are already there."""

@@ -121,6 +121,10 @@ class Media:
         return MediaShape(self.size, self.timing)
 
 
+Content = Sequence[str | Media]
+"""What a tool's reply or an observation holds: pieces of text and media, in order."""
+
+
 def shapes_of(media: Sequence[Media]) -> list[MediaShape]:
     return [item.shape for item in media]
 

@@ -202,6 +202,26 @@ def test_group_rewards():
         assert rewards_of(submit(pool, "samples.clear() or 1 / 0", "").result()) == [None, None]
 
 
+@pytest.mark.parametrize("failed_places", [{0}, {1}, {0, 1, 2}])
+def test_a_failed_episode_costs_the_rest_of_its_group_nothing(tmp_path, failed_places):
+    source = "def counts(completions, environments, **_):\n    return [game.count for game in environments]\n"
+    (tmp_path / "counts.py").write_text(source)
+    samples = []
+    for place in range(3):
+        if place in failed_places:
+            samples.append(Sample(response="", _error="its reset failed"))
+        else:
+            samples.append(Sample(response="10", ending="done", _environment_state={"count": 1 + place}))
+
+    with router({"type": "trl", "function": "counts.py:counts"}, {"type": "mine.py:run"}, workers=0) as pool:
+        outcomes = pool.submit("d", samples).result()
+    for place, outcome in enumerate(outcomes):
+        if place in failed_places:
+            assert outcome.masked and outcome.error == "its reset failed"
+        else:
+            assert outcome.reward == 11 + place
+
+
 def install_plugin(tmp_path, monkeypatch, name):
     info = tmp_path / "site" / "plugin-1.dist-info"
     info.mkdir(parents=True)

@@ -157,12 +157,12 @@ class Rig:
         self.version = 0
         self.replicas.sync(0)
 
-    def _backend(self, parts, spec):
-        self.backend = build.make_backend(parts, spec)
+    def _backend(self, components, spec):
+        self.backend = build.make_backend(components, spec)
         return self.backend
 
-    def _engine(self, parts, *arguments):
-        replica = build._engine(parts, *arguments)
+    def _engine(self, components, *arguments):
+        replica = build._engine(components, *arguments)
         self.engine = replica.engine
         return replica
 

@@ -7,9 +7,9 @@ import pytest
 
 from vlrl import Sample, Score
 from vlrl.config.sections.domains import DomainConfig
+from vlrl.rewards.checked_score import checked
 from vlrl.rewards.outcomes import combine
 from vlrl.rewards.registry import Reward
-from vlrl.rewards.results import checked
 from vlrl.types import Box, Turn
 
 

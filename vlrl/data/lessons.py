@@ -17,10 +17,10 @@ from vlrl.data.problems import BadRow, shown
 from vlrl.data.routing import Chat, Domain
 from vlrl.data.rows import Row
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, with_thought
-from vlrl.types import Completion, Media, Message, Turn, split_at_marks
+from vlrl.types import Completion, Content, Media, Message, Turn, split_at_marks
 
 if TYPE_CHECKING:
-    from vlrl.processing.prompts import Parts, PromptFormat
+    from vlrl.processing.prompts import PromptFormat
 
 _WRITTEN_REPLY = re.compile(f"{REPLY_OPENING}(.*?){REPLY_CLOSING}", re.DOTALL)
 
@@ -142,7 +142,7 @@ def _answers(messages: Sequence[Message]) -> Iterator[tuple[str, str]]:
             yield message["role"], content
 
 
-def _parts(content: str, marks: Collection[str], media: Iterator[Media]) -> Parts:
+def _parts(content: str, marks: Collection[str], media: Iterator[Media]) -> Content:
     parts: list[str | Media] = []
     texts, _ = split_at_marks(content, marks)
     for index, text in enumerate(texts):

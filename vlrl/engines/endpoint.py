@@ -18,7 +18,7 @@ from vlrl.config import Config
 from vlrl.errors import RunError, UserError
 from vlrl.processing.spec import ModelSpec
 from vlrl.processing.tool_prompt import as_episode_turns, lists_tools, with_tool_section
-from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
+from vlrl.protocols import POLL_SECONDS, BucketHandle, Components
 from vlrl.system.futures import BackgroundLoop
 from vlrl.system.secrets import redacted
 from vlrl.types import Completion, Group, Media, Prompt, Request, Sampling, split_at_marks
@@ -205,5 +205,5 @@ def check(config: Config) -> None:
             raise UserError(f"domains.{name}: rollout.engine: openai runs no tools and no environment")
 
 
-def start(_: Parts, config: Config, model: ModelSpec, route: Route | None) -> EndpointEngine:
+def start(_: Components, config: Config, model: ModelSpec, route: Route | None) -> EndpointEngine:
     return EndpointEngine(config)

@@ -15,7 +15,7 @@ class Replica:
         self.engine = engine
 
     def poll(self) -> dict[int, tuple[Completion, ...]]:
-        """Newly finished completions by slot. The caller has the prompts, so no image travels back."""
+        """Return the newly finished completions by slot. The caller has the prompts, so no image travels back."""
         return {group.slot: group.completions for group in self.engine.poll()}
 
     def __getattr__(self, method: str) -> Any:
@@ -29,44 +29,51 @@ class Replicas:
         """With no trainer there are no `weights` to sync."""
         self._workers = workers
         self._weights = weights
-        self._owed: list[dict[int, Request]] = [{} for _ in range(workers.size)]  # by rank, then by slot
-        self._polls: dict[int, Handle[dict[int, tuple[Completion, ...]]]] = {}  # the calls that are under way, by rank
+        # For each replica, these are its unfinished requests by slot, and its call of `poll` if one is under way.
+        self._unfinished: list[dict[int, Request]] = [{} for _ in range(workers.size)]
+        self._polls: dict[int, Handle[dict[int, tuple[Completion, ...]]]] = {}
         self._asleep = False
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
-        """Each request goes to the replica that owes the fewest, the longest prompts first."""
-        shares: list[list[Request]] = [[] for _ in self._owed]
+        """Share the requests among the replicas, the longest prompts first."""
+        shares: list[list[Request]] = [[] for _ in self._unfinished]
         for request in sorted(requests, key=lambda request: -len(request.prompt.token_ids)):
-            rank = min(range(len(shares)), key=lambda rank: len(self._owed[rank]))
-            if request.cache_key is not None:  # later turns go where the earlier ones are cached
-                rank = request.cache_key % len(shares)
+            rank = self._replica_for(request)
             shares[rank].append(request)
-            self._owed[rank][request.slot] = request
-        workers = self._workers
-        workers.wait(
-            [workers.submit(rank, EngineControl.submit, share, sampling) for rank, share in enumerate(shares) if share]
-        )
+            self._unfinished[rank][request.slot] = request
+        calls = []
+        for rank, share in enumerate(shares):
+            if share:
+                calls.append(self._workers.submit(rank, EngineControl.submit, share, sampling))
+        self._workers.wait(calls)
+
+    def _replica_for(self, request: Request) -> int:
+        if request.cache_key is not None:  # Later turns go where the earlier ones are cached.
+            return request.cache_key % self._workers.size
+        loads = [len(requests) for requests in self._unfinished]
+        return loads.index(min(loads))
 
     def poll(self) -> list[Group]:
-        workers = self._workers
-        polls = self._polls
-        polls |= {
-            rank: workers.submit(rank, Replica.poll)
-            for rank, owed in enumerate(self._owed)
-            if owed and rank not in polls
-        }
-        if not polls:
+        """Keep every busy replica generating, and return the groups of the first one that answers."""
+        for rank, requests in enumerate(self._unfinished):
+            if requests and rank not in self._polls:
+                self._polls[rank] = self._workers.submit(rank, Replica.poll)
+        if not self._polls:
             return []
-        rank = list(polls)[workers.wait(list(polls.values()), 1)[0]]
-        (finished,) = workers.fetch([polls.pop(rank)])
-        owed = self._owed[rank]
-        return [Group(slot=slot, prompt=owed.pop(slot).prompt, completions=found) for slot, found in finished.items()]
+        ended_indices = self._workers.wait(list(self._polls.values()), count=1)
+        rank = list(self._polls)[ended_indices[0]]
+        (finished,) = self._workers.fetch([self._polls.pop(rank)])
+        groups = []
+        for slot, completions in finished.items():
+            request = self._unfinished[rank].pop(slot)
+            groups.append(Group(slot=slot, prompt=request.prompt, completions=completions))
+        return groups
 
     def abort(self) -> None:
         self._polls.clear()
-        for rank, owed in enumerate(self._owed):
-            if owed:
-                owed.clear()
+        for rank, requests in enumerate(self._unfinished):
+            if requests:
+                requests.clear()
                 self._workers.submit(rank, EngineControl.abort)
 
     def release(self) -> None:

@@ -21,16 +21,22 @@ _WHITENING_EPS = 1e-8
 class GroupScores:
     """One group's scores, with one value per completion in each array. Masked completions are left out."""
 
-    rewards: Values  # the weighted sums
+    rewards: Values
+    """The weighted sums of the domain's rewards."""
     token_counts: NDArray[np.int64]
-    parts: Mapping[str, Values] = field(default_factory=dict)  # unweighted; 0 where a completion lacks one
-    weights: Mapping[str, float] = field(default_factory=dict)  # of the parts that `rewards` sums
+    parts: Mapping[str, Values] = field(default_factory=dict)
+    """The values of each named part, before weighting. A completion that lacks a part has 0 there."""
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """The weight of each part that `rewards` sums."""
     domain: str = ""
-    has_part: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)  # false where that reward did not apply
+    has_part: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)
+    """For each part, false where that reward did not apply to the completion."""
 
 
 def overlong_penalty(length: int, max_tokens: int, buffer: OverlongBuffer) -> float:
-    return -buffer.factor * max(0, length - (max_tokens - buffer.tokens)) / buffer.tokens
+    """DAPO's penalty, which grows over the last `buffer.tokens` tokens before the limit."""
+    excess_tokens = max(0, length - (max_tokens - buffer.tokens))
+    return -buffer.factor * excess_tokens / buffer.tokens
 
 
 def grpo(group: GroupScores, config: AdvantageConfig) -> Values:
@@ -59,33 +65,47 @@ _BUILT_INS = {function.__name__: function for function in (grpo, rloo, reinforce
 
 
 def estimator(config: AdvantageConfig, reload: bool = True) -> Callable[[GroupScores], Values]:
-    """UserError if it cannot be found."""
-    if built_in := _BUILT_INS.get(config.estimator):
+    """Find the configured estimator, or raise a UserError."""
+    if config.estimator in _BUILT_INS:
+        built_in = _BUILT_INS[config.estimator]
         return lambda group: built_in(group, config)
     function = find_function("grpo.advantage.estimator", config.estimator, _BUILT_INS, {}, reload)
     return lambda group: _checked(f"grpo.advantage.estimator: {config.estimator}", function, group)
 
 
 def group_advantages(groups: Sequence[GroupScores], config: AdvantageConfig) -> list[Values]:
-    """The estimator on each group, then what needs the whole step: scaling, and whitening within each domain."""
+    """Run the estimator on each group, and then the steps that need all groups: scaling and whitening."""
     estimate = estimator(config, reload=False)
-    result = [estimate(group) if len(group.rewards) else group.rewards for group in groups]
-    if config.estimator in ("reinforce_pp", "gdpo"):  # each group's mean is 0, so standardising only divides
-        result = _divided(result, result, config)
+    advantages = [estimate(group) if len(group.rewards) else group.rewards for group in groups]
+    if config.estimator in ("reinforce_pp", "gdpo"):  # Each group's mean is 0, so standardising only divides.
+        advantages = _divided(advantages, advantages, config)
     elif config.estimator == "grpo" and config.scale == "batch":
-        result = _divided(result, [group.rewards for group in groups], config)
-    result = [_clipped(values, config.reward_clip) for values in result]
-    for domain in {group.domain for group in groups} if config.whiten else ():
-        members = [i for i, group in enumerate(groups) if group.domain == domain]
-        tokens = np.concatenate([result[i].repeat(groups[i].token_counts) for i in members])
-        for i in members if len(tokens) > 1 else ():
-            result[i] = (result[i] - tokens.mean()) / np.sqrt(tokens.var(ddof=1) + _WHITENING_EPS)
-    return [_clipped(values, config.clip) for values in result]
+        advantages = _divided(advantages, [group.rewards for group in groups], config)
+    advantages = [_clipped(values, config.reward_clip) for values in advantages]
+    if config.whiten:
+        advantages = _whitened(advantages, groups)
+    return [_clipped(values, config.clip) for values in advantages]
+
+
+def _whitened(advantages: Sequence[Values], groups: Sequence[GroupScores]) -> list[Values]:
+    """Standardise the advantages over the tokens of each domain."""
+    whitened = list(advantages)
+    for domain in {group.domain for group in groups}:
+        places = [place for place, group in enumerate(groups) if group.domain == domain]
+        by_token = np.concatenate([advantages[place].repeat(groups[place].token_counts) for place in places])
+        if len(by_token) < 2:
+            continue
+        deviation = np.sqrt(by_token.var(ddof=1) + _WHITENING_EPS)
+        for place in places:
+            whitened[place] = (advantages[place] - by_token.mean()) / deviation
+    return whitened
 
 
 def _centred(values: Values) -> Values:
-    # Compared, not computed: rounding in the mean, divided by eps, would give equal rewards an advantage.
-    return np.zeros_like(values) if (values == values[:1]).all() else values - values.mean()
+    if (values == values[:1]).all():
+        # Subtracting the mean could leave a rounding error, which the division by eps would turn into an advantage.
+        return np.zeros_like(values)
+    return values - values.mean()
 
 
 def _standardised(values: Values, config: AdvantageConfig) -> Values:
@@ -96,7 +116,7 @@ def _divided(groups: list[Values], spread_of: list[Values], config: AdvantageCon
     """Divide each group's values by the standard deviation of all of `spread_of`."""
     if not any(values.any() for values in groups):
         return groups
-    deviation = np.concatenate(spread_of).std(ddof=int(config.std == "sample"))
+    deviation = np.concatenate(spread_of).std(ddof=1 if config.std == "sample" else 0)
     return [values / (deviation + config.eps) for values in groups]
 
 
@@ -111,9 +131,9 @@ def _checked(label: str, function: Callable[[GroupScores], Any], group: GroupSco
     except (TypeError, ValueError):
         values = None
     if values is None or values.shape != group.rewards.shape:
-        found = reprlib.repr(returned) if values is None or returned is None else f"the shape {values.shape}"
+        described = reprlib.repr(returned) if values is None or returned is None else f"the shape {values.shape}"
         raise UserError(
-            f"{label} returned {found}, and should return one number for each of {len(group.rewards)} completions"
+            f"{label} returned {described}, and should return one number for each of {len(group.rewards)} completions"
         )
     if not np.isfinite(values).all():
         raise UserError(f"{label} returned NaN or infinity for the rewards {reprlib.repr(group.rewards.tolist())}")

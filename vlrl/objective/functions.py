@@ -11,16 +11,17 @@ import torch
 from vlrl.errors import UserError, suggest
 from vlrl.workers.user_code import check_named, load_named
 
-_from_files: dict[str, Any] = {}  # held, so that editing a file does not change a run that is under way
+_from_files: dict[str, Any] = {}  # These are kept, so that editing a file does not change a run that is under way.
 
 
 def find_function(
     key: str, named: str, built_ins: Iterable[str], options: Mapping[str, Any], reload: bool
 ) -> Callable[[Any], Any]:
-    """`reload` takes the function's file as it is now, which is for the start of a run."""
+    """Load the function and give it its options. A run starts with `reload`, which reads its file as it is now."""
     if ":" not in named:
         raise UserError(f"{key}: unknown name {named!r}; {suggest(named, built_ins)} (write yours as file.py:name)")
-    if reload or (function := _from_files.get(named)) is None:
+    function = _from_files.get(named)
+    if reload or function is None:
         function = call_checked(f"{key}: importing {named}", partial(_load, key), named)
     if ".py:" in named:
         _from_files[named] = function
@@ -36,7 +37,7 @@ def _load(key: str, named: str) -> Any:
         return load_named(named)
     except (OSError, ImportError, AttributeError, SyntaxError):
         try:
-            check_named(named)
+            check_named(named)  # It gives a better message for the common mistakes.
         except ValueError as reason:
             raise UserError(f"{key}: {reason}") from reason
         raise
@@ -48,7 +49,6 @@ def call_checked(label: str, function: Callable[[Any], Any], argument: Any) -> A
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        frames = error.__traceback__ and error.__traceback__.tb_next
-        raise UserError(
-            f"{label} failed:\n{''.join(traceback.format_exception(None, error, frames)).strip()}"
-        ) from error
+        users_frames = error.__traceback__.tb_next if error.__traceback__ else None
+        details = "".join(traceback.format_exception(None, error, users_frames)).strip()
+        raise UserError(f"{label} failed:\n{details}") from error

@@ -13,12 +13,16 @@ from vlrl.objective.limits import MAX_LOG_RATIO, clamped
 class Tokens:
     """The sampled tokens of some whole completions. Each field is flat, with one value per token."""
 
-    logprobs: Tensor  # under the policy that is being trained; carries the gradient
-    old_logprobs: Tensor  # before the step's first update
-    reference_logprobs: Tensor | None  # None if the run has no reference
+    logprobs: Tensor
+    """The log-probs under the policy that is being trained. They carry the gradient."""
+    old_logprobs: Tensor
+    """The log-probs before the step's first update."""
+    reference_logprobs: Tensor | None
+    """The log-probs under the reference, or None if the run has none."""
     advantages: Tensor
     entropy: Tensor
-    completion: Tensor  # the index of the token's completion, from 0
+    completion: Tensor
+    """The index of the token's completion, from 0."""
 
 
 def importance_ratio(tokens: Tokens, level: str) -> Tensor:
@@ -51,7 +55,8 @@ def cispo(tokens: Tokens, *, ratio_level: str, clip_low: float, clip_high: float
 def sapo(tokens: Tokens, *, ratio_level: str, tau_pos: float = 1.0, tau_neg: float = 1.05) -> Tensor:
     """Soft Adaptive Policy Optimization: a sigmoid gate in place of the clip, with slope 1 where the ratio is 1."""
     tau = torch.full_like(tokens.advantages, tau_neg).masked_fill(tokens.advantages > 0, tau_pos)
-    return -tokens.advantages * torch.sigmoid(tau * (importance_ratio(tokens, ratio_level) - 1)) * 4 / tau
+    gate = torch.sigmoid(tau * (importance_ratio(tokens, ratio_level) - 1))
+    return -tokens.advantages * gate * 4 / tau
 
 
 def sft(tokens: Tokens) -> Tensor:
@@ -61,6 +66,8 @@ def sft(tokens: Tokens) -> Tensor:
 def importance_weights(
     trainer_logprobs: Tensor, engine_logprobs: Tensor, cap: float, mode: Literal["truncate", "mask"] = "truncate"
 ) -> Tensor:
-    """For tokens that the engine drew from other probabilities than the trainer's, as under lag."""
+    """Correct for tokens that the engine drew from other probabilities than the trainer's, as it does under lag."""
     ratio = clamped(trainer_logprobs - engine_logprobs, MAX_LOG_RATIO).exp()
-    return ratio.clamp(max=cap) if mode == "truncate" else ratio * (ratio <= cap)
+    if mode == "truncate":
+        return ratio.clamp(max=cap)
+    return ratio.masked_fill(ratio > cap, 0)

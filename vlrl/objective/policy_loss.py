@@ -28,13 +28,14 @@ class TokenLosses(NamedTuple):
 
     loss: Tensor
     kl: Tensor
-    clipped: Tensor  # whether the clipped loss clips the token, also under another loss
+    clipped: Tensor
+    """Whether PPO's loss would clip the token. It is reported under every loss."""
 
 
 def loss_function(config: GrpoConfig, reload: bool = True) -> Callable[[Tokens], Any]:
-    """UserError if it cannot be found, or cannot take its options."""
-    if built_in := _BUILT_INS.get(config.loss.type):
-        return _configured(built_in, config, config.loss.options)
+    """Find the configured loss. If there is none, or it cannot take its options, raise a UserError."""
+    if config.loss.type in _BUILT_INS:
+        return _configured(_BUILT_INS[config.loss.type], config, config.loss.options)
     return find_function("grpo.loss", config.loss.type, _BUILT_INS, config.loss.options, reload)
 
 
@@ -47,13 +48,18 @@ def token_losses(tokens: Tokens, config: GrpoConfig, importance: Tensor | float 
     function = loss_function(config, reload=False)
     name = config.loss.type
     loss = function(tokens) if name in _BUILT_INS else _checked(f"grpo.loss: {name}", function, tokens)
-    with torch.no_grad():
-        clip = _configured(losses.clip, config, config.loss.options if name == "clip" else {})
-        clipped = clip(tokens) != -tokens.advantages * losses.importance_ratio(tokens, clip.keywords["ratio_level"])
     kl = torch.zeros_like(loss)
     if tokens.reference_logprobs is not None:
         kl = kl_penalty(tokens.logprobs, tokens.reference_logprobs, config.kl_estimator)
-    return TokenLosses(importance * loss + config.kl_coef * kl, kl, clipped)
+    return TokenLosses(importance * loss + config.kl_coef * kl, kl, _is_clipped(tokens, config))
+
+
+@torch.no_grad()
+def _is_clipped(tokens: Tokens, config: GrpoConfig) -> Tensor:
+    options = config.loss.options if config.loss.type == "clip" else {}
+    clip = _configured(losses.clip, config, options)
+    unclipped = -tokens.advantages * losses.importance_ratio(tokens, clip.keywords["ratio_level"])
+    return clip(tokens) != unclipped
 
 
 def _configured(built_in: Callable[..., Tensor], config: GrpoConfig, options: dict[str, Any]) -> partial[Tensor]:
@@ -65,12 +71,13 @@ def _configured(built_in: Callable[..., Tensor], config: GrpoConfig, options: di
 def _checked(label: str, function: Callable[[Tokens], Any], tokens: Tokens) -> Tensor:
     loss = call_checked(label, function, tokens)
     if not isinstance(loss, Tensor) or loss.shape != tokens.logprobs.shape:
-        found = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        described = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise UserError(
-            f"{label} returned {found}, and should return a tensor with one value per token, of shape "
+            f"{label} returned {described}, and should return a tensor with one value per token, of shape "
             f"{tuple(tokens.logprobs.shape)}; vlrl does the averaging"
         )
-    if tokens.logprobs.isfinite().all() and not loss.isfinite().all():  # a model that has diverged is not its fault
+    # If the model has diverged, the loss function is not to blame.
+    if tokens.logprobs.isfinite().all() and not loss.isfinite().all():
         raise UserError(f"{label} returned NaN or infinity for {int((~loss.isfinite()).sum())} of {len(loss)} tokens")
     if tokens.logprobs.requires_grad and not loss.requires_grad:
         raise UserError(

@@ -6,7 +6,7 @@ import os
 import pickle
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import ray
@@ -22,7 +22,13 @@ from vlrl.system.futures import awaited
 from vlrl.system.loopback import listening_store
 from vlrl.types import Outcome, Prompt, Sample
 
-Message = tuple[bytes, list[Any]]  # pickled arguments, and the objects in Ray's store that they refer to
+
+class PackedArguments(NamedTuple):
+    """A call's arguments, on their way to an actor."""
+
+    pickled: bytes
+    references: list[Any]
+    """The objects in Ray's store that the pickle refers to by their index."""
 
 
 class Serializer:
@@ -31,7 +37,7 @@ class Serializer:
     def __init__(self) -> None:
         self._stored: WeakKeyDictionary[Prompt, Any] = WeakKeyDictionary()
 
-    def pack(self, arguments: Sequence[Any]) -> Message:
+    def pack(self, arguments: Sequence[Any]) -> PackedArguments:
         references: list[Any] = []
 
         def refer(value: Any) -> int | None:
@@ -48,27 +54,36 @@ class Serializer:
         class Pickler(pickle.Pickler):
             persistent_id = staticmethod(refer)
 
-        Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(arguments)
-        return buffer.getvalue(), references
+        buffer = io.BytesIO()
+        Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(arguments)
+        return PackedArguments(buffer.getvalue(), references)
 
     @staticmethod
-    def unpack(message: Message) -> Sequence[Any]:
-        objects = ray.get(message[1])
+    def unpack(message: PackedArguments) -> Sequence[Any]:
+        objects = ray.get(message.references)
 
         class Unpickler(pickle.Unpickler):
             persistent_load = staticmethod(objects.__getitem__)
 
-        return Unpickler(io.BytesIO(message[0])).load()
+        return Unpickler(io.BytesIO(message.pickled)).load()
+
+
+class Inspection(NamedTuple):
+    """What a probe learned about its device."""
+
+    address: str
+    node: str
+    gpu: str
+    missing_paths: list[str]
 
 
 class ProbeActor:
     """Looks at one reserved device before any role starts on it."""
 
-    def inspect(self, paths: Sequence[str]) -> tuple[str, str, str, list[str]]:
-        """The node's address and id, the GPU that Ray gave this actor, and those of `paths` that the node lacks."""
+    def inspect(self, paths: Sequence[str]) -> Inspection:
         gpu = ",".join(map(str, ray.get_gpu_ids()))
         missing = [path for path in paths if not os.path.exists(path)]
-        return ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id(), gpu, missing
+        return Inspection(ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id(), gpu, missing)
 
     def check(self, config: Config) -> None:
         from vlrl.placement.devices import check_compiler, check_gpu
@@ -86,12 +101,14 @@ class HostActor:
     def __init__(self, environment: DriverEnvironment, gpus: str, starts_vllm: bool) -> None:
         environment.enter()
         use_address(ray.util.get_node_ip_address(), starts_vllm)
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpus  # set here, since several roles share a GPU that Ray counts once
+        # Ray cannot set this, since several roles share a GPU that it counts once.
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus
         self._host = Host()
         self._store: Any = None
 
     @ray.method(num_returns=2)
-    def run(self, method: str, message: Message) -> tuple[Any, None]:
+    def run(self, method: str, message: PackedArguments) -> tuple[Any, None]:
+        """Call a method of the `Host`. The second value is the receipt, on which the driver waits."""
         return getattr(self._host, method)(*Serializer.unpack(message)), None
 
     def open_store(self) -> tuple[str, int]:

@@ -21,11 +21,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vlrl.config import Config
 from vlrl.errors import ProcessDied, RunError, UserError
-from vlrl.placement.actors import HostActor, ProbeActor, RouterActor, Serializer
+from vlrl.placement.actors import HostActor, PackedArguments, ProbeActor, RouterActor, Serializer
 from vlrl.placement.environment import DriverEnvironment
 from vlrl.placement.layout import Layout, require_gpus
 from vlrl.placement.local import Host, LocalWorkerGroup
-from vlrl.protocols import Handle, Part, Placement, Result, WorkerGroup
+from vlrl.protocols import Component, Handle, Placement, Returned, WorkerGroup
 from vlrl.system.loopback import with_variables
 from vlrl.system.signals import WARNING_SIGNALS, handling
 from vlrl.types import Outcome, Sample
@@ -41,7 +41,8 @@ class Device(NamedTuple):
     address: str
     node: str
     gpu: str
-    bundle: int  # of the placement group
+    bundle: int
+    """Its index in the placement group."""
 
 
 class ActorWatch:
@@ -56,7 +57,8 @@ class ActorWatch:
     def wait(self, handles: Sequence[Any], count: int | None = None) -> list[int]:
         pending = {handle: index for index, handle in enumerate(handles)}
         done: list[int] = []
-        while len(done) < (len(handles) if count is None else count):
+        wanted_count = len(handles) if count is None else count
+        while len(done) < wanted_count:
             ready, _ = ray.wait(list(pending), timeout=_WATCH_SECONDS)
             if time.monotonic() - self._checked > _WATCH_SECONDS:
                 self.raise_for_deaths()
@@ -72,7 +74,7 @@ class ActorWatch:
         cause = error.cause if isinstance(error, RayTaskError) else None
         if isinstance(cause, UserError | RunError | OSError):
             return cause
-        try:  # the peers of a dead rank fail first, with a broken connection
+        try:  # The peers of a dead rank fail first, with a broken connection.
             for _ in range(2):
                 self.raise_for_deaths()
                 time.sleep(_WATCH_SECONDS)
@@ -89,14 +91,20 @@ class ActorWatch:
                     if name in self._pings:
                         ray.get(self._pings[name], timeout=0)
                 except GetTimeoutError:
-                    continue  # busy; the ping fails if it dies meanwhile
+                    continue  # The actor is busy. Its ping will fail if it dies meanwhile.
                 except RayError as error:
                     raise ProcessDied(f"{name} died: {error}") from error
                 self._pings[name] = actor.ping.remote()
 
 
-class RayWorkerGroup(WorkerGroup[Part]):
-    """A part in Ray actors. The driver waits on a call's receipt, and reads its result only to `fetch` it."""
+def _run(actor: Any, method: Callable[..., Any], message: PackedArguments) -> Handle[Any]:
+    """Start a method of an actor's `Host`."""
+    result, receipt = actor.run.remote(method.__name__, message)
+    return Handle(result, receipt)
+
+
+class RayWorkerGroup(WorkerGroup[Component]):
+    """A component in Ray actors. The driver waits on a call's receipt, and reads its result only to `fetch` it."""
 
     def __init__(self, actors: Sequence[Any], name: str, serializer: Serializer, watch: ActorWatch) -> None:
         self.size = len(actors)
@@ -105,20 +113,20 @@ class RayWorkerGroup(WorkerGroup[Part]):
         self._serializer = serializer
         self._watch = watch
 
-    def submit(self, rank: int, method: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Handle[Result]:
+    def submit(self, rank: int, method: Callable[..., Returned], /, *args: Any, **kwargs: Any) -> Handle[Returned]:
         message = self._serializer.pack((self._name, method.__name__, args, kwargs))
-        return Handle(*self._actors[rank].run.remote(Host.call.__name__, message))
+        return _run(self._actors[rank], Host.call, message)
 
     def wait(self, handles: Sequence[Handle[Any]], count: int | None = None) -> list[int]:
         return self._watch.wait([handle.receipt for handle in handles], count)
 
-    def fetch(self, handles: Sequence[Handle[Result]]) -> list[Result]:
+    def fetch(self, handles: Sequence[Handle[Returned]]) -> list[Returned]:
         self.wait(handles)
         return ray.get([handle.result for handle in handles])
 
-    def forward(self, handles: Sequence[Handle[Result]]) -> list[Result]:
+    def forward(self, handles: Sequence[Handle[Returned]]) -> list[Returned]:
         self.wait(handles)
-        return cast(list[Result], list(handles))  # the serializer turns each into its result as it arrives
+        return cast(list[Returned], list(handles))  # The serializer turns each into its result as it arrives.
 
 
 class RayRouter:
@@ -136,13 +144,15 @@ class RayRouter:
         scored: Future[tuple[Outcome, ...]] = Future()
 
         def finish(call: Future[Any]) -> None:
-            if error := call.exception():
+            error = call.exception()
+            if error:
                 kind = ProcessDied if isinstance(error, RayActorError) else RunError
                 scored.set_exception(kind(f"the reward workers of domain {domain} failed: {error}"))
             else:
                 scored.set_result(call.result())
 
-        next(self._turns[domain]).score.remote(domain, samples).future().add_done_callback(finish)
+        actor = next(self._turns[domain])
+        actor.score.remote(domain, samples).future().add_done_callback(finish)
         return scored
 
 
@@ -150,8 +160,8 @@ def _connect(config: Config, layout: Layout) -> None:
     """Start or join Ray, unless the caller's program has, and count its devices."""
     address = config.placement.ray_address
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # only the first failure is reported
-    os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any busy process starves the trainer
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # Only the first failure is reported.
+    os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any busy process starves the trainer.
     if address and not ray.is_initialized():
         _join(address)
     elif not ray.is_initialized():
@@ -159,14 +169,16 @@ def _connect(config: Config, layout: Layout) -> None:
     resources = ray.cluster_resources()
     if layout.device_type == "cuda":
         require_gpus(layout, int(resources.get("GPU", 0)), "the Ray cluster")
-    elif layout.device_count > (found := int(resources.get("CPU", 0))):
-        raise UserError(f"this config needs {layout.device_count} CPUs, and the Ray cluster has {found}")
+        return
+    cpu_count = int(resources.get("CPU", 0))
+    if layout.device_count > cpu_count:
+        raise UserError(f"this config needs {layout.device_count} CPUs, and the Ray cluster has {cpu_count}")
 
 
 def _start_local_ray(cpus: int) -> None:
     """With its clustering off, as it is on a Mac, Ray takes loopback for the node's address and listens only there."""
-    no_clustering = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}  # for Ray's own processes
-    before = ray_constants.ENABLE_RAY_CLUSTER  # this process read the variable when it imported Ray
+    no_clustering = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}  # This is for Ray's own processes.
+    before = ray_constants.ENABLE_RAY_CLUSTER  # This process read the variable when it imported Ray.
     ray_constants.ENABLE_RAY_CLUSTER = False
     try:
         # Ray's processes inherit the ignored signals, so they can still save after a scheduler's warning.
@@ -178,7 +190,7 @@ def _start_local_ray(cpus: int) -> None:
 
 def _join(address: str) -> None:
     try:
-        if address != "auto":  # Ray itself would retry for many minutes
+        if address != "auto":  # Ray itself would retry for many minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR)
@@ -213,51 +225,51 @@ class RayPlacement(Placement):
             _connect(config, layout)
             self._devices = self._reserve(shared_paths)
             self._start_hosts()
+            self._connect_ranks()
         except BaseException:
             self.close()
             raise
 
     def router(self) -> RayRouter:
-        nodes = list({device.node: device for device in self._devices}.values())
-        counts = [
-            {name: len(range(i, domain.workers, len(nodes))) for name, domain in self._config.domains.items()}
-            for i in range(len(nodes))
-        ]
+        """Start a router on each node that gets any of the reward workers."""
+        one_device_per_node = list({device.node: device for device in self._devices}.values())
         actors = []
         turns: dict[str, list[Any]] = defaultdict(list)
-        for device, count in zip(nodes, counts, strict=True):
-            domains = {
-                n: d.model_copy(update={"workers": count[n]}) for n, d in self._config.domains.items() if count[n]
-            }
-            if domains:
-                actors.append(
-                    self._start(
-                        f"the reward router on {device.address} ({device.node:.8})", RouterActor, device, domains
-                    )
-                )
-                for name in domains:
-                    turns[name] += [actors[-1]] * count[name]
+        for index, device in enumerate(one_device_per_node):
+            domains = {}
+            for name, domain in self._config.domains.items():
+                # The workers are dealt out to the nodes in turn.
+                worker_count = len(range(index, domain.workers, len(one_device_per_node)))
+                if worker_count:
+                    domains[name] = domain.model_copy(update={"workers": worker_count})
+            if not domains:
+                continue
+            label = f"the reward router on {device.address} ({device.node:.8})"
+            actor = self._start(label, RouterActor, device, domains)
+            actors.append(actor)
+            for name, domain in domains.items():
+                turns[name] += [actor] * domain.workers
         return RayRouter(actors, turns, self._watch)
 
     def worker_group(
-        self, role: str, name: str, factory: Callable[..., Result], /, *args: Any, **kwargs: Any
-    ) -> WorkerGroup[Result]:
+        self, role: str, name: str, factory: Callable[..., Returned], /, *args: Any, **kwargs: Any
+    ) -> WorkerGroup[Returned]:
         role = self._layout.guests.get(role, role)
-        if role not in self._hosts:  # the client of a vLLM server runs in the driver
+        if role not in self._hosts:  # The client of a vLLM server runs in the driver.
             self._driver.build(name, factory, args, kwargs)
             return LocalWorkerGroup(self._driver, name)
         actors = self._hosts[role]
         if name == "engine" and role == "policy":
             actors = actors[: self._config.engine_role.replicas]
         message = self._serializer.pack((name, factory, args, kwargs))
-        self._watch.wait([actor.run.remote(Host.build.__name__, message)[1] for actor in actors])
+        self._watch.wait([_run(actor, Host.build, message).receipt for actor in actors])
         return RayWorkerGroup(actors, name, self._serializer, self._watch)
 
     def close(self) -> None:
         self._driver.close()
         hosts = [actor for actors in self._hosts.values() for actor in actors]
-        if hosts:  # let them clean up, briefly: one may be stuck waiting for a dead peer
-            closing = [actor.run.remote(Host.close.__name__, self._serializer.pack(()))[1] for actor in hosts]
+        if hosts:  # They get only a short time to clean up, since one may be stuck waiting for a dead peer.
+            closing = [_run(actor, Host.close, self._serializer.pack(())).receipt for actor in hosts]
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         for actor in self._watch.actors.values():
             ray.kill(actor)
@@ -271,26 +283,28 @@ class RayPlacement(Placement):
         layout = self._layout
         kind = "GPU" if self._layout.device_type == "cuda" else "CPU"
         self._group = placement_group([{kind: 1}] * layout.device_count, strategy="PACK")
-        if not self._group.wait(seconds := self._config.placement.timeout_seconds):
+        seconds = self._config.placement.timeout_seconds
+        if not self._group.wait(seconds):
             raise RunError(
                 f"{layout.device_count} {kind}s were not free within placement.timeout_seconds ({seconds:g})"
             )
-        probe = ray.remote(num_cpus=0, num_gpus=int(kind == "GPU"))(ProbeActor)
+        probe = ray.remote(num_cpus=0, num_gpus=1 if kind == "GPU" else 0)(ProbeActor)
         actors = [probe.options(scheduling_strategy=self._on(i)).remote() for i in range(layout.device_count)]
         probes = [actor.inspect.remote([str(path) for path in shared_paths]) for actor in actors]
         self._watch.wait(probes)
-        if self._config.placement.ray_address and kind == "GPU":  # this machine was checked before Ray started
+        if self._config.placement.ray_address and kind == "GPU":  # A local GPU was checked before Ray started.
             self._watch.wait([actor.check.remote(self._config) for actor in actors])
         for actor in actors:
             ray.kill(actor)
         devices = []
-        for bundle, (address, node, gpu, missing) in enumerate(ray.get(probes)):
-            if missing:
+        for bundle, inspection in enumerate(ray.get(probes)):
+            if inspection.missing_paths:
                 raise UserError(
-                    f"the node at {address} cannot see {missing[0]}. All nodes need the run's folder, the model (for a "
-                    "hub name, HF_HOME) and the data cache on a shared file system, under the same paths"
+                    f"the node at {inspection.address} cannot see {inspection.missing_paths[0]}. All nodes need the "
+                    "run's folder, the model (for a hub name, HF_HOME) and the data cache on a shared file system, "
+                    "under the same paths"
                 )
-            devices.append(Device(address, node, gpu, bundle))
+            devices.append(Device(inspection.address, inspection.node, inspection.gpu, bundle))
         return sorted(devices)
 
     def _on(self, bundle: int) -> PlacementGroupSchedulingStrategy:
@@ -303,7 +317,6 @@ class RayPlacement(Placement):
 
     def _start_hosts(self) -> None:
         on_gpu = self._layout.device_type == "cuda"
-        seconds = self._config.placement.timeout_seconds
         starts_vllm = self._config.engine_role.kind.runs_in == "child"
         for role, spans in self._layout.hosts.items():
             self._hosts[role] = []
@@ -312,15 +325,18 @@ class RayPlacement(Placement):
                 if len({device.node for device in devices}) > 1:
                     raise UserError(f"rollout.parallel.tensor ({len(span)}) would put one replica on two nodes")
                 gpus = ",".join(device.gpu for device in devices) if on_gpu else ""
-                self._hosts[role].append(
-                    self._start(f"{role} rank {rank} on {devices[0].address}", HostActor, devices[0], gpus, starts_vllm)
-                )
-        ranked = [actors for role, actors in self._hosts.items() if role != "engine" and len(actors) > 1]
-        stores = [actors[0].open_store.remote() for actors in ranked]
-        self._watch.wait(
-            [
-                actor.join.remote(store, rank, len(actors), on_gpu, seconds)
-                for actors, store in zip(ranked, stores, strict=True)
-                for rank, actor in enumerate(actors)
-            ]
-        )
+                label = f"{role} rank {rank} on {devices[0].address}"
+                self._hosts[role].append(self._start(label, HostActor, devices[0], gpus, starts_vllm))
+
+    def _connect_ranks(self) -> None:
+        """Give each role of several ranks its own torch.distributed group. Engine replicas need none."""
+        on_gpu = self._layout.device_type == "cuda"
+        timeout_seconds = self._config.placement.timeout_seconds
+        joining = []
+        for role, actors in self._hosts.items():
+            if role == "engine" or len(actors) == 1:
+                continue
+            store = actors[0].open_store.remote()
+            for rank, actor in enumerate(actors):
+                joining.append(actor.join.remote(store, rank, len(actors), on_gpu, timeout_seconds))
+        self._watch.wait(joining)

@@ -29,7 +29,9 @@ def check_gpu(config: Config) -> None:
             "or set placement.device: cpu"
         )
     major, minor = torch.cuda.get_device_capability()
-    if major < 8 and (config.model.dtype != "float32" or (major < 7 and config.train.compiles_on("cuda"))):
+    lacks_bfloat16 = major < 8 and config.model.dtype != "float32"
+    lacks_triton = major < 7 and config.train.compiles_on("cuda")
+    if lacks_bfloat16 or lacks_triton:
         raise UserError(
             f"{torch.cuda.get_device_name()} has compute capability {major}.{minor}, and bfloat16 with flash attention "
             "needs 8.0 (Ampere) or later; set model.dtype: float32 and train.compile: false"
@@ -47,11 +49,13 @@ def check_compiler(config: Config, device_type: str) -> None:
         other_fix = ", or set train.compile: false"
     else:
         return
-    variable, defaults = ("CC", ["gcc", "clang"]) if on_gpu else ("CXX", ["g++", "clang++"])
+    variable = "CC" if on_gpu else "CXX"
+    defaults = ["gcc", "clang"] if on_gpu else ["g++", "clang++"]
     names = os.environ.get(variable, "").split()[:1] or defaults
     if not any(map(shutil.which, names)):
         raise UserError(
             f"{needed_by} needs a compiler, and there is no {names[0]}; install it or set ${variable}{other_fix}"
         )
-    if not (header := Path(sysconfig.get_path("include"), "Python.h")).is_file():
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    if not header.is_file():
         raise UserError(f"{needed_by} needs {header}; install Python's headers (python3-dev){other_fix}")

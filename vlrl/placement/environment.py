@@ -16,7 +16,7 @@ _LOCAL_VARIABLES = re.compile(
     r"|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
     r"|(LD|DYLD|RAY|SLURMD?|PMIX?|OMPI|SSH|XDG|DBUS|CONDA|KUBERNETES|POD|NVIDIA|BASH)_.*"
 )
-_NETWORK_VARIABLES = re.compile(r".*_SOCKET_IFNAME|NCCL_IB_HCA")  # a node that names its network cards knows best
+_NETWORK_VARIABLES = re.compile(r".*_SOCKET_IFNAME|NCCL_IB_HCA")  # A node that sets these keeps its own.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class DriverEnvironment:
 
     folder: str
     module_path: list[str]
-    environment: dict[str, str] = field(repr=False)  # may hold keys
+    environment: dict[str, str] = field(repr=False)  # It may hold secrets.
 
     @classmethod
     def here(cls) -> "DriverEnvironment":
@@ -34,7 +34,7 @@ class DriverEnvironment:
 
     def enter(self) -> None:
         """Adopt them. Call it before importing torch or transformers, which read the environment once."""
-        os.dup2(2, 1)  # Ray would print a worker's output among the driver's results
+        os.dup2(2, 1)  # Ray would print a worker's output among the driver's results.
         if os.path.isdir(self.folder):
             os.chdir(self.folder)
         sys.path += [entry for entry in self.module_path if entry not in sys.path]
@@ -49,12 +49,14 @@ def network_variables(config: Config) -> dict[str, str]:
     if config.placement.ray_address or (ray and ray.is_initialized()):
         return {}
     uses_server = config.engine_role.kind.runs_in == "server"
-    return loopback_variables(uses_server and not is_loopback(urlsplit(config.rollout.server.url).hostname))
+    has_remote_server = uses_server and not is_loopback(urlsplit(config.rollout.server.url).hostname)
+    return loopback_variables(has_remote_server)
 
 
 def use_address(address: str, starts_vllm: bool) -> None:
     """Listen where Ray reaches this node. Gloo would go by the hostname, which often resolves to loopback."""
-    if interface := interface_of(address):
+    interface = interface_of(address)
+    if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if starts_vllm:  # it would go by the default route, which a private cluster may lack
+    if starts_vllm:  # vLLM would go by the default route, which a private cluster may lack.
         os.environ.setdefault("VLLM_HOST_IP", address)

@@ -13,7 +13,7 @@ from vlrl.models.family import Family
 from vlrl.placement.devices import check_compiler, check_gpu, has_gpu
 from vlrl.system.tables import table_lines
 
-_CPU_PROCESS_BYTES = 800 << 20  # what importing torch and transformers takes, before any model
+_CPU_PROCESS_BYTES = 800 << 20  # Importing torch and transformers takes this much, before any model.
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,10 @@ class Layout:
     """The devices of each role: policy, reference and engine."""
 
     device_type: str
-    hosts: dict[str, list[range]]  # role -> the devices of each of its processes
-    guests: dict[str, str]  # role -> the role whose processes it lives in
+    hosts: dict[str, list[range]]
+    """For each role that has processes of its own, the devices of each process."""
+    guests: dict[str, str]
+    """For each other role, the role in whose processes it lives."""
     uses_ray: bool
 
     @property
@@ -34,10 +36,11 @@ class Layout:
         for role, hosts in self.hosts.items():
             first = hosts[0].start
             last = hosts[-1].stop - 1
-            devices = f"{self.device_type} {first}" + (f"-{last}" if last > first else "")
+            devices = f"{self.device_type} {first}-{last}" if last > first else f"{self.device_type} {first}"
             rows.append(["", role, f"{devices}: {len(hosts)} process(es) with {len(hosts[0])} device(s) each"])
         rows += [["", role, f"inside the {host}"] for role, host in self.guests.items()]
-        return "\n".join([f"Placement ({'on Ray' if self.uses_ray else 'in one process'}):", *table_lines(rows, "<")])
+        where = "on Ray" if self.uses_ray else "in one process"
+        return "\n".join([f"Placement ({where}):", *table_lines(rows, "<")])
 
 
 def plan_layout(config: Config, trains: bool) -> Layout:
@@ -71,7 +74,7 @@ def plan_layout(config: Config, trains: bool) -> Layout:
             first_device = 0 if engine.on_trainer_devices else _device_count(hosts)
             hosts["engine"] = _spans(first_device, engine.replicas, engine.devices_per_replica)
 
-    processes = sum(map(len, hosts.values()))
+    processes = _process_count(hosts)
     uses_ray = processes > 1 or bool(processes and config.placement.ray_address)
     device_type = config.placement.device
     if device_type == "auto":
@@ -91,28 +94,32 @@ def _can_share_processes(policy: ModelRole, reference: ModelRole) -> bool:
 
 def check_devices(config: Config, layout: Layout) -> None:
     """Refuse a layout that this machine cannot run. A cluster is checked when it is joined."""
-    if not config.placement.ray_address and layout.device_count:
-        if layout.device_type == "cuda":
-            if has_gpu():
-                check_gpu(config)
-            require_gpus(layout, torch.cuda.device_count(), "this machine")
-        check_compiler(config, layout.device_type)
-        processes = sum(map(len, layout.hosts.values()))
-        memory = psutil.virtual_memory().total
-        if layout.device_type == "cpu" and processes * _CPU_PROCESS_BYTES > memory:
-            raise UserError(
-                f"this layout needs {processes} CPU processes x {_CPU_PROCESS_BYTES / 2**30:.1f} GiB, and this "
-                f"machine has {memory / 2**30:.0f} GiB; rehearse it with fewer train.ranks"
-            )
-
-
-def require_gpus(layout: Layout, found: int, where: str) -> None:
-    if layout.device_count > found:
-        firsts = {hosts[0].start: role for role, hosts in reversed(layout.hosts.items())}
-        terms = " + ".join(f"{sum(map(len, layout.hosts[role]))} for the {role}" for _, role in sorted(firsts.items()))
+    if config.placement.ray_address or not layout.device_count:
+        return
+    if layout.device_type == "cuda":
+        if has_gpu():
+            check_gpu(config)
+        require_gpus(layout, torch.cuda.device_count(), "this machine")
+    check_compiler(config, layout.device_type)
+    processes = _process_count(layout.hosts)
+    memory_bytes = psutil.virtual_memory().total
+    if layout.device_type == "cpu" and processes * _CPU_PROCESS_BYTES > memory_bytes:
         raise UserError(
-            f"this config needs {layout.device_count} GPU(s) ({terms}), and {where} has {found}. Lower train.ranks or "
-            "rollout.replicas, join a cluster with placement.ray_address, or rehearse with placement.device: cpu"
+            f"this layout needs {processes} CPU processes x {_CPU_PROCESS_BYTES / 2**30:.1f} GiB, and this "
+            f"machine has {memory_bytes / 2**30:.0f} GiB; rehearse it with fewer train.ranks"
+        )
+
+
+def require_gpus(layout: Layout, available: int, where: str) -> None:
+    if layout.device_count > available:
+        by_first_device: dict[int, str] = {}  # Of the roles that share their devices, only the first is counted.
+        for role, spans in layout.hosts.items():
+            device_count = sum(len(span) for span in spans)
+            by_first_device.setdefault(spans[0].start, f"{device_count} for the {role}")
+        terms = " + ".join(by_first_device[first] for first in sorted(by_first_device))
+        raise UserError(
+            f"this config needs {layout.device_count} GPU(s) ({terms}), and {where} has {available}. Lower train.ranks "
+            "or rollout.replicas, join a cluster with placement.ray_address, or rehearse with placement.device: cpu"
         )
 
 
@@ -141,13 +148,11 @@ def _check_vllm(config: Config, family: Family) -> None:
         ("DeltaNet key heads", "linear_num_key_heads"),
     ):
         _require_division(key, tensor, what, getattr(text, setting, 0))
-    if tensor % text.num_key_value_heads:  # vLLM can also give several shards the same head
+    if tensor % text.num_key_value_heads:  # vLLM can also give several shards the same head.
         _require_division(key, tensor, "key-value heads", text.num_key_value_heads)
     if family.vision_names and config.rollout.vllm.args.get("mm_encoder_tp_mode") != "data":
-        columns, fix = (
-            family.config.vision_config.intermediate_size,
-            ", or set rollout.vllm.args.mm_encoder_tp_mode=data",
-        )
+        columns = family.config.vision_config.intermediate_size
+        fix = ", or set rollout.vllm.args.mm_encoder_tp_mode=data"
         _require_division(key, tensor, "vision MLP columns", columns, fix)
 
 
@@ -175,7 +180,12 @@ def _check_megatron(key: str, parallel: Parallel, family: Family) -> None:
         _require_division(f"{key}.parallel.{name}", parts, what, count)
 
 
+def _process_count(hosts: dict[str, list[range]]) -> int:
+    return sum(len(spans) for spans in hosts.values())
+
+
 def _spans(first: int, count: int, width: int = 1) -> list[range]:
+    """The devices of `count` processes that have `width` devices each, from the device `first` on."""
     return [range(first + i * width, first + (i + 1) * width) for i in range(count)]
 
 

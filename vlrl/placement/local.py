@@ -1,32 +1,32 @@
-"""A host is a process that holds parts by name. With one rank, the only host is this process."""
+"""A host is a process that holds components by name. With one rank, the only host is this process."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vlrl.protocols import Handle, Part, Parts, Placement, Result, WorkerGroup
+from vlrl.protocols import Component, Components, Handle, Placement, Returned, WorkerGroup
 
 
 class Host:
-    """The parts that live in one process."""
+    """The components that live in one process."""
 
     def __init__(self) -> None:
-        self.parts: Parts = {}
+        self.components: Components = {}
 
     def build(self, name: str, factory: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.parts[name] = factory(self.parts, *args, **kwargs)
+        self.components[name] = factory(self.components, *args, **kwargs)
 
     def call(self, name: str, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return getattr(self.parts[name], method)(*args, **kwargs)
+        return getattr(self.components[name], method)(*args, **kwargs)
 
     def close(self) -> None:
-        while self.parts:
-            part = self.parts.popitem()[1]
-            if hasattr(part, "close"):
-                part.close()
+        while self.components:
+            _, component = self.components.popitem()  # The newest closes first.
+            if hasattr(component, "close"):
+                component.close()
 
 
-class LocalWorkerGroup(WorkerGroup[Part]):
-    """One copy of a part, in this process. Calls run at once."""
+class LocalWorkerGroup(WorkerGroup[Component]):
+    """One copy of a component, in this process. Calls run at once."""
 
     size = 1
 
@@ -34,13 +34,13 @@ class LocalWorkerGroup(WorkerGroup[Part]):
         self._host = host
         self._name = name
 
-    def submit(self, rank: int, method: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Handle[Result]:
+    def submit(self, rank: int, method: Callable[..., Returned], /, *args: Any, **kwargs: Any) -> Handle[Returned]:
         return Handle(self._host.call(self._name, method.__name__, args, kwargs))
 
     def wait(self, handles: Sequence[Handle[Any]], count: int | None = None) -> list[int]:
         return list(range(len(handles)))
 
-    def fetch(self, handles: Sequence[Handle[Result]]) -> list[Result]:
+    def fetch(self, handles: Sequence[Handle[Returned]]) -> list[Returned]:
         return [handle.result for handle in handles]
 
     forward = fetch
@@ -62,8 +62,8 @@ class LocalPlacement(Placement):
         self._host = Host()
 
     def worker_group(
-        self, role: str, name: str, factory: Callable[..., Result], /, *args: Any, **kwargs: Any
-    ) -> WorkerGroup[Result]:
+        self, role: str, name: str, factory: Callable[..., Returned], /, *args: Any, **kwargs: Any
+    ) -> WorkerGroup[Returned]:
         self._host.build(name, factory, args, kwargs)
         return LocalWorkerGroup(self._host, name)
 

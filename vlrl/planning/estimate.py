@@ -27,7 +27,7 @@ _PROCESS_BYTES = 3 << 30  # torch, transformers and CUDA's libraries
 _WORKER_BYTES = 200 << 20  # a reward's process
 _VLLM_WORKSPACE_BYTES = 1 << 30  # its CUDA graphs and sampler; activations are counted besides
 _ASLEEP_VLLM_BYTES = 1 << 30  # its CUDA context and graphs stay
-Parts = dict[str, float]  # bytes by name
+BytesByPart = dict[str, float]  # bytes by name
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Phase:
 
     role: str  # whose GPU it is
     name: str
-    parts: Parts  # at the size that the run would choose on this card
+    parts: BytesByPart  # at the size that the run would choose on this card
     spare_bytes: float  # with automatic sizes at their smallest; negative if even that does not fit
 
     @property
@@ -84,11 +84,11 @@ class Estimate:
             return 0
         return self.config.rollout.vllm.gpu_memory_utilization * self.card_bytes
 
-    def _phase(self, role: str, name: str, parts: Parts, shrinks_by: float = 0) -> Phase:
+    def _phase(self, role: str, name: str, parts: BytesByPart, shrinks_by: float = 0) -> Phase:
         spare = self._usable - sum(parts.values()) + shrinks_by
         return Phase(role, name, {part: size for part, size in parts.items() if size}, spare)
 
-    def _trainer_parts(self, generating: bool) -> Parts:
+    def _trainer_parts(self, generating: bool) -> BytesByPart:
         """What the policy and the reference keep on the policy's GPU."""
         config = self.config
         policy = self._policy
@@ -122,7 +122,7 @@ class Estimate:
             role = "policy" if config.reference.colocate else "reference"
             yield self._pass(role, "reference pass", self._reference, parts, config.rollout.prompts_per_step)
 
-    def _pass(self, role: str, name: str, footprint: Footprint, held: Parts, groups: int) -> Phase:
+    def _pass(self, role: str, name: str, footprint: Footprint, held: BytesByPart, groups: int) -> Phase:
         config = self.config
         learning = footprint.trains
         limit = footprint.role.max_tokens_per_pack
@@ -201,7 +201,7 @@ class Estimate:
         per_logit = 32 if rollout.top_k or rollout.top_p < 1 else 12
         return min(MAX_SEQUENCES, self._cache_shape().sequences) * self._family.text.vocab_size * per_logit
 
-    def _host_parts(self) -> Parts:
+    def _host_parts(self) -> BytesByPart:
         """Of the first machine, which also has the driver."""
         config = self.config
         rollout = self.config.rollout

@@ -24,7 +24,7 @@ from vlrl.models.pixels import PixelRule
 from vlrl.processing import image_tokens
 from vlrl.processing.template import SAMPLE_REPLY, ChatTemplate
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, as_episode_turns, lists_tools, with_tool_section
-from vlrl.types import BoxFrame, Media, MediaShape, Message, Prompt, Size, shapes_of, split_at_marks
+from vlrl.types import BoxFrame, Content, Media, MediaShape, Message, Prompt, Size, shapes_of, split_at_marks
 
 # This stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
 _ESCAPE = "\ud800{}\udfff"
@@ -38,8 +38,6 @@ _EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
 _TOKENIZER_LOCK = threading.Lock()  # `split_special_tokens` changes the tokenizer, which several threads use.
 _OPENING_TOKENS = 32  # This is enough for an empty thought and its newlines, byte by byte.
 _OBSERVATION = "vlrl.observation"  # This field of a message holds the parts that follow its content.
-
-Parts = Sequence[str | Media]
 
 
 def _ids(given: int | list[int] | None) -> set[int]:
@@ -243,12 +241,12 @@ class PromptFormat:
         is_framing = token in self._unwritten_ids or token in self.barred_ids
         return self._escaped(special[0]) if is_framing else special[0]
 
-    def tool_turn(self, replies: Sequence[Parts], stop_id: int, template_args: Mapping[str, Any]) -> NDArray[Any]:
+    def tool_turn(self, replies: Sequence[Content], stop_id: int, template_args: Mapping[str, Any]) -> NDArray[Any]:
         """The ids between a turn that ended in `stop_id` and the next, when the turn's tool calls are answered."""
         return self.between_turns([("tool", reply) for reply in replies], stop_id, template_args)
 
     def between_turns(
-        self, messages: Sequence[tuple[str, Parts]], stop_id: int, template_args: Mapping[str, Any]
+        self, messages: Sequence[tuple[str, Content]], stop_id: int, template_args: Mapping[str, Any]
     ) -> NDArray[Any]:
         """The ids between a turn that ended in `stop_id` and the next. Each message is a role and its parts.
 
@@ -269,7 +267,7 @@ class PromptFormat:
         ids = self._token_ids(text, shapes_of(media))
         return ids[1:] if ids[0] == stop_id else ids
 
-    def _tool_replies(self, replies: Sequence[Parts]) -> list[str]:
+    def _tool_replies(self, replies: Sequence[Content]) -> list[str]:
         pieces = [""]
         for index, reply in enumerate(replies):
             if index:

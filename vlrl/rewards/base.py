@@ -36,10 +36,13 @@ class BuiltIn(ABC):
 
     def doubts(self, row: Sample) -> Iterator[str]:
         """What is probably a mistake in the row. The texts hold nothing of the row, so that like rows are grouped."""
-        if (response := self.true_response(row)) is not None:
-            score = self(replace(row, response=response))
-            if not (score.correct and score.value if isinstance(score, Score) else score == 1):
-                yield NEVER_SCORES
+        response = self.true_response(row)
+        if response is None:
+            return
+        score = self(replace(row, response=response))
+        is_accepted = bool(score.correct and score.value) if isinstance(score, Score) else score == 1
+        if not is_accepted:
+            yield NEVER_SCORES
 
     def warm_up(self) -> None:  # noqa: B027
         """Do the slow first-time work, before any call is timed."""

@@ -18,6 +18,7 @@ from vlrl.rewards.accuracy import Accuracy
 from vlrl.rewards.adapters import ADAPTERS
 from vlrl.rewards.base import BuiltIn
 from vlrl.rewards.box_reward import BoxReward
+from vlrl.rewards.checked_score import CheckedScore, checked
 from vlrl.rewards.choice import Choice
 from vlrl.rewards.detection import Detection
 from vlrl.rewards.environment import EnvironmentReward
@@ -29,7 +30,6 @@ from vlrl.rewards.judge import Judge
 from vlrl.rewards.math import Math
 from vlrl.rewards.orsta import OrstaMath
 from vlrl.rewards.point import Point
-from vlrl.rewards.results import Result, checked
 from vlrl.rewards.text import TextMatch
 from vlrl.rewards.tool_use import ToolUse
 from vlrl.types import BoxFrame, Sample, Score
@@ -71,7 +71,9 @@ def built_ins(domain: DomainConfig) -> Iterator[tuple[str, BuiltIn]]:
 
 
 def scores_groups(reward: RewardConfig) -> bool:
-    return ADAPTERS[reward.type].per_group if reward.type in ADAPTERS else reward.per == "group"
+    if reward.type in ADAPTERS:
+        return ADAPTERS[reward.type].per_group
+    return reward.per == "group"
 
 
 def may_judge_answer(reward: RewardConfig) -> bool:
@@ -142,7 +144,8 @@ def _check(reward: RewardConfig) -> None:
     elif kind in ADAPTERS:
         if reward.per != "sample":
             raise ValueError(f"per: {kind} decides how its functions are called; remove this key")
-        if not isinstance(function := reward.options.get("function"), str):
+        function = reward.options.get("function")
+        if not isinstance(function, str):
             raise ValueError(f'function: name the {kind} reward to run, as in "my_rewards.py:compute_score"')
         _check_named("function", function, registered=kind == "swift")
     elif ":" in kind:
@@ -203,13 +206,16 @@ class Reward:
 
     @property
     def user_code(self) -> str:
+        if self.type in BUILT_INS:
+            return ""
         named = str(self.options.get("function")) if self.type in ADAPTERS else self.type
-        return "" if self.type in BUILT_INS else named.rpartition(":")[0] or named
+        file_or_module = named.rpartition(":")[0]
+        return file_or_module or named  # An entry point has only a name.
 
     def load(self) -> Callable[[Any], Any]:
         return load_reward(self.type, self.options)
 
-    def result(self, loaded: Any, sample: Sample, returned: Any) -> Result | str:
+    def result(self, loaded: Any, sample: Sample, returned: Any) -> CheckedScore | str:
         if not isinstance(loaded, BuiltIn):
             return checked(returned, sample, final_answer(sample.response))
         if loaded.judges_answer and not isinstance(returned, Score):

@@ -12,12 +12,13 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from vlrl.errors import suggest
+from vlrl.rewards.checked_score import CheckedScore
 from vlrl.rewards.outcomes import combine, unanswered
 from vlrl.rewards.registry import Reward, scores_groups
 from vlrl.system.futures import then
 from vlrl.types import BoxFrame, Completion, Group, Outcome, Prompt, Sample, ScoredGroup, Turn
 from vlrl.workers.pool import Limits, PoolSpec
-from vlrl.workers.protocol import Results
+from vlrl.workers.protocol import ItemResults
 from vlrl.workers.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Router:
         self.close()
 
     def wait_ready(self) -> None:
-        """Block until every worker has loaded its rewards; UserError if one cannot."""
+        """Block until every worker has loaded its rewards. If one cannot, raise a UserError."""
         self._workers.wait_ready()
         if self._cluster:
             self._cluster.wait_ready()
@@ -66,19 +67,36 @@ class Router:
         samples = list(samples)
         if self._cluster and config.workers:
             return self._cluster.submit(domain, samples)
-        calls: list[tuple[int, Any]] = []
-        for index, reward in enumerate(config.rewards if samples else ()):
-            calls += [(index, samples)] if scores_groups(reward) else [(index, sample) for sample in samples]
+        # A sample whose episode or endpoint failed has nothing to score. It could also break a reward that takes the
+        # whole group, and so cost the others their scores.
+        healthy = [sample for sample in samples if not sample._error]
 
-        def outcomes(found: list[Results]) -> tuple[Outcome, ...]:
-            results = list(chain(*found))  # by reward, then by sample
-            return tuple(combine(config, sample, results[i :: len(samples)]) for i, sample in enumerate(samples))
+        def outcomes(by_call: list[ItemResults]) -> tuple[Outcome, ...]:
+            return _outcomes(config, samples, list(chain.from_iterable(by_call)))
 
-        return then(self._workers.submit(domain, calls), outcomes)
+        return then(self._workers.submit(domain, _calls(config, healthy)), outcomes)
 
     def close(self) -> None:
         """Kill the workers. Groups that are not yet scored fail with RunError."""
         self._workers.close()
+
+
+def _calls(domain: DomainConfig, samples: list[Sample]) -> list[tuple[int, Any]]:
+    """Each call is a reward's index and its argument, which is one sample or all of them."""
+    calls: list[tuple[int, Any]] = []
+    for index, reward in enumerate(domain.rewards):
+        if not scores_groups(reward):
+            calls += [(index, sample) for sample in samples]
+        elif samples:
+            calls.append((index, samples))
+    return calls
+
+
+def _outcomes(domain: DomainConfig, samples: list[Sample], scores: list[CheckedScore | str]) -> tuple[Outcome, ...]:
+    """`scores` has the first reward's score for each healthy sample, then the second reward's, and so on."""
+    scored_places = [place for place, sample in enumerate(samples) if not sample._error]
+    by_place = {place: scores[order :: len(scored_places)] for order, place in enumerate(scored_places)}
+    return tuple(combine(domain, sample, by_place.get(place, [])) for place, sample in enumerate(samples))
 
 
 def _rewards_of(domain: DomainConfig) -> list[Reward]:

@@ -20,14 +20,15 @@ from vlrl.types import Group, Prompt, Request, Sampling, ScoredGroup
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
-_EVAL_SEQUENCES_PER_REPLICA = 1024  # generating or queued: enough to fill every slot as it frees
-# The limits on rows that wait their turn, behind a long answer or a slow reward.
+# An evaluation keeps this many sequences generating or queued, which is enough to fill every slot as it frees.
+_EVAL_SEQUENCES_PER_REPLICA = 1024
+# These are the limits on rows that wait their turn, behind a long answer or a slow reward.
 _EVAL_HELD_BYTES = 4 << 30
 _EVAL_HELD_ROWS_PER_REPLICA = 2048
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingGroup:
     """One prompt on its way through an engine and the rewards."""
 
     generated: Future[Group]
@@ -74,7 +75,7 @@ class Collector:
         self._loop = BackgroundLoop("vlrl-rollout")
         self._dispatcher = Dispatcher(engines, self.stop)
         self._episodes = Episodes(config.domains, environments, prompt_format, self._dispatcher, self._loop)
-        self._synced_version: int | None = None  # None while the engines sleep
+        self._synced_version: int | None = None  # It is None while the engines sleep.
 
     def start(
         self,
@@ -83,7 +84,7 @@ class Collector:
         progress: float,
         draw: tuple[int, int] = (0, 0),
         slots: Iterable[int] | None = None,
-    ) -> list[Pending]:
+    ) -> list[PendingGroup]:
         """Queue prompts, from any thread. Their randomness follows from `draw` (a step and an attempt) and the slot."""
         work = []
         for prompt, slot in zip(prompts, slots or itertools.count(), strict=False):
@@ -94,7 +95,7 @@ class Collector:
         for prompt, generated in zip(prompts, self._episodes.start(work), strict=True):
             scored: Future[ScoredGroup] = then(generated, lambda group: self._score(group, progress))
             held_bytes = prompt.token_ids.nbytes + sum(item.frames.nbytes for item in prompt.media)
-            pending.append(Pending(generated, scored, held_bytes))
+            pending.append(PendingGroup(generated, scored, held_bytes))
         return pending
 
     def evaluate(
@@ -108,7 +109,7 @@ class Collector:
         max_sequences = _EVAL_SEQUENCES_PER_REPLICA * self._config.engine_role.replicas
         max_generating = max_sequences / sampling.completions_per_prompt
         max_held_rows = _EVAL_HELD_ROWS_PER_REPLICA * self._config.engine_role.replicas
-        rows: deque[Pending] = deque()
+        rows: deque[PendingGroup] = deque()
         slots = iter(indices)
         for prompts in batches:
             rows += self.start(prompts, sampling, progress, slots=slots)
@@ -154,7 +155,7 @@ class Collector:
         self._dispatcher.close()
 
     def _wait_for_any(self, futures: Sequence[Future[Any]]) -> None:
-        """Raises the failure of any that has ended."""
+        """Wait until one of the futures has ended, and raise its failure if it has one."""
         release_compute_threads()
         while not self.stop.is_set():
             done, _ = wait(futures, _POLL_SECONDS, FIRST_COMPLETED)

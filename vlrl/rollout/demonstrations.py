@@ -26,7 +26,7 @@ class Demonstrations:
 
 def _group(slot: int, prompt: Prompt) -> ScoredGroup:
     shown = prompt.demonstration
-    assert shown  # the data check refuses a row without one
+    assert shown  # The data check refuses a row without one.
     (episode,) = shown.completions
     outcome = Outcome(response=episode.turns[-1].text, reward=0.0, correct=True, has_rewards=False)
     return ScoredGroup(slot=slot, prompt=shown.prompt, completions=(episode,), outcomes=(outcome,))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from vlrl.system.futures import running_future
 from vlrl.types import Group, Request, Sampling
@@ -27,6 +27,11 @@ class Engines(Protocol):
     def sync(self, version: int) -> None: ...
 
 
+class _Caller(NamedTuple):
+    slot: int
+    future: Future[Group]
+
+
 class Dispatcher:
     """Calls run in order, between polls, so a sync or a new request waits for one poll and not for a rollout."""
 
@@ -34,8 +39,9 @@ class Dispatcher:
         self._engines = engines
         self._stop = stop
         self._thread = ThreadPoolExecutor(1, "vlrl-engine")
-        self._tickets = itertools.count()  # the engines' slots, since those of two steps would clash
-        self._owed: dict[int, tuple[int, Future[Group]]] = {}  # by ticket: the caller's slot, and its future
+        # The slots of two steps would clash, so the engines know each request by a ticket instead.
+        self._tickets = itertools.count()
+        self._waiting: dict[int, _Caller] = {}
         self._polling = False
 
     def generate(self, work: Sequence[tuple[Request, Sampling]]) -> list[Future[Group]]:
@@ -45,7 +51,8 @@ class Dispatcher:
         def submit() -> None:
             by_sampling: dict[Sampling, list[Request]] = defaultdict(list)
             for (request, sampling), future in zip(work, futures, strict=True):
-                self._owed[ticket := next(self._tickets)] = request.slot, future
+                ticket = next(self._tickets)
+                self._waiting[ticket] = _Caller(request.slot, future)
                 by_sampling[sampling].append(replace(request, slot=ticket))
             for sampling, requests in by_sampling.items():
                 self._engines.submit(requests, sampling)
@@ -74,9 +81,9 @@ class Dispatcher:
         if self._stop.is_set():
             raise Stopped
         for group in self._engines.poll():
-            slot, future = self._owed.pop(group.slot)
-            future.set_result(replace(group, slot=slot))
-        if self._owed:
+            caller = self._waiting.pop(group.slot)
+            caller.future.set_result(replace(group, slot=caller.slot))
+        if self._waiting:
             self._poll_next()
 
     def _guarded(self, work: Callable[[], None]) -> None:
@@ -86,7 +93,8 @@ class Dispatcher:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        with suppress(Exception):  # the first failure is the one to report
+        with suppress(Exception):  # The first failure is the one to report.
             self._engines.abort()
-        while self._owed:
-            self._owed.popitem()[1][1].set_exception(error)
+        while self._waiting:
+            _, caller = self._waiting.popitem()
+            caller.future.set_exception(error)

@@ -23,7 +23,8 @@ _DOES_NOT_FIT = "the reply does not fit in what is left of max_completion_tokens
 
 def derived_seed(seed: int, *place: int) -> int:
     """A request's seed, which depends on nothing but its place in the run."""
-    return int(np.random.SeedSequence(seed, spawn_key=place).generate_state(1, "u8")[0]) >> 2
+    (bits,) = np.random.SeedSequence(seed, spawn_key=place).generate_state(1, np.uint64)
+    return int(bits) >> 2  # 62 bits leave room to add a completion's index.
 
 
 class Episodes:
@@ -46,19 +47,24 @@ class Episodes:
 
     def start(self, work: Sequence[tuple[Request, Sampling]]) -> list[Future[Group]]:
         """A sampling's `max_completion_tokens` bounds the whole episode, with its environment's replies."""
-        groups = []
-        complete = {}  # the first turns of the prompts that need no reset, by their place in `work`
+        starts = []
+        first_requests = {}  # These are the prompts that need no reset, by their place in `work`.
         for place, (request, sampling) in enumerate(work):
             environment = self._environments.get(request.prompt.domain)
             sessions = environment.sessions(request.prompt, sampling.completions_per_prompt) if environment else []
             if sessions:
                 request = replace(request, cache_key=next(self._cache_keys))
             if not (environment and environment.needs_reset):
-                complete[place] = (request, self._for_turn(request, sampling, used_tokens=0))
-            groups.append((request, sampling, sessions))
+                first_requests[place] = (request, self._for_turn(request, sampling, used_tokens=0))
+            starts.append((request, sampling, sessions))
         # These go to the engines together, so that their batches do not depend on timing.
-        first_turns = dict(zip(complete, self._dispatcher.generate(list(complete.values())), strict=True))
-        return [self._loop.start(self._group(*group, first_turns.get(place))) for place, group in enumerate(groups)]
+        generating = self._dispatcher.generate(list(first_requests.values()))
+        first_turns = dict(zip(first_requests, generating, strict=True))
+
+        groups = []
+        for place, (request, sampling, sessions) in enumerate(starts):
+            groups.append(self._loop.start(self._group(request, sampling, sessions, first_turns.get(place))))
+        return groups
 
     def _for_turn(self, request: Request, sampling: Sampling, used_tokens: int) -> Sampling:
         left = sampling.max_completion_tokens - used_tokens
@@ -105,7 +111,7 @@ class Episodes:
             return _never_started(session)
         max_turns = self._domains[request.prompt.domain].max_turns
         episode = replace(written, token_ids=written.token_ids[:0], logprobs=written.logprobs[:0])
-        before = request.prompt.token_ids  # the tokens that stand before the turn
+        before = request.prompt.token_ids  # These tokens stand just before the turn.
         while True:
             episode = _with_written(episode, written)
             action = Action(
@@ -113,7 +119,7 @@ class Episodes:
                 last_token_id=int(written.token_ids[-1]),
                 was_cut=written.finish_reason == "length",
                 is_last=len(episode.turns) + 1 == max_turns,
-                room_tokens=sampling.max_completion_tokens - len(episode.token_ids) - 1,  # the next turn needs a token
+                room_tokens=sampling.max_completion_tokens - len(episode.token_ids) - 1,  # The next turn needs a token.
                 images_so_far=len(episode.media),
             )
             reaction = await session.step(action)

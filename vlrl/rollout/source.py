@@ -6,7 +6,7 @@ from typing import Protocol
 
 from vlrl.types import Prompt, ScoredGroup
 
-Draw = Callable[[int, int], list[Prompt]]  # gives the prompts of a step and an attempt
+Draw = Callable[[int, int], list[Prompt]]  # It gives the prompts of a step and an attempt.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ class Collectives:
     """When a round of packs is run again, the collectives that it has already made are skipped."""
 
     def __init__(self) -> None:
-        self._made = self._to_skip = 0
+        self._made = 0
+        self._to_skip = 0
 
     def attach(self, unit: Any) -> None:
         from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter

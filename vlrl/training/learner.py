@@ -17,7 +17,7 @@ from vlrl.models.experts import load_metrics
 from vlrl.objective.advantages import GroupScores, group_advantages
 from vlrl.objective.aggregation import loss_weights
 from vlrl.objective.policy_loss import learns_without_advantage
-from vlrl.protocols import Handle, P, Result, WorkerGroup
+from vlrl.protocols import Handle, P, Returned, WorkerGroup
 from vlrl.training.backend import Backend
 from vlrl.training.loss import GrpoLoss
 from vlrl.training.work import Key, Logprobs, Trajectory, Work, share
@@ -30,12 +30,25 @@ _AUTO_IMPORTANCE_CAP = 2.0
 def learning_rate(config: TrainConfig, update: int, total_steps: int) -> float:
     """The rate of an update, counted from 0 over the whole run."""
     per_step = config.updates_per_step * config.passes_per_step
-    warmup = config.warmup_steps * per_step
-    if update < warmup:
-        return config.learning_rate * (update + 1) / warmup
-    done = (update - warmup) / (total_steps * per_step - warmup)
-    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
-    return config.min_learning_rate + left * (config.learning_rate - config.min_learning_rate)
+    warmup_updates = config.warmup_steps * per_step
+    if update < warmup_updates:
+        return config.learning_rate * (update + 1) / warmup_updates
+    progress = (update - warmup_updates) / (total_steps * per_step - warmup_updates)
+    if config.schedule == "linear":
+        share_of_peak = 1 - progress
+    elif config.schedule == "cosine":
+        share_of_peak = (1 + math.cos(math.pi * progress)) / 2
+    else:
+        share_of_peak = 1.0
+    return config.min_learning_rate + share_of_peak * (config.learning_rate - config.min_learning_rate)
+
+
+def _importance_cap(config: Config) -> float | None:
+    if config.grpo.importance_cap != "auto":
+        return config.grpo.importance_cap
+    if config.rollout.max_lag_steps or config.grpo.importance_mode == "mask":
+        return _AUTO_IMPORTANCE_CAP
+    return None
 
 
 class Learner:
@@ -58,11 +71,7 @@ class Learner:
         self._data_ranks = {
             workers: workers.call(Backend.data_rank) for workers in (policy, reference, teacher) if workers
         }
-        cap = config.grpo.importance_cap
-        if cap == "auto":
-            wanted = config.rollout.max_lag_steps or config.grpo.importance_mode == "mask"
-            cap = _AUTO_IMPORTANCE_CAP if wanted else None
-        self._importance_cap = cap
+        self._importance_cap = _importance_cap(config)
 
     def train(self, groups: Sequence[ScoredGroup], step: int) -> tuple[dict[str, float], dict[Key, float]]:
         """Take a step's updates. Returns its metrics and each completion's advantage."""
@@ -85,7 +94,8 @@ class Learner:
         updates = minibatches * train.passes_per_step
         results = []
         for index, minibatch in enumerate(updates):
-            loss = GrpoLoss(self._config.grpo, self._importance_cap, old if index else [], reference, teacher)
+            is_first = index == 0
+            loss = GrpoLoss(self._config.grpo, self._importance_cap, [] if is_first else old, reference, teacher)
             rate = learning_rate(train, (step - 1) * len(updates) + index, self._total_steps)
             results.append(self._update(minibatch, loss, rate, step))
 
@@ -104,7 +114,8 @@ class Learner:
         """The policy's weighted cross-entropy on these groups' completions, and the sum of their tokens' weights."""
         work = [Work(group.prompt, (Trajectory((slot, 0), group.completions[0]),)) for slot, group in enumerate(groups)]
         logprobs = ChainMap(*self._policy.fetch(self._start(self._policy, Backend.logprobs, work)))
-        loss = total_weight = 0.0
+        loss = 0.0
+        total_weight = 0.0
         for group in work:
             (trajectory,) = group.trajectories
             loss -= float(logprobs[trajectory.key][0] @ trajectory.token_weights)
@@ -140,7 +151,8 @@ class Learner:
         outcomes = [group.outcomes[member] for member in members]
         parts = {}
         has_part = {}
-        for name in dict.fromkeys(name for outcome in outcomes for name in outcome.parts):
+        part_names = dict.fromkeys(name for outcome in outcomes for name in outcome.parts)
+        for name in part_names:
             parts[name] = np.array([outcome.parts.get(name, 0) for outcome in outcomes], np.float64)
             has_part[name] = np.array([name in outcome.parts for outcome in outcomes])
         weights = {"overlong": 1.0} | {reward.label: reward.weight for reward in self._config.domains[domain].rewards}
@@ -216,12 +228,13 @@ class Learner:
     def _start(
         self,
         workers: WorkerGroup[Backend],
-        method: Callable[Concatenate[Backend, Sequence[Work], P], Result],
+        method: Callable[Concatenate[Backend, Sequence[Work], P], Returned],
         work: Sequence[Work],
         /,
         *args: P.args,
         **kwargs: P.kwargs,
-    ) -> list[Handle[Result]]:
+    ) -> list[Handle[Returned]]:
+        """Start a call on every rank, each with the share of the work that falls to its data-parallel rank."""
         data_ranks = self._data_ranks[workers]
         shares = share(work, max(data_ranks) + 1)
         return [workers.submit(rank, method, shares[index], *args, **kwargs) for rank, index in enumerate(data_ranks)]

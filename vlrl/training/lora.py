@@ -35,17 +35,19 @@ class Lora:
         targets = target_layers(model, family, lora, config.model.freeze_vision)
         self._lora = lora
         self._base_name, self._base_revision = base_for_adapters(config.model, spec.folder)
-        self._experts = {name: len(model.get_parameter(name)) for name in targets if is_fused(name)}
+        self._expert_counts = {name: len(model.get_parameter(name)) for name in targets if is_fused(name)}
         peft.inject_adapter_in_model(self._peft_config(targets, lora.rank), model, _ADAPTER)
         adapters = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
         # These give the weight that each adapter adapts, and each such weight's adapter.
         self._weight_names = {name: _adapted_weight(name, module) for name, module in adapters.items()}
         self._layers: dict[str, Any] = {self._weight_names[name]: module for name, module in adapters.items()}
-        for name in (name for name in targets if not is_fused(name)):
+        linear_names = [name for name in targets if not is_fused(name)]
+        for name in linear_names:
             layer: Any = model.get_submodule(name)
             if layer.weight.dtype != torch.float32:
                 layer.forward = MethodType(_forward_rounding_once, layer)
-        for name in {name.rpartition(".")[0] for name in targets if is_fused(name)}:
+        experts_modules = {name.rpartition(".")[0] for name in self._expert_counts}
+        for name in experts_modules:
             adapt_experts(model.get_submodule(name), _ADAPTER)
         weights = spec.stored_weights()
         # An adapter in `model.path` is merged into the frozen weights. It is kept here only to be saved again.
@@ -70,7 +72,7 @@ class Lora:
         return None if ".lora_" in name else name.replace(".base_layer", "")
 
     def initial(self, name: str, shape: torch.Size) -> Tensor:
-        """A whole adapter matrix, the same on every rank."""
+        """The first values of a whole adapter matrix, which are the same on every rank."""
         if self._resumed:
             module, side, *_ = name.rsplit(".", 3)
             saved = self._resumed[self._weight_names[module]]
@@ -91,7 +93,7 @@ class Lora:
         down = whole(layer.lora_A[_ADAPTER].weight)
         up = whole(layer.lora_B[_ADAPTER].weight)
         if is_fused(name):
-            down, up = by_expert(down, up, self._experts[name])
+            down, up = by_expert(down, up, self._expert_counts[name])
         return Update(down, up, layer.scaling[_ADAPTER])
 
     def updates(self, whole: Callable[[Tensor], Tensor]) -> dict[str, Update]:
@@ -100,7 +102,7 @@ class Lora:
 
     @contextmanager
     def off(self) -> Iterator[None]:
-        # By scale: PEFT's own switch also clears requires_grad, which FSDP reads only once.
+        """Scale the adapters by 0. PEFT's own switch also clears `requires_grad`, which FSDP reads only once."""
         for layer in self._layers.values():
             layer.set_scale(_ADAPTER, 0.0)
         try:

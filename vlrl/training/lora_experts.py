@@ -10,7 +10,7 @@ from transformers.integrations.moe import _grouped_linear
 
 from vlrl.models.adapters import by_expert
 
-_RANK_STEP = 8  # grouped products need rows of a multiple of 16 bytes
+_RANK_STEP = 8  # Grouped products need rows of a multiple of 16 bytes.
 
 
 def adapt_experts(wrapper: Any, adapter_name: str) -> None:
@@ -23,14 +23,16 @@ def _forward(wrapper: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> T
     experts = wrapper.get_base_layer()
     name = wrapper.adapter_name
     adapters = {layer.parameter_name: layer for layer in (wrapper, wrapper.base_layer) if layer is not experts}
+    # The tokens are sorted by expert, and `ends` says where each expert's tokens end.
     sorted_ids, order = chosen.flatten().sort()
     ids = torch.arange(experts.num_experts, device=hidden.device)
     ends = torch.searchsorted(sorted_ids, ids, right=True, out_int32=True)
 
     def project(rows: Tensor, tensor_name: str) -> Tensor:
         projected = _grouped_linear(rows, getattr(experts, tensor_name), ends)
-        if (adapter := adapters.get(tensor_name)) is None:
+        if tensor_name not in adapters:
             return projected
+        adapter = adapters[tensor_name]
         down, up = by_expert(adapter.lora_A[name].weight, adapter.lora_B[name].weight, experts.num_experts)
         padding = -down.shape[1] % _RANK_STEP
         narrow = _grouped_linear(rows, F.pad(down, (0, 0, 0, padding)), ends) * adapter.scaling[name]

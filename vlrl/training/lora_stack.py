@@ -14,7 +14,7 @@ from vlrl.models.expert_layouts import is_fused
 
 
 def stacked(trained: Mapping[str, Update], earlier: Mapping[str, Update], rank: int, scale: float) -> dict[str, Update]:
-    """Updates of one rank and one scale. Zeros fill the place of an adapter that leaves a weight alone."""
+    """Join both into updates of one rank and scale. Zeros fill the place of an adapter that leaves a weight alone."""
     earlier_rank = max((update.down.shape[-2] for update in earlier.values()), default=0)
     updates = {}
     for name, example in {**earlier, **trained}.items():
@@ -26,9 +26,11 @@ def stacked(trained: Mapping[str, Update], earlier: Mapping[str, Update], rank: 
 
 
 def _padded(update: Update, rank: int, scale: float) -> Update:
-    missing = rank - update.down.shape[-2]
-    up = update.up.cpu() if update.scale == scale else update.up.cpu().float() * (update.scale / scale)
-    return Update(F.pad(update.down.cpu(), (0, 0, 0, missing)), F.pad(up, (0, missing)), scale)
+    missing_ranks = rank - update.down.shape[-2]
+    up = update.up.cpu()
+    if update.scale != scale:
+        up = up.float() * (update.scale / scale)
+    return Update(F.pad(update.down.cpu(), (0, 0, 0, missing_ranks)), F.pad(up, (0, missing_ranks)), scale)
 
 
 def flat_matrices(update: Update) -> dict[str, Tensor]:

@@ -19,7 +19,8 @@ from vlrl.errors import RunError, UserError
 from vlrl.protocols import BucketHandle, BucketLayout, NcclGroup
 
 log = logging.getLogger("vlrl")
-_FIRST_HANDLE_FIELD = 7  # of rebuild_cuda_tensor's arguments; those before it describe the tensor and its device
+# The handle begins at this argument of rebuild_cuda_tensor. Those before it describe the tensor and its device.
+_FIRST_HANDLE_FIELD = 7
 
 
 def _layout(bucket: Mapping[str, Tensor]) -> BucketLayout:
@@ -31,17 +32,18 @@ def _layout(bucket: Mapping[str, Tensor]) -> BucketLayout:
 
 
 def _gpu_id(device: torch.device) -> str:
-    """Processes number the same GPU differently."""
+    """Name a GPU by its UUID, since processes number the same GPU differently."""
     return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def flatten(bucket: Mapping[str, Tensor]) -> tuple[Tensor, BucketLayout]:
-    """A bucket as one run of bytes, so that one handle shares it and the trainer's own tensors stay private."""
-    return torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in bucket.values()]), _layout(bucket)
+    """Copy a bucket into one run of bytes, so that one handle shares it and the trainer's tensors stay private."""
+    as_bytes = [tensor.reshape(-1).view(torch.uint8) for tensor in bucket.values()]
+    return torch.cat(as_bytes), _layout(bucket)
 
 
 def unflatten(flat: Tensor, layout: BucketLayout) -> Iterator[tuple[str, Tensor]]:
-    """Copies, since vLLM keeps the first parts of a fused matrix until a later bucket brings the rest."""
+    """Yield copies, since vLLM keeps the first parts of a fused matrix until a later bucket brings the rest."""
     start = 0
     for name, dtype_name, shape in zip(layout["names"], layout["dtype_names"], layout["shapes"], strict=True):
         dtype = getattr(torch, dtype_name)
@@ -74,35 +76,38 @@ class IpcSender:
         with _shareable_allocations():
             self._shared, layout = flatten(bucket)
         torch.cuda.synchronize()
-        fields = reduce_tensor(self._shared)[1][_FIRST_HANDLE_FIELD:]
+        _, rebuild_arguments = reduce_tensor(self._shared)
+        fields = rebuild_arguments[_FIRST_HANDLE_FIELD:]
         handle = [field.hex() if isinstance(field, bytes) else field for field in fields]
         return {"layout": layout, "bytes": len(self._shared), "handles": {_gpu_id(self._shared.device): handle}}
 
     def settle(self) -> None:
-        """The engines have taken the last bucket."""
+        """Free the last bucket, which the engines have taken."""
         self._shared = None
         torch.cuda.ipc_collect()
 
 
 def open_shared(bucket_handle: BucketHandle, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     """The worker's side of `IpcSender`."""
-    if (handle := bucket_handle["handles"].get(_gpu_id(device))) is None:
+    handle = bucket_handle["handles"].get(_gpu_id(device))
+    if handle is None:
         raise ValueError("no trainer rank shares this vLLM worker's GPU; set rollout.weight_transfer: files")
     fields = [bytes.fromhex(field) if isinstance(field, str) else field for field in handle]
     size = (bucket_handle["bytes"],)
     flat = rebuild_cuda_tensor(Tensor, size, (1,), 0, torch.TypedStorage, torch.uint8, device.index, *fields)
     yield from unflatten(flat, bucket_handle["layout"])
-    torch.cuda.synchronize(device)  # the sender may reuse the bytes once `flat` is gone
+    torch.cuda.synchronize(device)  # The sender may reuse the bytes once `flat` is gone.
 
 
 def rendezvous_address(server_host: str | None) -> str:
     """Where vLLM's workers reach this process: the address from which it reaches their server, unless one is given."""
-    if (given := os.environ.get("VLLM_HOST_IP")) and given not in ("0.0.0.0", "::"):
+    given = os.environ.get("VLLM_HOST_IP")
+    if given and given not in ("0.0.0.0", "::"):
         return given
     try:
         family, kind, _, _, peer = socket.getaddrinfo(server_host, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
-            probe.connect(peer)  # chooses a route, and sends nothing
+            probe.connect(peer)  # This chooses a route, and sends nothing.
             return probe.getsockname()[0]
     except OSError as error:
         raise UserError(f"no route to {server_host} ({error}); set VLLM_HOST_IP to this machine's address") from error
@@ -123,12 +128,12 @@ class NcclSender:
         tensors = [tensor.contiguous() for tensor in bucket.values()]
         torch.cuda.synchronize()
         self._sending = Future()
-        # A daemon, since a broadcast to an engine that has died never returns.
+        # The thread is a daemon, since a broadcast to an engine that has died never returns.
         threading.Thread(target=self._broadcast, args=(tensors, self._sending), daemon=True).start()
         return {"layout": _layout(bucket), "group": self._group}
 
     def settle(self) -> None:
-        """Also keeps this group's collectives apart from the trainer's, which could deadlock with them."""
+        """Wait for the last bucket. That keeps its broadcast apart from the trainer's, which could deadlock with it."""
         sending = self._sending
         self._sending = None
         if sending:
@@ -154,5 +159,5 @@ class NcclSender:
                 f"sending weights over NCCL from {self._group['master_address']} failed: {error}. Set VLLM_HOST_IP to "
                 "an address of the trainer that vLLM can reach, or rollout.weight_transfer: files"
             )
-            log.error(message)  # now, since the engines wait for minutes before they give up
+            log.error(message)  # The engines will wait for minutes before they give up.
             sending.set_exception(RunError(message))

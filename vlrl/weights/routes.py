@@ -5,7 +5,7 @@ from typing import Literal
 from vlrl.config import Config
 from vlrl.errors import UserError
 
-# shared: the engine runs on the trainer's own tensors. memory: it has a copy in the same process.
+# Under `shared`, the engine runs on the trainer's own tensors. Under `memory`, it has a copy in the same process.
 Route = Literal["shared", "memory", "files", "ipc", "nccl"]
 
 
@@ -20,8 +20,8 @@ def choose_route(config: Config, device_type: str) -> Route:
 def shares_weights(config: Config) -> bool:
     rollout = config.rollout
     train = config.train
-    beside = config.engine_role.in_trainer_process and rollout.weight_transfer == "auto"
-    return beside and train.backend == "torch" and train.ranks == 1
+    engine_is_in_process = config.engine_role.in_trainer_process and rollout.weight_transfer == "auto"
+    return engine_is_in_process and train.backend == "torch" and train.ranks == 1
 
 
 def _default_route(config: Config, device_type: str) -> Route:

@@ -11,7 +11,7 @@ from torch import Tensor
 from vlrl.config import Config
 from vlrl.models.expert_layouts import is_fused
 from vlrl.models.files import buckets, write_tensors
-from vlrl.protocols import BucketHandle, EngineControl, Parts
+from vlrl.protocols import BucketHandle, Components, EngineControl
 from vlrl.weights.checksums import checksum
 from vlrl.weights.gpu_routes import IpcSender, NcclSender
 from vlrl.weights.routes import Route
@@ -22,13 +22,14 @@ BUCKET_BYTES = 512 << 20
 class WeightSender:
     """Lives beside each rank of the policy. All ranks gather every bucket."""
 
-    def __init__(self, parts: Parts, route: Route, folder: Path) -> None:
-        self._parts = parts
+    def __init__(self, components: Components, route: Route, folder: Path) -> None:
+        self._components = components
         self._route = route
         self._folder = folder.absolute()
-        self._backend = parts["policy"]
+        self._backend = components["policy"]
         config: Config = self._backend.spec.config
-        self._engine = engine = config.engine_role
+        engine = config.engine_role
+        self._engine = engine
         rank = self._backend.rank
         self._link: IpcSender | NcclSender | None = None
         # Only ranks with an engine's worker on their GPU share memory, since what is never opened is never freed.
@@ -48,10 +49,11 @@ class WeightSender:
         self._bucket_handles = (self._send(bucket, f"version-{version}-{number:04d}") for number, bucket in gathered)
 
     def next_bucket(self) -> BucketHandle | None:
-        """The engines have taken the one before."""
+        """Send the next bucket, once the engines have taken the one before. After the last, this returns None."""
         if self._link:
             self._link.settle()
-        if (bucket_handle := next(self._bucket_handles, None)) is None:
+        bucket_handle = next(self._bucket_handles, None)
+        if bucket_handle is None:
             self._make_room()
         return bucket_handle
 
@@ -67,7 +69,7 @@ class WeightSender:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _make_room(self) -> None:
-        if self._engine.takes_turns:  # the engine is about to wake, and cannot use what this process has cached
+        if self._engine.takes_turns:  # The engine is about to wake, and cannot use what this process has cached.
             torch.cuda.empty_cache()
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -78,18 +80,20 @@ class WeightSender:
                 self._checksums[name] = checksum(tensor)
             yield name, tensor.mT if transposes and is_fused(name) else tensor
             if tied and name.endswith("embed_tokens.weight"):
-                yield "lm_head.weight", tensor.clone()  # vLLM may hold a tied head as a tensor of its own
+                yield "lm_head.weight", tensor.clone()  # vLLM may hold a tied head as a tensor of its own.
 
     def _send(self, bucket: dict[str, Tensor], label: str) -> BucketHandle:
         if self._route == "memory":
-            if "engine" in self._parts:
-                engine: EngineControl = self._parts["engine"]
+            if "engine" in self._components:
+                engine: EngineControl = self._components["engine"]
                 engine.receive([{"tensors": bucket}])
             return {}
-        if self._route != "files":
-            return self._link.send(bucket) | {"label": label} if self._link else {"label": label}
-        path = self._folder / f"{label}.safetensors"
-        if self._backend.rank == 0:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            write_tensors(bucket, path)
-        return {"label": label, "path": str(path)}
+        if self._route == "files":
+            path = self._folder / f"{label}.safetensors"
+            if self._backend.rank == 0:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                write_tensors(bucket, path)
+            return {"label": label, "path": str(path)}
+        if self._link:
+            return self._link.send(bucket) | {"label": label}
+        return {"label": label}  # This rank only helps to gather the bucket.

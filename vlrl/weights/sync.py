@@ -19,11 +19,13 @@ class Offloading(Protocol):
 
 
 def merged(bucket_handles: Sequence[BucketHandle]) -> BucketHandle:
-    """One handle for all of an engine's workers. Only under IPC does it get several."""
-    handles = {
-        gpu: handle for bucket_handle in bucket_handles for gpu, handle in bucket_handle.get("handles", {}).items()
-    }
-    return bucket_handles[0] | {"handles": handles} if handles else bucket_handles[0]
+    """Make one handle for all of an engine's workers. An engine is given several only under IPC."""
+    by_gpu = {}
+    for bucket_handle in bucket_handles:
+        by_gpu.update(bucket_handle.get("handles", {}))
+    if not by_gpu:
+        return bucket_handles[0]
+    return bucket_handles[0] | {"handles": by_gpu}
 
 
 class WeightSync:
@@ -41,33 +43,35 @@ class WeightSync:
     def push(self, engines: WorkerGroup[EngineControl], version: int) -> None:
         if self._offload != "none":
             self._policy.call(Offloading.offload_optimizer)
-        if self._route != "shared":
-            self._senders.call(WeightSender.begin, version)
+        if self._route == "shared":  # The engines already run on the new weights.
+            engines.call(EngineControl.begin_update)
+            engines.call(EngineControl.finish_update, version, {})
+            return
+        self._senders.call(WeightSender.begin, version)
         engines.call(EngineControl.begin_update)
-        checksums = {}
-        if self._route != "shared":
-            while bucket_handles := [
-                bucket_handle
-                for bucket_handle in self._senders.call(WeightSender.next_bucket)
-                if bucket_handle is not None
-            ]:
-                if self._route != "memory":
-                    self._deliver(engines, bucket_handles)
-            checksums = self._senders.call(WeightSender.checksums)[0]
+        self._send_buckets(engines)
+        checksums = self._senders.call(WeightSender.checksums)[0]
         engines.call(EngineControl.finish_update, version, checksums)
-        if self._offload == "all" and self._route != "shared":
+        if self._offload == "all":
             self._policy.call(Offloading.offload_weights)
+
+    def _send_buckets(self, engines: WorkerGroup[EngineControl]) -> None:
+        while True:
+            by_rank = self._senders.call(WeightSender.next_bucket)
+            bucket_handles = [bucket_handle for bucket_handle in by_rank if bucket_handle is not None]
+            if not bucket_handles:
+                return
+            if self._route != "memory":  # On that route, each sender has handed its bucket over itself.
+                self._deliver(engines, bucket_handles)
 
     def _deliver(self, engines: WorkerGroup[EngineControl], bucket_handles: list[BucketHandle]) -> None:
         try:
-            engines.fetch(
-                [
-                    engines.submit(i, EngineControl.receive, self._addressed(bucket_handles, i))
-                    for i in range(engines.size)
-                ]
-            )
+            calls = []
+            for replica in range(engines.size):
+                calls.append(engines.submit(replica, EngineControl.receive, self._addressed(bucket_handles, replica)))
+            engines.fetch(calls)
         except RunError:
-            self._senders.call(WeightSender.raise_for_failure)  # which the engines would see only as silence
+            self._senders.call(WeightSender.raise_for_failure)  # The engines would see a sender's failure as silence.
             raise
 
     def _addressed(self, bucket_handles: list[BucketHandle], replica: int) -> list[BucketHandle]:
@@ -75,6 +79,8 @@ class WeightSync:
         first_worker = replica * self._workers_per_engine
         if self._route == "ipc":
             return bucket_handles[first_worker : first_worker + self._workers_per_engine]
+        from_rank_0 = bucket_handles[0]
         if self._route == "nccl":
-            return [bucket_handles[0] | {"group": bucket_handles[0]["group"] | {"rank_offset": 1 + first_worker}}]
-        return bucket_handles[:1]
+            group = from_rank_0["group"] | {"rank_offset": 1 + first_worker}
+            return [from_rank_0 | {"group": group}]
+        return [from_rank_0]

@@ -11,20 +11,20 @@ from typing import Any
 
 from vlrl.errors import UserError
 from vlrl.system.secrets import redacted
-from vlrl.workers.protocol import Function, Results, Task, describe, timed_out
+from vlrl.workers.protocol import Function, ItemResults, Task, describe, timed_out
 
 
 class LoadedFunctions:
     """Plain functions run on the caller's thread, `async def` ones on an event loop in another."""
 
     def __init__(self, functions: Sequence[Function], passing: tuple[type[BaseException], ...] = ()) -> None:
-        """Whatever a function raises is its call's error, but for the exceptions in `passing`."""
+        """Whatever a function raises becomes its call's error. Only the exceptions in `passing` are raised on."""
         self._functions = functions
         self._passing = passing
         self._loaded = [self._load(function) for function in functions]
         self.is_async = [_is_async(loaded) for loaded in self._loaded]
         self._loop = asyncio.new_event_loop()
-        self._running: set[Future[Any]] = set()  # the loop holds its tasks weakly
+        self._running: set[Future[Any]] = set()  # The loop holds its tasks only weakly.
         self._thread = threading.Thread(target=self._loop.run_forever, name="vlrl-async-calls", daemon=True)
         self._thread.start()
 
@@ -37,7 +37,7 @@ class LoadedFunctions:
             reason = f" {error}" if isinstance(error, UserError) else f"\n{describe(error)}"
             raise UserError(f"cannot load {function.label}:{reason}") from error
 
-    def call(self, task: Task) -> Results:
+    def call(self, task: Task) -> ItemResults:
         argument, items = _unpacked(task)
         try:
             returned = self._loaded[task.function](argument)
@@ -49,7 +49,7 @@ class LoadedFunctions:
         except BaseException as error:
             return [self._functions[task.function].failure(error)] * len(items)
 
-    def start(self, task: Task, timeout_seconds: float) -> Future[Results]:
+    def start(self, task: Task, timeout_seconds: float) -> Future[ItemResults]:
         """Begin an `async def` function, which is cancelled when it is late."""
         return self._on_loop(self._call_async(task, timeout_seconds))
 
@@ -64,7 +64,7 @@ class LoadedFunctions:
         future.add_done_callback(self._running.discard)
         return future
 
-    async def _call_async(self, task: Task, timeout_seconds: float) -> Results:
+    async def _call_async(self, task: Task, timeout_seconds: float) -> ItemResults:
         argument, items = _unpacked(task)
         limit = asyncio.timeout(timeout_seconds)
         try:
@@ -72,10 +72,11 @@ class LoadedFunctions:
                 returned = await self._loaded[task.function](argument)
             return self._results(task, items, returned if isinstance(argument, list) else [returned])
         except BaseException as error:
-            failure = timed_out(timeout_seconds) if limit.expired() else self._functions[task.function].failure(error)
-            return [failure] * len(items)
+            if limit.expired():
+                return [timed_out(timeout_seconds)] * len(items)
+            return [self._functions[task.function].failure(error)] * len(items)
 
-    def _results(self, task: Task, items: list[Any], returned: Any) -> Results:
+    def _results(self, task: Task, items: list[Any], returned: Any) -> ItemResults:
         if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != len(items):
             error = f"returned {reprlib.repr(returned)}, which is not a list of {len(items)} scores"
             return [redacted(error)] * len(items)
@@ -91,7 +92,8 @@ def _is_async(function: Any) -> bool:
 def _unpacked(task: Task) -> tuple[Any, list[Any]]:
     """The function's argument, and its items in a list that the function cannot empty."""
     argument = pickle.loads(task.argument)
-    return argument, list(argument) if isinstance(argument, list) else [argument]
+    items = list(argument) if isinstance(argument, list) else [argument]
+    return argument, items
 
 
 async def _wait(awaitable: Awaitable[Any]) -> Any:

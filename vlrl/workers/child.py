@@ -25,7 +25,7 @@ def _close_guard_inputs() -> None:
         pipe.close()
 
 
-os.register_at_fork(after_in_child=_close_guard_inputs)  # a forked copy would hold the pipes open
+os.register_at_fork(after_in_child=_close_guard_inputs)  # A forked copy would hold the pipes open.
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class Child:
     """A process that runs `module.serve(descriptor)`, where the descriptor is the other end of `socket`."""
 
     def __init__(self, module: str, launch: Launch) -> None:
-        self.socket, theirs = socket.socketpair()
+        self.socket, childs_end = socket.socketpair()
         self._ending = ""
         self._killing = threading.Lock()
-        with theirs, ExitStack() as undo:
+        with childs_end, ExitStack() as undo:
             undo.enter_context(self.socket)
-            for end in (self.socket, theirs):  # whatever socket.setdefaulttimeout says
+            for end in (self.socket, childs_end):  # A user's call of socket.setdefaulttimeout must not apply.
                 end.setblocking(True)
-            descriptor = theirs.fileno()
+            descriptor = childs_end.fileno()
             # The child's own children must not hold the socket open, since its closing is how a death is noticed.
             program = f"import os; os.set_inheritable({descriptor}, False); import {module} as m; m.serve({descriptor})"
             self._guard = subprocess.Popen(
@@ -78,12 +78,15 @@ class Child:
 
     def _end(self) -> str:
         try:
-            said = self._guard.communicate(timeout=_GUARD_SECONDS)[0]  # which closes its input
+            # This closes the guard's input, at which it ends the child and prints its exit status.
+            printed_status, _ = self._guard.communicate(timeout=_GUARD_SECONDS)
         except subprocess.TimeoutExpired:
-            said = b""
-        if not said:  # the guard was stopped or killed, or the child waits for a lost disk
+            printed_status = b""
+        if not printed_status:  # The guard was stopped or killed, or the child waits for a lost disk.
             with suppress(ProcessLookupError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
         self.socket.close()
-        status = int(said) if said else self._guard.wait()
-        return f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
+        status = int(printed_status) if printed_status else self._guard.wait()
+        if status >= 0:
+            return f"exit status {status}"
+        return f"signal {-status}, {signal.strsignal(-status)}"

@@ -10,7 +10,7 @@ from typing import Any
 
 from vlrl.errors import UserError
 from vlrl.system.secrets import redacted
-from vlrl.workers.instances import CLOSE, InstanceAnswer, InstanceCall
+from vlrl.workers.instances import CLOSE, LOADED_ID, InstanceAnswer, InstanceCall
 from vlrl.workers.protocol import describe, encode, received_messages, restore_python_path
 
 
@@ -40,7 +40,7 @@ def _described(error: BaseException) -> str:
 
 
 def serve(descriptor: int) -> None:
-    signal.signal(signal.SIGINT, lambda *_: None)  # the trainer decides when to stop
+    signal.signal(signal.SIGINT, lambda *_: None)  # The trainer decides when to stop.
     connection = socket.socket(fileno=descriptor)
     sending = threading.Lock()
 
@@ -58,17 +58,17 @@ def serve(descriptor: int) -> None:
     try:
         make = factory.load()
     except BaseException as error:
-        send(InstanceAnswer(0, error=_described(error)))
+        send(InstanceAnswer(LOADED_ID, error=_described(error)))
         return
-    send(InstanceAnswer(0))
+    send(InstanceAnswer(LOADED_ID))
 
     instances: dict[int, _Instance] = {}
     for call in messages:
         instance = instances.setdefault(call.instance_id, _Instance(make))
-        if call.method == CLOSE and instance.is_busy:  # its own thread is stuck in a call that timed out
+        if call.method == CLOSE and instance.is_busy:  # Its own thread is stuck in a call that timed out.
             threading.Thread(target=run, args=(instance, call), daemon=True).start()
         else:
             instance.thread.submit(run, instance, call)
         if call.method == CLOSE:
             instances.pop(call.instance_id).thread.shutdown(wait=False)
-    os._exit(0)  # a stuck thread would keep the interpreter from ending
+    os._exit(0)  # A stuck thread would keep the interpreter from ending.

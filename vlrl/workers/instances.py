@@ -18,12 +18,13 @@ from vlrl.workers.pool import START_SECONDS
 from vlrl.workers.process import WorkerProcess
 from vlrl.workers.protocol import timed_out
 
-CLOSE = "close"  # the method that ends an instance
+CLOSE = "close"  # This method ends an instance.
+LOADED_ID = 0  # A worker's answer with this id says that it has loaded, or why it could not.
 _LAST_CLOSES_SECONDS = 5.0
 
 
 class Factory(Protocol):
-    """Is sent to each worker."""
+    """What each worker is sent, so that it can make instances."""
 
     def load(self) -> Callable[[], Any]:
         """Import the user's code, and return what makes an instance."""
@@ -39,7 +40,7 @@ class InstanceCall(NamedTuple):
 
 
 class InstanceAnswer(NamedTuple):
-    """A message from a worker. The answer with the id 0 says that it has loaded, or why it could not."""
+    """A message from a worker, with the id of the call that it answers."""
 
     id: int
     result: Any = None
@@ -50,10 +51,13 @@ class InstanceAnswer(NamedTuple):
 class _Worker:
     process: WorkerProcess = field(init=False)
     loaded: asyncio.Future[InstanceAnswer]
-    waiting: dict[int, asyncio.Future[InstanceAnswer]]  # by the id of the call
+    waiting: dict[int, asyncio.Future[InstanceAnswer]]
+    """The answers that it still has to give, by the id of their call."""
     instance_ids: set[int] = field(default_factory=set)
-    is_retired: bool = False  # it takes no new instances, and is killed once its own have closed
-    ending: str | None = None  # why it is gone
+    is_retired: bool = False
+    """A retired worker takes no new instances, and is killed once its own have closed."""
+    ending: str | None = None
+    """Why it is gone, once it is."""
 
 
 class InstancePool:
@@ -68,13 +72,13 @@ class InstancePool:
         self._launch = Launch()
         self._ids = itertools.count(1)
         self._workers: list[_Worker] = []
-        self._homes: dict[int, _Worker] = {}  # by the id of the instance
+        self._homes: dict[int, _Worker] = {}  # This gives the worker of each instance.
         self._closing: set[Future[InstanceAnswer]] = set()
         self._loop = BackgroundLoop("vlrl-instances")
         self._ready = self._loop.start(self._start())
 
     def wait_ready(self) -> None:
-        """Block until every worker has loaded the factory; UserError if one cannot."""
+        """Block until every worker has loaded the factory. If one cannot, raise a UserError."""
         self._ready.result()
 
     def new_instance(self) -> int:
@@ -96,7 +100,8 @@ class InstancePool:
     async def _start(self) -> None:
         self._replenish()
         for worker in list(self._workers):
-            if error := await self._load_error(worker):
+            error = await self._load_error(worker)
+            if error:
                 raise UserError(f"{self._key}: {error}")
 
     async def _kill_all(self) -> None:
@@ -109,7 +114,8 @@ class InstancePool:
             error = await self._load_error(worker) or worker.ending
             if error:
                 return InstanceAnswer(call.id, error=error)
-            answer = worker.waiting[call.id] = asyncio.get_running_loop().create_future()
+            answer = asyncio.get_running_loop().create_future()
+            worker.waiting[call.id] = answer
             worker.process.send(call)
             async with asyncio.timeout(self._timeout_seconds):
                 return await answer
@@ -133,8 +139,7 @@ class InstancePool:
     def _home_of(self, instance_id: int) -> _Worker:
         if instance_id not in self._homes:
             self._replenish()
-            active = [worker for worker in self._workers if not worker.is_retired]
-            home = min(active, key=lambda worker: len(worker.instance_ids))
+            home = min(self._active_workers(), key=lambda worker: len(worker.instance_ids))
             home.instance_ids.add(instance_id)
             self._homes[instance_id] = home
         return self._homes[instance_id]
@@ -145,17 +150,20 @@ class InstancePool:
         if worker.is_retired and not worker.instance_ids:
             self._lose(worker, "it was replaced")
 
+    def _active_workers(self) -> list[_Worker]:
+        return [worker for worker in self._workers if not worker.is_retired]
+
     def _replenish(self) -> None:
-        while sum(not worker.is_retired for worker in self._workers) < self._size:
+        while len(self._active_workers()) < self._size:
             self._workers.append(self._new_worker())
 
     def _new_worker(self) -> _Worker:
         loaded = asyncio.get_running_loop().create_future()
-        worker = _Worker(loaded, waiting={0: loaded})
+        worker = _Worker(loaded, waiting={LOADED_ID: loaded})
 
         def receive(answer: InstanceAnswer) -> None:
             waiting = worker.waiting.pop(answer.id, None)
-            if waiting and not waiting.done():  # a call that timed out may still answer
+            if waiting and not waiting.done():  # A call that timed out may still answer.
                 waiting.set_result(answer)
 
         worker.process = WorkerProcess("vlrl.workers.instance_host", self._launch, receive, lambda: self._lose(worker))

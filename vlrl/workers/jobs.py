@@ -18,7 +18,7 @@ from vlrl.workers.child import Child, Launch
 
 MAX_AUTO_WORKERS = 16
 _REPORT_SECONDS = 0.25
-_to_pool: list[Connection] = []  # filled in a worker only
+_to_pool: list[Connection] = []  # In a worker, this holds its connection. Elsewhere it is empty.
 T = TypeVar("T")
 
 
@@ -34,7 +34,7 @@ class WorkerPool:
         """A call that crashes its worker, or shows no progress for `timeout_seconds`, is tried once more."""
         self.size = size
         self._timeout_seconds = timeout_seconds
-        self._threads = ThreadPoolExecutor(size, "vlrl-data")  # each talks to a process of its own
+        self._threads = ThreadPoolExecutor(size, "vlrl-data")  # Each talks to a process of its own.
         self._per_thread = threading.local()
         self._lock = threading.Lock()
         self._workers: list[tuple[Child, Connection]] = []
@@ -44,7 +44,7 @@ class WorkerPool:
         return self._threads.submit(self._call, function, args, about or f"in {function.__name__}")
 
     def map(self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        """Results in order, with few enough in flight that memory stays flat."""
+        """Yield the results in order, with so few calls in flight that memory stays flat."""
         pending: deque[Future[T]] = deque()
         for args in calls:
             pending.append(self.submit(function, *args))
@@ -68,8 +68,9 @@ class WorkerPool:
         child, connection = self._per_thread.worker
         try:
             connection.send((function, args))
-            while (answer := connection.recv()) is None:  # a sign of progress
-                pass
+            answer = connection.recv()
+            while answer is None:  # None is only a sign of progress.
+                answer = connection.recv()
         except (EOFError, OSError) as failure:
             self._per_thread.worker = None
             ending = child.kill()
@@ -93,11 +94,18 @@ class WorkerPool:
             if self._closed:
                 raise RunError("The data workers are closed.")
             child = Child(__name__, Launch(environment=os.environ | {"OMP_NUM_THREADS": "1"}))
-            limit = struct.pack("ll", *divmod(round(min(self._timeout_seconds, 1e9) * 1e6) + 1, 10**6))
-            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # these also end a wait within a message
-                child.socket.setsockopt(socket.SOL_SOCKET, option, limit)
-            self._workers.append((child, Connection(child.socket.detach())))
-            return self._workers[-1]
+            _set_timeout(child.socket, self._timeout_seconds)
+            worker = child, Connection(child.socket.detach())
+            self._workers.append(worker)
+            return worker
+
+
+def _set_timeout(connection: socket.socket, seconds: float) -> None:
+    """Set the kernel's own timeouts, which also end a wait in the middle of a message."""
+    microseconds = round(min(seconds, 1e9) * 1e6) + 1  # A timeout of 0 would mean none.
+    timeval = struct.pack("ll", *divmod(microseconds, 10**6))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
 
 
 def reporting(items: Iterable[T]) -> Iterator[T]:
@@ -112,10 +120,12 @@ def reporting(items: Iterable[T]) -> Iterator[T]:
 
 def serve(descriptor: int) -> None:
     """A worker's main function. Calls run in the main thread, because math-verify uses signals."""
-    _to_pool.append(connection := Connection(descriptor))
+    connection = Connection(descriptor)
+    _to_pool.append(connection)
     try:
         while True:
-            connection.send(_answer(*connection.recv()))
+            function, args = connection.recv()
+            connection.send(_answer(function, args))
     except (EOFError, ConnectionError):
         os._exit(0)
 

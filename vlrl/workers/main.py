@@ -13,8 +13,8 @@ from typing import Any
 from vlrl.errors import UserError
 from vlrl.workers.calls import LoadedFunctions
 from vlrl.workers.protocol import (
+    ItemResults,
     Ready,
-    Results,
     Setup,
     Task,
     encode,
@@ -24,7 +24,7 @@ from vlrl.workers.protocol import (
 
 
 class Worker:
-    """Answers the router's tasks until its socket closes."""
+    """Answers its pool's tasks until its socket closes."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
@@ -50,7 +50,7 @@ class Worker:
         with self.sending:
             self.connection.sendall(encode(message))
 
-    def _answer(self, task_id: int, finished: Future[Results]) -> None:
+    def _answer(self, task_id: int, finished: Future[ItemResults]) -> None:
         self._send((task_id, finished.result()))
 
     def _route(self, functions: LoadedFunctions) -> None:
@@ -58,18 +58,17 @@ class Worker:
             for tasks in self.messages:
                 for task in tasks:
                     if functions.is_async[task.function]:
-                        functions.start(task, self.setup.timeout_seconds).add_done_callback(
-                            partial(self._answer, task.id)
-                        )
+                        started = functions.start(task, self.setup.timeout_seconds)
+                        started.add_done_callback(partial(self._answer, task.id))
                     else:
                         self.in_turn.put(task)
         except ConnectionError:
-            pass  # the router is gone
+            pass  # The pool is gone.
         except Exception:
             traceback.print_exc()
         os._exit(1)
 
 
 def serve(descriptor: int) -> None:
-    signal.signal(signal.SIGINT, lambda *_: None)  # the trainer decides when to stop
+    signal.signal(signal.SIGINT, lambda *_: None)  # The trainer decides when to stop.
     Worker(socket.socket(fileno=descriptor)).run()

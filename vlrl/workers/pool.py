@@ -1,4 +1,4 @@
-"""Workers and their queue: time limits, retries and replacement. Runs on the supervisor's loop only."""
+"""Workers and their queue: time limits, retries and replacement. All of it runs on the supervisor's loop."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 from vlrl.errors import UserError
 from vlrl.workers.child import Launch
 from vlrl.workers.process import WorkerProcess
-from vlrl.workers.protocol import Function, Ready, Results, Setup, Task, timed_out
+from vlrl.workers.protocol import Function, ItemResults, Ready, Setup, Task, timed_out
 
 START_SECONDS = 600.0
-CANCEL_SECONDS = 1.0  # a worker cancels a late `async def` call itself, and is killed only if that fails
+CANCEL_SECONDS = 1.0  # A worker cancels a late `async def` call itself, and is killed only if that fails.
 FIRST_BACKOFF_SECONDS = 0.25
 MAX_DOUBLINGS = 6
 GROW_AFTER_SECONDS = 1.0
@@ -30,8 +30,10 @@ SHRINK_AFTER_SECONDS = 60.0
 class Limits(NamedTuple):
     """How many workers a pool has, and what it allows each call."""
 
-    workers: int  # at 0, the functions run in the driver
-    concurrency: int  # `async def` calls in flight in each worker
+    workers: int
+    """At 0, the functions run in the driver."""
+    concurrency: int
+    """How many `async def` calls each worker may have in flight."""
     timeout_seconds: float
     retries: int
 
@@ -44,11 +46,14 @@ class Limits(NamedTuple):
 class PoolSpec(NamedTuple):
     """The functions that a pool of workers runs, and its limits."""
 
-    key: str  # of the functions in the config, for messages
+    key: str
+    """The functions' key in the config, which messages name."""
     limits: Limits
     functions: Sequence[Function]
-    members: Sequence[PoolSpec] = ()  # those that share this pool
-    max_workers: int = 0  # while calls wait, it may grow from `limits.workers` to this
+    members: Sequence[PoolSpec] = ()
+    """The domains' own specs, if they have been merged into this one."""
+    max_workers: int = 0
+    """While calls wait, the pool may grow from `limits.workers` to this size."""
 
 
 @dataclass(eq=False)
@@ -57,7 +62,7 @@ class Call:
 
     function: int
     argument: Any
-    on_done: Callable[[Results], None]
+    on_done: Callable[[ItemResults], None]
     id: int = field(default_factory=itertools.count().__next__)
     failures: int = 0
     deadline: float = math.inf
@@ -74,9 +79,12 @@ class _Worker:
     start_deadline: float = field(default_factory=lambda: time.monotonic() + START_SECONDS)
     last_busy: float = field(default_factory=time.monotonic)
     ready: bool = False
-    alone: bool = False  # rerunning, alone, a call that may have killed a worker
-    in_turn: deque[Call] = field(default_factory=deque)  # plain calls; only the first is running
-    awaited: dict[int, Call] = field(default_factory=dict)  # `async def` calls; all are running
+    runs_suspect: bool = False
+    """Whether it is running, with no other, a call that may have killed a worker."""
+    in_turn: deque[Call] = field(default_factory=deque)
+    """Its plain calls. Only the first is running."""
+    awaited: dict[int, Call] = field(default_factory=dict)
+    """Its `async def` calls by id. All are running."""
 
     @property
     def running(self) -> list[Call]:
@@ -94,10 +102,11 @@ class Pool:
         self._workers: list[_Worker] = []
         self._is_async: list[bool] = []
         self._start_failure = ""
-        self._last_unqueued = time.monotonic()  # when no call was last waiting for a worker that was ready
-        self._batches: deque[list[Call]] = deque()  # a group's calls travel in one message
+        self._backlog_since = time.monotonic()
+        self._batches: deque[list[Call]] = deque()  # A group's calls travel in one message.
         self._async_calls: deque[Call] = deque()
-        self._suspects: deque[Call] = deque()  # were running together when their worker was lost
+        # These were running together when their worker was lost. Each is run again alone, to find the one at fault.
+        self._suspects: deque[Call] = deque()
 
     def start(self) -> None:
         for _ in range(self._limits.workers):
@@ -117,14 +126,20 @@ class Pool:
                 self._lose(worker, f"they did not load in {START_SECONDS:g} s")
             elif any(now > call.deadline for call in worker.running):
                 self._lose(worker, f"{timed_out(self._limits.timeout_seconds)}; its worker was replaced")
-        self._resize(now)
+        self._grow(now)
+        self._shrink(now)
 
-    def _resize(self, now: float) -> None:
-        if not (self._batches or self._async_calls) or not all(worker.ready for worker in self._workers):
-            self._last_unqueued = now
-        elif now - self._last_unqueued > GROW_AFTER_SECONDS and not self._start_failure:
-            for _ in range(min(len(self._workers), self._spec.max_workers - len(self._workers))):
+    def _grow(self, now: float) -> None:
+        """Double the workers, within the limit, once calls have waited for a while although all workers are ready."""
+        has_backlog = (self._batches or self._async_calls) and all(worker.ready for worker in self._workers)
+        if not has_backlog:
+            self._backlog_since = now
+        elif now - self._backlog_since > GROW_AFTER_SECONDS and not self._start_failure:
+            room = self._spec.max_workers - len(self._workers)
+            for _ in range(min(len(self._workers), room)):
                 self._start_worker()
+
+    def _shrink(self, now: float) -> None:
         for worker in self._workers[::-1]:
             if worker.running or not worker.ready:
                 worker.last_busy = now
@@ -150,9 +165,14 @@ class Pool:
 
     def _fail_to_start(self, reason: str) -> None:
         self._start_failure = reason
-        if not self.ready.done():
-            named = [m.key for m in self._spec.members if any(f"{f.label}:" in reason for f in m.functions)]
-            self.ready.set_exception(UserError(f"{' or '.join(named) or self._spec.key}: {reason}"))
+        if self.ready.done():
+            return
+        keys_at_fault = []
+        for member in self._spec.members:
+            if any(f"{function.label}:" in reason for function in member.functions):
+                keys_at_fault.append(member.key)
+        key = " or ".join(keys_at_fault) or self._spec.key
+        self.ready.set_exception(UserError(f"{key}: {reason}"))
 
     def _receive(self, worker: _Worker, message: Any) -> None:
         if isinstance(message, str):
@@ -168,7 +188,7 @@ class Pool:
             if call is None:
                 call = worker.in_turn.popleft()
                 self._start_clock(worker)
-            worker.alone = False
+            worker.runs_suspect = False
             self._finish(call, results)
         self._dispatch()
 
@@ -178,19 +198,22 @@ class Pool:
         if not worker.ready:
             self._fail_to_start(reason or f"a worker crashed while loading them ({ending})")
         else:
-            if len(running := worker.running) == 1:
+            running = worker.running
+            if len(running) == 1:
                 self._fail(running[0], reason or f"its worker crashed ({ending}) and was replaced")
             else:
                 self._suspects += running
-            if waiting := list(worker.in_turn)[1:]:
-                self._batches.appendleft(waiting)
+            not_started = list(worker.in_turn)[1:]
+            if not_started:
+                self._batches.appendleft(not_started)
             self._start_worker()
         self._dispatch()
 
     def _fail(self, call: Call, error: str) -> None:
-        self._finish(call, [error] * (len(call.argument) if isinstance(call.argument, list) else 1))
+        item_count = len(call.argument) if isinstance(call.argument, list) else 1
+        self._finish(call, [error] * item_count)
 
-    def _finish(self, call: Call, results: Results) -> None:
+    def _finish(self, call: Call, results: ItemResults) -> None:
         if call.failures < self._limits.retries and any(isinstance(result, str) for result in results):
             delay = FIRST_BACKOFF_SECONDS * 2 ** min(call.failures, MAX_DOUBLINGS)
             call.failures += 1
@@ -199,23 +222,40 @@ class Pool:
             call.on_done(results)
 
     def _dispatch(self) -> None:
-        if not self._workers:  # no worker could load, so fail the calls that wait
-            for call in itertools.chain(self._suspects, self._async_calls, *self._batches):
-                self._fail(call, self._start_failure)
-            self._suspects = deque()
-            self._async_calls = deque()
-            self._batches = deque()
+        if not self._workers:
+            self._fail_all_waiting()
+            return
+        self._dispatch_suspects()
+        if self._suspects:
+            return  # No other call starts until each suspect has a worker to itself.
+        free = [worker for worker in self._workers if worker.ready and not worker.runs_suspect]
+        self._dispatch_batches(free)
+        self._dispatch_async_calls(free)
+
+    def _fail_all_waiting(self) -> None:
+        for call in itertools.chain(self._suspects, self._async_calls, *self._batches):
+            self._fail(call, self._start_failure)
+        self._suspects = deque()
+        self._async_calls = deque()
+        self._batches = deque()
+
+    def _dispatch_suspects(self) -> None:
         for worker in self._workers:
             if self._suspects and worker.ready and not worker.running:
-                worker.alone = True
+                worker.runs_suspect = True
                 self._send(worker, [self._suspects.popleft()])
-        free = [] if self._suspects else [worker for worker in self._workers if worker.ready and not worker.alone]
+
+    def _dispatch_batches(self, free: list[_Worker]) -> None:
+        """Give each idle worker the plain calls of one batch. Its `async def` calls join their own queue."""
         for worker in free:
             while self._batches and not worker.in_turn:
                 batch = self._batches.popleft()
                 self._async_calls += [call for call in batch if self._is_async[call.function]]
-                if plain := [call for call in batch if not self._is_async[call.function]]:
-                    self._send(worker, plain)
+                plain_calls = [call for call in batch if not self._is_async[call.function]]
+                if plain_calls:
+                    self._send(worker, plain_calls)
+
+    def _dispatch_async_calls(self, free: list[_Worker]) -> None:
         while self._async_calls and free:
             worker = min(free, key=lambda worker: len(worker.awaited))
             if len(worker.awaited) >= self._limits.concurrency:

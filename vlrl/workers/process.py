@@ -27,7 +27,7 @@ class WorkerProcess:
         self._loop.add_reader(self._socket, self._read)
 
     def send(self, message: Any) -> None:
-        """Never blocks: a stuck worker may have stopped reading."""
+        """Send without blocking, since a stuck worker may have stopped reading."""
         self._outgoing += encode(message)
         self._write()
 
@@ -44,18 +44,19 @@ class WorkerProcess:
 
     def _write(self) -> None:
         try:
-            del self._outgoing[: self._socket.send(self._outgoing)]
+            sent_bytes = self._socket.send(self._outgoing)
+            del self._outgoing[:sent_bytes]
         except BlockingIOError:
             pass
         except ConnectionError:
-            self._outgoing.clear()  # reading will find the exit
+            self._outgoing.clear()  # Reading will notice that the worker has ended.
         if self._outgoing:
             self._loop.add_writer(self._socket, self._write)
         else:
             self._loop.remove_writer(self._socket)
 
     def _read(self) -> bool:
-        """Whether there was anything to handle."""
+        """Handle what has arrived, and say whether there was anything."""
         try:
             data = self._socket.recv(READ_BYTES)
         except BlockingIOError:

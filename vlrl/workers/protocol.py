@@ -1,7 +1,7 @@
-"""The messages between a router and its workers: pickles, each after its length.
+"""The messages between a pool and its workers. Each is a pickle, preceded by its length.
 
-A worker is sent a Setup and answers Ready, or text that says why it could not start. Then it is sent lists of Task,
-and answers each task with its id and its Results.
+A worker is first sent a `Setup`. It answers `Ready`, or with text that says why it could not start. Then it is sent
+lists of `Task`, and answers each task with its id and its `ItemResults`.
 """
 
 import os
@@ -18,7 +18,8 @@ _LENGTH = struct.Struct("<Q")
 READ_BYTES = 1 << 16
 MAX_ERROR_CHARS = 4000
 
-Results = list[Any]  # for each item of a task's argument, its result, or as text its error
+ItemResults = list[Any]
+"""The result for each item of a task's argument. Text in place of a result is an error."""
 
 
 class Function(Protocol):
@@ -35,7 +36,7 @@ class Function(Protocol):
         """Import it. What is returned may be `async`."""
 
     def result(self, loaded: Any, item: Any, returned: Any, /) -> Any:
-        """What it returned for one item, as plain data that holds no class of the user's; text if that is wrong."""
+        """Turn what it returned for one item into plain data with no class of the user's, or say what is wrong."""
 
     def failure(self, error: BaseException) -> Any:
         """The result of a call that raised."""
@@ -46,13 +47,15 @@ class Setup(NamedTuple):
 
     functions: Sequence[Function]
     timeout_seconds: float
-    python_path: str | None  # the parent's own PYTHONPATH, for the programs that a reward starts
+    python_path: str | None
+    """The parent's own PYTHONPATH, for the programs that a reward starts."""
 
 
 class Ready(NamedTuple):
     """A worker's answer once it has loaded its functions."""
 
-    is_async: list[bool]  # by function
+    is_async: list[bool]
+    """For each function, whether it is `async def`."""
 
 
 class Task(NamedTuple):
@@ -60,7 +63,8 @@ class Task(NamedTuple):
 
     id: int
     function: int
-    argument: bytes  # an item or a list of them, pickled apart so that no call sees another's changes
+    argument: bytes
+    """An item or a list of items. Each call has a pickle of its own, so that none sees another's changes."""
 
 
 def encode(message: Any) -> bytes:
@@ -70,7 +74,11 @@ def encode(message: Any) -> bytes:
 
 def take_messages(buffer: bytearray) -> Iterator[Any]:
     """Remove and yield the messages that have arrived whole."""
-    while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+    while len(buffer) >= _LENGTH.size:
+        (body_bytes,) = _LENGTH.unpack_from(buffer)
+        end = _LENGTH.size + body_bytes
+        if len(buffer) < end:
+            return
         body = buffer[_LENGTH.size : end]
         del buffer[:end]
         yield pickle.loads(body)

@@ -14,7 +14,7 @@ from vlrl.system.futures import running_future
 from vlrl.workers.child import Launch
 from vlrl.workers.driver import DriverPool
 from vlrl.workers.pool import Call, Pool, PoolSpec
-from vlrl.workers.protocol import Results
+from vlrl.workers.protocol import ItemResults
 from vlrl.workers.sharing import shared_pools
 
 CHECK_SECONDS = 0.1
@@ -29,10 +29,14 @@ class Supervisor:
         launch = Launch()
         self._in_driver = {name: DriverPool(spec) for name, spec in specs.items() if not spec.limits.workers}
         self._pools: list[Pool] = []
-        self._places: dict[str, tuple[Pool, list[int]]] = {}  # a name's pool, and its functions' indices there
-        for spec, places in shared_pools({name: spec for name, spec in specs.items() if spec.limits.workers}):
-            self._pools.append(Pool(spec, launch))
-            self._places |= {name: (self._pools[-1], indices) for name, indices in places.items()}
+        # For each name in `specs`, these are the pool that it shares, and the indices of its functions there.
+        self._places: dict[str, tuple[Pool, list[int]]] = {}
+        in_workers = {name: spec for name, spec in specs.items() if spec.limits.workers}
+        for spec, places in shared_pools(in_workers):
+            pool = Pool(spec, launch)
+            self._pools.append(pool)
+            for name, indices in places.items():
+                self._places[name] = pool, indices
         self._unfinished: set[Future[Any]] = set()
         self._lock = threading.Lock()
         self._closed: RunError | None = None
@@ -45,13 +49,13 @@ class Supervisor:
         self._thread.start()
 
     def wait_ready(self) -> None:
-        """Block until every worker has loaded its functions; UserError if one cannot."""
+        """Block until every worker has loaded its functions. If one cannot, raise a UserError."""
         for pool in self._pools:
             pool.ready.result()
 
-    def submit(self, pool: str, calls: Sequence[tuple[int, Any]]) -> Future[list[Results]]:
-        """From any thread. Each call is a function's index in its pool, and the argument."""
-        future: Future[list[Results]] = running_future()
+    def submit(self, pool: str, calls: Sequence[tuple[int, Any]]) -> Future[list[ItemResults]]:
+        """Queue calls, from any thread. Each is a function's index in its pool, and the argument."""
+        future: Future[list[ItemResults]] = running_future()
         if not calls:
             future.set_result([])
             return future
@@ -102,12 +106,15 @@ class Supervisor:
         self._loop.call_later(CHECK_SECONDS, self._check)
 
     def _enqueue(self, pool: Pool | DriverPool, calls: Sequence[tuple[int, Any]], future: Future[Any]) -> None:
-        results: dict[int, Results] = {}
+        results: dict[int, ItemResults] = {}
 
-        def record(place: int, found: Results) -> None:
-            results[place] = found
+        def record(place: int, item_results: ItemResults) -> None:
+            results[place] = item_results
             if len(results) == len(calls):
                 self._unfinished.discard(future)
                 future.set_result([results[place] for place in range(len(calls))])
 
-        pool.submit([Call(*call, partial(record, place)) for place, call in enumerate(calls)])
+        queued = []
+        for place, (function, argument) in enumerate(calls):
+            queued.append(Call(function, argument, on_done=partial(record, place)))
+        pool.submit(queued)

@@ -26,17 +26,19 @@ _originals: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary(
 
 
 def store_function(function: Callable[..., Any], folder: Path, key: str) -> str:
-    """A name under which any process can load a function that has no file, such as a notebook's."""
+    """Store a function that has no file, such as a notebook's. Any process can load it by the name returned."""
     import cloudpickle
 
     try:
         pickled = cloudpickle.dumps(function)
-    except Exception as error:  # each object refuses in its own way
+    except Exception as error:  # Each object refuses in its own way.
         raise UserError(f"{key}: the function, or a variable that it uses, cannot be pickled: {error}") from error
     folder.mkdir(parents=True, exist_ok=True)
-    write_file(path := folder / f"function-{hashlib.sha256(pickled).hexdigest()[:16]}.pkl", pickled)
-    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__).strip("<>")
-    with suppress(TypeError):  # an object with __slots__ takes no weak reference
+    path = folder / f"function-{hashlib.sha256(pickled).hexdigest()[:16]}.pkl"
+    write_file(path, pickled)
+    unwrapped = getattr(function, "func", function)  # A partial has no name of its own.
+    name = getattr(unwrapped, "__name__", type(function).__name__).strip("<>")
+    with suppress(TypeError):  # An object with __slots__ takes no weak reference.
         _originals[str(path)] = function
     return f"{path}:{name}"
 
@@ -47,7 +49,7 @@ def stable_name(named: str) -> str:
 
 
 def check_named(named: str, registered: bool = False) -> None:
-    """ValueError if it cannot exist. With `registered`, the name may be a key that the file registers."""
+    """Raise ValueError if it cannot exist. With `registered`, the name may be a key that the file registers."""
     where, _, name = named.rpartition(":")
     if not where or not (name.isidentifier() or (registered and name)):
         raise ValueError(f"{named!r} should be file.py:name or module:name")
@@ -68,14 +70,16 @@ def _check_file(path: Path, name: str, registered: bool) -> None:
         raise ValueError(f"cannot read {path.absolute()}: {error.strerror}") from error
     except (SyntaxError, ValueError) as error:
         raise ValueError(f"{path} is not valid Python: {error}") from error
-    makes_names = any(way in source for way in ("import *", "__getattr__", "globals()"))
-    makes_names |= registered and any(f"{quote}{name}{quote}" in source for quote in "'\"")
-    if name not in names and not makes_names:
-        raise ValueError(f"{path} does not define {name}" + (f"; {suggest(name, names)}" if names else ""))
+    may_make_names = any(way in source for way in ("import *", "__getattr__", "globals()"))
+    may_register_it = registered and (f'"{name}"' in source or f"'{name}'" in source)
+    if name in names or may_make_names or may_register_it:
+        return
+    fix = f"; {suggest(name, names)}" if names else ""
+    raise ValueError(f"{path} does not define {name}{fix}")
 
 
 def _module_exists(dotted: str) -> bool:
-    """importlib's own search would import the parent packages."""
+    """Look for a module without importing its parent packages, as importlib's own search would."""
     top, *rest = dotted.split(".")
     if not top.isidentifier() or top == "__main__":
         return False
@@ -88,9 +92,10 @@ def _module_exists(dotted: str) -> bool:
 
 
 def load_named(named: str) -> Any:
-    if stored := _STORED.match(named):
-        return _originals.get(stored[0]) or pickle.loads(Path(stored[0]).read_bytes())
-    return getattr(import_module_of(named), named.rpartition(":")[2])
+    where, _, name = named.rpartition(":")
+    if _STORED.match(named):
+        return _originals.get(where) or pickle.loads(Path(where).read_bytes())
+    return getattr(import_module_of(named), name)
 
 
 def import_module_of(named: str) -> ModuleType:
@@ -106,10 +111,11 @@ def import_module_of(named: str) -> ModuleType:
 @functools.cache
 def _import_file(path: Path, _modified_ns: int) -> ModuleType:
     """Import a file once per version, since with `workers: 0` one process may see it edited between runs."""
-    name = f"vlrl_user_{len(sys.modules)}_{path.stem}"  # a file named math.py must not replace that module
+    name = f"vlrl_user_{len(sys.modules)}_{path.stem}"  # A file named math.py must not replace that module.
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
-    sys.path.append(str(path.parent))  # so that it can import the files beside it
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # It can then import the files beside it.
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module

@@ -17,7 +17,7 @@ from vlrl.models.features import FeatureCache
 from vlrl.models.layers import LayerRunner
 from vlrl.models.network import Network
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
+from vlrl.protocols import POLL_SECONDS, BucketHandle, Components
 from vlrl.system.device_memory import KEPT_CACHE_SHARE, Parking, free_bytes, total_bytes
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.checksums import checksum
@@ -225,7 +225,7 @@ def check(config: Config) -> None:
     """The embedded engine needs nothing beyond what the registry's rules check."""
 
 
-def start(parts: Parts, config: Config, model: ModelSpec, route: Route | None) -> EmbeddedEngine:
+def start(components: Components, config: Config, model: ModelSpec, route: Route | None) -> EmbeddedEngine:
     runner = LayerRunner(config.train.recompute, config.train.compiles_on(model.device_type))
-    shared = parts["policy"].network if route == "shared" else None
+    shared = components["policy"].network if route == "shared" else None
     return EmbeddedEngine(model, runner, shared, config.model.vision_cache_bytes)

@@ -27,7 +27,7 @@ from vlrl.engines.vllm.settings import (
 )
 from vlrl.errors import RunError, UserError
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
+from vlrl.protocols import POLL_SECONDS, BucketHandle, Components
 from vlrl.system.futures import start_on
 from vlrl.types import Group, Prompt, Request, Sampling
 from vlrl.weights.checksums import checksum
@@ -256,5 +256,5 @@ def check(config: Config) -> None:
     server_token(config)
 
 
-def start(_: Parts, config: Config, model: ModelSpec, route: Route | None) -> VllmServerEngine:
+def start(_: Components, config: Config, model: ModelSpec, route: Route | None) -> VllmServerEngine:
     return VllmServerEngine(config, model, route)

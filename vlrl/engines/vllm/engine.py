@@ -24,7 +24,7 @@ from vlrl.engines.vllm.settings import (
 )
 from vlrl.errors import ProcessDied, RunError, UserError
 from vlrl.processing.spec import ModelSpec
-from vlrl.protocols import POLL_SECONDS, BucketHandle, Parts
+from vlrl.protocols import POLL_SECONDS, BucketHandle, Components
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.routes import Route
 from vlrl.weights.sync import merged
@@ -157,5 +157,5 @@ def check(config: Config) -> None:
     """vLLM's own arguments are checked in its process, since importing it takes seconds."""
 
 
-def start(_: Parts, config: Config, model: ModelSpec, route: Route | None) -> VllmEngine:
+def start(_: Components, config: Config, model: ModelSpec, route: Route | None) -> VllmEngine:
     return VllmEngine(config, model, route)

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from vlrl.errors import UserError
-from vlrl.rewards.results import NOT_APPLICABLE
+from vlrl.rewards.checked_score import NOT_APPLICABLE
 from vlrl.types import IMAGE_MARK, Message, Sample, Score
 from vlrl.workers.user_code import import_module_of, load_named, stable_name
 
@@ -20,10 +20,12 @@ class Adapter(ABC):
     """Turns samples into a framework's arguments, and what its function returns into scores."""
 
     per_group: ClassVar[bool] = True
-    options_key: ClassVar[str] = ""  # under which the framework's own config nests the function's options
+    options_key: ClassVar[str] = ""
+    """The key under which the framework's own config nests the function's options."""
 
     def __init__(self, function: str, **options: Any) -> None:
-        self.options = {**(options.pop(self.options_key, None) or {}), **options}
+        nested_options = options.pop(self.options_key, None) or {}
+        self.options = {**nested_options, **options}
         self.function = self.load(function)
         try:
             inspect.signature(self.function).bind_partial(**self.options)
@@ -39,7 +41,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def call(self, argument: Any) -> tuple[Any, Callable[[Any], Any]]:
-        """What the function returned, perhaps still to be awaited, and how to read that."""
+        """Call the function. Return what it returned, perhaps still to be awaited, and a function that reads that."""
 
     def reward(self) -> Callable[[Any], Any]:
         """An ordinary vlrl reward. It is `async def` if the function is, so that its calls overlap."""
@@ -63,7 +65,7 @@ class Adapter(ABC):
         return inspect.signature(self.function).parameters
 
     def call_with(self, *arguments: Any, **offered: Any) -> Any:
-        """Leaves out the keywords that the function has no place for, as one written for an older release may not."""
+        """Call the function with only the keywords that it takes. One written for an older release may lack some."""
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self.parameters.values())
         taken = {name: value for name, value in offered.items() if takes_all or name in self.parameters}
         return self.function(*arguments, **taken | self.options)
@@ -126,7 +128,8 @@ def columns_of(samples: Sequence[Sample]) -> dict[str, Any]:
     first = samples[0]
     row = dict.fromkeys(("solution", "answer", "ground_truth"), first.ground_truth) | dict(first.row)
     if first._text_prompt:
-        row |= dict([first._text_prompt])
+        column, text = first._text_prompt
+        row[column] = text
     return {name: [value] * len(samples) for name, value in row.items()}
 
 
@@ -137,7 +140,7 @@ def as_score(returned: Any, value_key: str) -> Any:
     if value_key not in returned:
         raise ValueError(f"returned {reprlib.repr(returned)}, which has no {value_key!r}")
     parts = {name: part for name, part in returned.items() if name != value_key and is_finite(part)}
-    accuracy = parts.get("acc", parts.get("accuracy"))  # the keys under which verl and EasyR1 report correctness
+    accuracy = parts.get("acc", parts.get("accuracy"))  # verl and EasyR1 report correctness under these keys.
     return Score(returned[value_key], parts, correct=None if accuracy is None else float(accuracy) >= 1)
 
 
@@ -145,7 +148,11 @@ def as_scores(returned: Any) -> Any:
     """Read what a TRL or ms-swift reward returns, where None or NaN says that it does not apply to a sample."""
     if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__"):
         return returned
-    return [NOT_APPLICABLE if item is None or item != item else as_score(item, "score") for item in returned]
+    scores = []
+    for item in returned:
+        is_missing = item is None or item != item  # Only NaN differs from itself, whatever its type.
+        scores.append(NOT_APPLICABLE if is_missing else as_score(item, "score"))
+    return scores
 
 
 def is_finite(value: Any) -> bool:

@@ -45,7 +45,7 @@ class EasyR1(Adapter):
             if self.takes_truth_apart:
                 return self.call_with(reward_input["response"], reward_input["ground_truth"])
             return self.call_with(reward_input)
-        except Exception as error:  # costs only this sample its score
+        except Exception as error:  # It costs only this sample its score.
             return error
 
 

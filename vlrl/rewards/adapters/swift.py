@@ -14,7 +14,8 @@ from vlrl.rewards.adapters.base import Adapter, LazyColumn, TrainerState, as_sco
 from vlrl.types import Sample
 from vlrl.workers.user_code import load_named
 
-_REGISTRY_MODULES = ("swift.rewards", "swift.rewards.orm", "swift.plugin", "swift.plugin.orm")  # newer, then older
+# Newer releases keep `orms` in the first two modules, and older ones in the others.
+_REGISTRY_MODULES = ("swift.rewards", "swift.rewards.orm", "swift.plugin", "swift.plugin.orm")
 
 
 class Swift(Adapter):
@@ -26,7 +27,9 @@ class Swift(Adapter):
         registered: dict[str, Any] = {}
         for holder in (*map(sys.modules.get, _REGISTRY_MODULES), module):
             registered |= getattr(holder, "orms", {})
-        target: Any = (registered.get(name) or getattr(module, name, None)) if module else load_named(where)
+        target: Any = registered.get(name) or getattr(module, name, None)
+        if module is None:  # The function was given as an object.
+            target = load_named(where)
         if target is None:
             raise UserError(f"it neither defines nor registers {name}; {suggest(name, [*registered, *vars(module)])}")
         if not issubclass(type(target), type):
@@ -36,7 +39,8 @@ class Swift(Adapter):
         self.options = {}
         parameters = inspect.signature(target).parameters
         given = {key: value for key, value in options.items() if key in parameters}
-        if "args" in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+        takes_any_keyword = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        if "args" in parameters or takes_any_keyword:
             return target(args=SimpleNamespace(**options), **given)
         return target(**options)
 
@@ -54,7 +58,8 @@ class Swift(Adapter):
 
 
 def _stored(image: Any) -> dict[str, Any]:
-    image.save(encoded := io.BytesIO(), "PNG")
+    encoded = io.BytesIO()
+    image.save(encoded, "PNG")
     return {"bytes": encoded.getvalue(), "path": None}
 
 
@@ -70,7 +75,8 @@ def _provide_plugin_imports() -> None:
     names = {"ORM": ORM, "AsyncORM": ORM, "orms": {}, "rm_plugins": {}}
     names |= {"get_logger": lambda *_, **__: logging.getLogger("swift")}
     for name in ("swift", "swift.utils", *_REGISTRY_MODULES):
-        module = sys.modules[name] = ModuleType(name, "vlrl's stand-in; install ms-swift for its other names")
+        module = ModuleType(name, "vlrl's stand-in; install ms-swift for its other names")
+        sys.modules[name] = module
         vars(module).update(names, __path__=[])
         parent, _, child = name.rpartition(".")
         if parent:

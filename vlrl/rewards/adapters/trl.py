@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from vlrl.rewards.adapters.base import Adapter, LazyColumn, TrainerState, as_scores, columns_of, is_finite
-from vlrl.rewards.results import NOT_APPLICABLE
+from vlrl.rewards.checked_score import NOT_APPLICABLE
 from vlrl.types import IMAGE_MARK, Message, Sample, Score
 
 
@@ -44,7 +44,9 @@ class Trl(Adapter):
 
         def read(returned: Any) -> Any:
             scores = as_scores(returned)
-            return [with_logged(*pair) for pair in enumerate(scores)] if isinstance(scores, list) else scores
+            if not isinstance(scores, list):
+                return scores  # The worker says what is wrong with it.
+            return [with_logged(index, score) for index, score in enumerate(scores)]
 
         return self.call_with(**columns), read
 

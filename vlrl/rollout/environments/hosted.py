@@ -18,9 +18,9 @@ from PIL.Image import Image
 
 from vlrl.errors import UserError
 from vlrl.models.pixels import PixelRule, as_rgb
-from vlrl.rewards.results import finite
+from vlrl.rewards.checked_score import finite
 from vlrl.rollout.environments.generators import redirect_global_generators, start_episode_generators
-from vlrl.types import Media, Step, ToolCall
+from vlrl.types import Content, Media, Step, ToolCall
 from vlrl.workers.user_code import load_named
 
 # The environments that come with vlrl. They are named, so that a run imports only the one that it uses.
@@ -29,7 +29,6 @@ BUILT_INS = {
     "trl": "vlrl.rollout.environments.trl:TrlEnvironment",
 }
 MAX_FIRST_CHARS = 1_000_000
-Parts = tuple[str | Media, ...]  # texts and resized images, in order
 
 
 @dataclass(frozen=True)
@@ -55,12 +54,12 @@ class FirstObservation(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    observation: Parts
+    observation: Content
     reward: float
     done: bool
     success: bool | None
     is_truncated: bool
-    calls: tuple[tuple[ToolCall, Parts], ...]
+    calls: tuple[tuple[ToolCall, Content], ...]
 
 
 class Farewell(NamedTuple):
@@ -203,7 +202,7 @@ def _items(observation: Any, method: str) -> list[str | Image]:
     return items
 
 
-def _parts(observation: Any, limits: Limits) -> Parts:
+def _parts(observation: Any, limits: Limits) -> Content:
     items = _items(observation, "step")
     image_count = sum(not isinstance(item, str) for item in items)
     if image_count > limits.max_images:

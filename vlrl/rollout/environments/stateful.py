@@ -16,11 +16,11 @@ from vlrl.config import Config
 from vlrl.errors import UserError
 from vlrl.processing.prompts import PromptFormat
 from vlrl.rollout.environments.base import Action, Reaction
-from vlrl.rollout.environments.hosted import EnvironmentFactory, Farewell, FirstObservation, Limits, Parts, StepResult
+from vlrl.rollout.environments.hosted import EnvironmentFactory, Farewell, FirstObservation, Limits, StepResult
 from vlrl.rollout.tools.toolbox import MAX_CHARS_PER_TOKEN
 from vlrl.system.futures import awaited
 from vlrl.system.literals import whole_number
-from vlrl.types import IMAGE_MARK, Completion, Ending, Media, MediaShape, Prompt, Size, Turn, shapes_of
+from vlrl.types import IMAGE_MARK, Completion, Content, Ending, Media, MediaShape, Prompt, Size, Turn, shapes_of
 from vlrl.workers.instances import CLOSE, InstanceAnswer, InstancePool
 
 # In the text that rewards and the report get, this stands for an observation's own "<image>", which marks no image.
@@ -222,7 +222,7 @@ def _ending(result: StepResult, action: Action) -> Ending | None:
     return None
 
 
-def _images(parts: Parts) -> list[Media]:
+def _images(parts: Content) -> list[Media]:
     return [part for part in parts if not isinstance(part, str)]
 
 

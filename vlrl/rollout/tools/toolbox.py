@@ -13,7 +13,7 @@ from vlrl.rollout.tools.syntax import parse_call
 from vlrl.rollout.tools.tool import Reply, ToolRequest, tool_schemas, tools_of
 from vlrl.system.futures import awaited
 from vlrl.system.secrets import redacted
-from vlrl.types import IMAGE_MARK, BoxFrame, Media, Prompt, ToolCall
+from vlrl.types import IMAGE_MARK, BoxFrame, Content, Prompt, ToolCall
 from vlrl.workers.pool import Limits, PoolSpec
 from vlrl.workers.supervisor import Supervisor
 
@@ -21,7 +21,6 @@ MAX_CALLS_PER_TURN = 8
 _MAX_ERROR_CHARS = 500
 MAX_CHARS_PER_TOKEN = 32  # a longer reply cannot fit, and is not worth sending or tokenising
 _DEEPEYES_ZOOM = "image_zoom_in_tool"  # the name in the system prompts of DeepEyes' rows
-Parts = Sequence[str | Media]
 
 
 class Toolbox:
@@ -43,7 +42,7 @@ class Toolbox:
 
     async def run(
         self, prompt: Prompt, written: Sequence[str], max_images: int, max_tokens: int
-    ) -> list[tuple[ToolCall, Parts]]:
+    ) -> list[tuple[ToolCall, Content]]:
         """Each call's record, and what the model is shown for it. One runs after another, as they are written."""
         done = []
         for text in written[:MAX_CALLS_PER_TURN]:
@@ -53,7 +52,7 @@ class Toolbox:
             done.append(_refused(ToolCall(), f"only the first {MAX_CALLS_PER_TURN} calls of a turn are run"))
         return done
 
-    async def _call(self, prompt: Prompt, written: str, max_images: int, max_chars: int) -> tuple[ToolCall, Parts]:
+    async def _call(self, prompt: Prompt, written: str, max_images: int, max_chars: int) -> tuple[ToolCall, Content]:
         schemas = self._schemas[prompt.domain]
         indices = self._indices[prompt.domain]
         call = ToolCall()
@@ -88,7 +87,7 @@ def _indices_by_name(domain: DomainConfig) -> dict[str, int]:
     return dict(aliases) | {tool.label: index for index, tool in enumerate(domain.tools)}
 
 
-def _refused(call: ToolCall, reason: str) -> tuple[ToolCall, Parts]:
+def _refused(call: ToolCall, reason: str) -> tuple[ToolCall, Content]:
     reason = _valid(reason[:_MAX_ERROR_CHARS])
     return replace(call, reply=f"Error: {reason}", error=reason), [f"Error: {reason}"]
 

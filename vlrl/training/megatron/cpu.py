@@ -12,7 +12,9 @@ def _without_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.T
     @functools.wraps(factory)
     def make(*arguments: Any, **options: Any) -> torch.Tensor:
         options.pop("pin_memory", None)
-        return factory(*arguments, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {}))
+        if options.get("device") == "cuda":
+            options["device"] = "cpu"
+        return factory(*arguments, **options)
 
     return make
 
@@ -25,32 +27,35 @@ def patch_torch() -> None:
     plain_type = torch.Tensor.type
 
     def cuda_type(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        found = plain_type(tensor, *arguments, **options)
-        return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+        name_or_tensor = plain_type(tensor, *arguments, **options)
+        if isinstance(name_or_tensor, str):
+            return name_or_tensor.replace("torch.", "torch.cuda.")
+        return name_or_tensor
 
-    _apply(torch, zeros=_without_cuda(torch.zeros), tensor=_without_cuda(torch.tensor))  # schedules and optimizer
-    _apply(
-        torch.Tensor,
-        cuda=lambda tensor, *_, **__: tensor,  # embeddings tied across pipeline stages
-        type=cuda_type,  # the optimizer sorts weights by this name
-    )
-    _apply(
-        torch.cuda,
-        current_device=lambda: torch.device("cpu"),  # every buffer
-        synchronize=lambda *_, **__: None,  # pipeline sends
-        manual_seed=torch.default_generator.manual_seed,  # recomputation forks the generator
-        get_rng_state=lambda *_, **__: torch.get_rng_state(),
-    )
+    # The schedules and the optimizer make tensors on "cuda", and every buffer is made on the current device.
+    _replace(torch, zeros=_without_cuda(torch.zeros), tensor=_without_cuda(torch.tensor))
+    _replace(torch.cuda, current_device=lambda: torch.device("cpu"))
+    # Embeddings that are tied across pipeline stages are moved to the GPU, and each send between stages waits for it.
+    _replace(torch.Tensor, cuda=lambda tensor, *_, **__: tensor)
+    _replace(torch.cuda, synchronize=lambda *_, **__: None)
+    # The optimizer sorts weights by the name of their type.
+    _replace(torch.Tensor, type=cuda_type)
+    # Recomputation forks the GPU's random generator.
+    _replace(torch.cuda, manual_seed=torch.default_generator.manual_seed, get_rng_state=_generator_state)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from megatron.core.tensor_parallel import random
-    _apply(
-        random,
-        _get_cuda_rng_state=lambda *_, **__: torch.get_rng_state(),
-        _set_cuda_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
-    )
+    _replace(random, _get_cuda_rng_state=_generator_state, _set_cuda_rng_state=_set_generator_state)
 
 
-def _apply(owner: object, **replacements: object) -> None:
+def _generator_state(*_: Any, **__: Any) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def _set_generator_state(state: torch.Tensor, *_: Any, **__: Any) -> None:
+    torch.set_rng_state(state)
+
+
+def _replace(owner: object, **replacements: object) -> None:
     for name, replacement in replacements.items():
         setattr(owner, name, replacement)

@@ -41,13 +41,15 @@ class Optimizer:
         self._adam = self._sharded.optimizer
         # Megatron's checkpoint joins the buckets without their padding, yet finds each weight at its padded offset,
         # which silently shifts the state of all later weights. Only checkpoints read these sizes.
-        for part in (part for buffer in ddp.buffers for part in (buffer, *buffer.buckets)):
-            part.numel_unpadded = part.grad_data.numel()
+        for buffer in ddp.buffers:
+            buffer.numel_unpadded = buffer.grad_data.numel()
+            for bucket in buffer.buckets:
+                bucket.numel_unpadded = bucket.grad_data.numel()
         if isinstance(self._adam, torch.optim.AdamW):
             # Megatron's loader asserts that this state exists, and fails on the `step` within it.
             self._sharded._set_main_param_and_optimizer_states = self._set_state
             for group in self._adam.param_groups:
-                group["fused"] = True  # the default needs room for another copy of the moments
+                group["fused"] = True  # The default needs room for another copy of the moments.
             for weight in self._sharded.get_parameters():
                 moments = {key: torch.zeros_like(weight) for key in _MOMENTS}
                 self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
@@ -69,7 +71,8 @@ class Optimizer:
             for weight in self._sharded.get_parameters():
                 weight.grad *= config.max_grad_norm / (norm + 1e-6)
         for group in self._adam.param_groups:
-            decay = config.weight_decay * (config.decay_norms_and_biases or group["wd_mult"])
+            # Megatron gives norms and biases a `wd_mult` of 0.
+            decay = config.weight_decay if config.decay_norms_and_biases else config.weight_decay * group["wd_mult"]
             group.update(lr=learning_rate, betas=config.betas, eps=config.adam_eps, weight_decay=decay)
         self._sharded.step_with_ready_grads()
         return norm
@@ -86,13 +89,13 @@ class Optimizer:
     def load(self, folder: Path) -> None:
         self._sharded.load_state_dict(dist_checkpointing.load(self._state(loading=True), str(folder)))
         for state in self._adam.state.values():
-            if "step" in state:  # Megatron gives all weights one counter, which each would then advance
+            if "step" in state:  # Megatron gives all weights one counter, which each would then advance.
                 state["step"] = state["step"].clone()
 
     def _state(self, loading: bool) -> Any:
         metadata = {
             "distrib_optim_sharding_type": "fully_reshardable",
-            "distrib_optim_fully_reshardable_mem_efficient": True,  # one data-parallel rank gathers, not each
+            "distrib_optim_fully_reshardable_mem_efficient": True,  # Only one data-parallel rank gathers it.
             "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         }
         return self._sharded.sharded_state_dict(

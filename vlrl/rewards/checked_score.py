@@ -12,13 +12,13 @@ from vlrl.types import Box, Sample, Score
 from vlrl.workers.protocol import describe
 
 MAX_ANSWER_CHARS = 500
-MAX_REWARD = 1e30  # sums and squares of larger values would overflow
-NOT_APPLICABLE = Score(0.0)  # told by identity
+MAX_REWARD = 1e30  # Sums and squares of larger values would overflow.
+NOT_APPLICABLE = Score(0.0)  # It is recognised by its identity.
 
 
 @dataclass(frozen=True)
-class Result:
-    """One reward's checked score for one sample."""
+class CheckedScore:
+    """The `Score` that one reward gave one sample, once it is known to hold only finite numbers and valid boxes."""
 
     value: float
     parts: Mapping[str, float]
@@ -29,8 +29,8 @@ class Result:
     applies: bool = True
 
 
-def checked(returned: Any, sample: Sample, answer: str | None) -> Result | str:
-    """The result, or what is wrong with it."""
+def checked(returned: Any, sample: Sample, answer: str | None) -> CheckedScore | str:
+    """Check what a reward returned. If something is wrong with it, say what, as text."""
     if isinstance(returned, BaseException):
         return describe(returned)
     if answer and len(answer) > MAX_ANSWER_CHARS:
@@ -43,19 +43,23 @@ def checked(returned: Any, sample: Sample, answer: str | None) -> Result | str:
             raise ValueError(f"returned a Score whose `correct` is {reprlib.repr(score.correct)}, not True or False")
         value = finite(score.value, "returned")
         parts = {f"{name}": finite(part, f"gave part {name} the value") for name, part in score.parts.items()}
-        true = predicted = None
+        true_boxes = None
+        predicted_boxes = None
         if score.true_boxes is not None or score.predicted_boxes is not None:
-            true, predicted = (given_boxes(boxes, sample) for boxes in (score.true_boxes, score.predicted_boxes))
+            true_boxes = given_boxes(score.true_boxes, sample)
+            predicted_boxes = given_boxes(score.predicted_boxes, sample)
     except (ValueError, TypeError, OverflowError) as error:
         return redacted(str(error))
     correct = None if score.correct is None else bool(score.correct)
-    return Result(value, parts, correct, true, predicted, answer, applies=returned is not NOT_APPLICABLE)
+    applies = returned is not NOT_APPLICABLE
+    return CheckedScore(value, parts, correct, true_boxes, predicted_boxes, answer, applies)
 
 
 def finite(value: Any, what: str) -> float:
     if not hasattr(type(value), "__float__") or isinstance(value, str):
         raise ValueError(f"{what} {reprlib.repr(value)}, which is not a number")
-    if not math.isfinite(number := float(value)):
+    number = float(value)
+    if not math.isfinite(number):
         raise ValueError(f"{what} {number}, which is not finite")
     if abs(number) > MAX_REWARD:
         raise ValueError(f"{what} {number:g}, which is beyond ±{MAX_REWARD:g}")
