@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from pydantic import BaseModel, PositiveInt, ValidationError
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from vlrl.errors import UserError
 from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.clips import ClipRule
+from vlrl.models.cpu_linear import linear
 from vlrl.models.family import ImageTokens, VisionFamily
 from vlrl.models.layers import LayerRunner, rotate
 from vlrl.models.own_pass import OwnLayers
@@ -187,7 +187,7 @@ class Qwen25VL(OwnLayers, VisionFamily):
     def tune_vision(self, model: Any, runner: LayerRunner) -> None:
         embed = model.model.visual.patch_embed
         # Kernel and stride are equal, so the convolution is a matrix product, which is far faster.
-        embed.forward = lambda patches: F.linear(patches, embed.proj.weight.flatten(1), embed.proj.bias)
+        embed.forward = lambda patches: linear(patches, embed.proj.weight.flatten(1), embed.proj.bias)
         plans = _Plans()
         for block in self.vision_blocks(model):
             block.forward = partial(_block_forward, block, runner, plans)
