@@ -1,5 +1,7 @@
 """The CUDA paths (`pytest -m gpu`), and compilation, which `make test-slow` also checks on a CPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from tests.support.parity import (
     assert_parity,
     assert_token_step_matches_dense_attention,
     dense_attention,
+    least_bfloat16_similarity,
     random_segments,
 )
 from tests.support.tiny import make_prompt, mixed_prompts, noise_image, random_groups
@@ -54,7 +57,7 @@ def test_a_token_step_over_long_keys_matches_dense_attention(head_size, window):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3", "qwen3_5", "qwen3_5_moe", "gemma4"])
 def test_bfloat16_on_the_flash_path_stays_near_transformers(tiny_model, family):
     folder = tiny_model(family)
     backend, work = make_backend(folder, BF16, *GRADIENT_PROBE, device="cuda"), make_work(folder)
@@ -62,7 +65,9 @@ def test_bfloat16_on_the_flash_path_stays_near_transformers(tiny_model, family):
     assert np.mean([np.abs(found[key][0] - logprobs[key]).mean() for key in logprobs]) < 0.05
     backend.forward_backward(work, on_policy_loss(backend))
     flat = torch.cat([backend._optimizer.gradients()[name].flatten().cpu() for name in gradients])
-    assert torch.cosine_similarity(flat, torch.cat([g.flatten() for g in gradients.values()]), 0) > 0.99
+    assert torch.cosine_similarity(
+        flat, torch.cat([g.flatten() for g in gradients.values()]), 0
+    ) > least_bfloat16_similarity(family)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -106,9 +111,8 @@ def test_compiled_decoding_gives_the_trainers_logprobs(tiny_vl, device):
 def test_compiled_sampling_takes_a_real_vocabulary():
     logits = 4 * torch.randn(64, 151_936, device="cuda").bfloat16()
     barred = torch.arange(151_936, device="cuda") >= 151_665
-    sampling = Sampling(completions_per_prompt=1, max_completion_tokens=1, temperature=0.99, top_k=100, top_p=0.99)
-    settings = torch.tensor([row_settings(sampling, u) for u in torch.rand(64).tolist()], device="cuda").T
-    plain, fused = (
-        sample(logits, settings, barred, Stages.of([sampling]), LayerRunner(compile=on))[0] for on in (0, 1)
-    )
+    with_top_k = Sampling(completions_per_prompt=1, max_completion_tokens=1, temperature=0.99, top_k=100, top_p=0.99)
+    samplings = [with_top_k, replace(with_top_k, top_k=None, top_p=0.8)] * 32
+    settings = torch.tensor(list(map(row_settings, samplings, torch.rand(64).tolist())), device="cuda").T
+    plain, fused = (sample(logits, settings, barred, Stages.of(samplings), LayerRunner(compile=on))[0] for on in (0, 1))
     assert (plain == fused).float().mean() > 0.95

@@ -15,14 +15,21 @@ from tests.support.compiler import graphs_without_code_generation
 from tests.support.cuda_kernels import cuda_kernels_on_a_cpu
 from tests.support.embedded import RehearsingGraphs, make_engine
 from tests.support.engines import converse, mean_gap
-from tests.support.parity import RULES, assert_token_step_matches_dense_attention, dense_attention, random_segments
+from tests.support.parity import (
+    RULES,
+    assert_parity,
+    assert_token_step_matches_dense_attention,
+    dense_attention,
+    least_bfloat16_similarity,
+    random_segments,
+)
 from tests.support.tiny import Plain, mixed_prompts
 from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.layers import LayerRunner
 
-FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3", "qwen3_5", "qwen3_5_moe"]
+FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "internvl"]
 CASES = [(family, False) for family in FAMILIES]
-CASES += [pytest.param(family, True, marks=pytest.mark.slow) for family in ("qwen2_5_vl", "qwen3_5_moe")]
+CASES += [pytest.param(family, True, marks=pytest.mark.slow) for family in ("qwen3_5_moe", "gemma4")]
 
 
 @pytest.fixture
@@ -58,6 +65,11 @@ def test_each_kernel_gives_a_token_step_what_dense_attention_does(kernel_calls, 
     assert list(kernel_calls) == [f"{kernel} forward"]
 
 
+def test_float32_on_cudas_kernel_equals_transformers_under_windows_and_whole_images(tiny_model, kernel_calls):
+    assert_parity(tiny_model("gemma4"), "train.max_tokens_per_pack=70")
+    assert kernel_calls["efficient backward"]
+
+
 @pytest.mark.parametrize(("family", "compiles"), CASES)
 def test_an_update_stays_near_transformers_in_float32(tiny_model, kernel_calls, family, compiles):
     """The packs are small enough that one group holds its prompt."""
@@ -80,7 +92,7 @@ def test_an_update_stays_near_transformers_in_float32(tiny_model, kernel_calls, 
     flat = torch.cat([gradients[name].flatten() for name in expected_gradients])
     expected_flat = torch.cat([gradient.flatten() for gradient in expected_gradients.values()])
     assert np.mean(gaps) < 0.05
-    assert torch.cosine_similarity(flat, expected_flat, 0) > 0.99
+    assert torch.cosine_similarity(flat, expected_flat, 0) > least_bfloat16_similarity(family)
     assert kernel_calls["flash backward"]
 
 

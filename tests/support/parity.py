@@ -40,6 +40,14 @@ def assert_parity(folder, *overrides, device="cpu"):
     return gradients
 
 
+def least_bfloat16_similarity(family):
+    """The cosine that a gradient in bfloat16 must keep with that in float32.
+
+    Gemma 4 does not scale its scores, so a random one is far more sensitive: plain transformers keeps only 0.94.
+    """
+    return 0.94 if family == "gemma4" else 0.99
+
+
 def random_segments(random):
     """Prompts and completions of uneven lengths, some with images. Also returns the count of tokens."""
     segments = []
