@@ -3,7 +3,11 @@
 #   vlrl train yamls/smolvlm.yaml
 # The vision tower takes about 3 s per image on two cores, so this run sees only 104 images.
 name: smolvlm
-model: {path: HuggingFaceTB/SmolVLM-256M-Instruct, dtype: float32, freeze_vision: true}
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+  dtype: float32
+  freeze_vision: true
+  processor_args: {do_image_splitting: false, do_resize: false}   # one tile in place of up to 17, resized once
 data:
   train: output/demo/scenes/counting-train.parquet
   eval: [{path: output/demo/scenes/counting-test.parquet, limit: 32}]

@@ -5,7 +5,11 @@
 # Tune with data.eval=data/bccd/val.parquet, so that the test photos stay held out.
 name: smolvlm_cells
 seed: 7
-model: {path: HuggingFaceTB/SmolVLM-256M-Instruct, dtype: float32, freeze_vision: true}
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+  dtype: float32
+  freeze_vision: true
+  processor_args: {do_image_splitting: false, do_resize: false}   # one tile in place of up to 17, resized once
 data:
   train: data/bccd/train.parquet
   eval: data/bccd/test.parquet

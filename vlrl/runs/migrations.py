@@ -19,7 +19,7 @@ from vlrl.errors import UserError
 from vlrl.runs.settings import EARLIER_DEFAULTS_KEY, READER_KEY, Settings, loss_setting
 
 log = logging.getLogger("vlrl")
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Version 1 passed over these columns, and asked about none. In a run's earlier defaults, this key lists them.
 _UNUSED_KEY = "data.*.columns.unused"
 _UNUSED_IN_VERSION_1 = ["*", "hint", "history", "split", "tools"]
@@ -33,6 +33,8 @@ def read_versioned(path: Path) -> dict[str, Any]:
         version = int(stored["format_version"])
         if version == 1 and "settings" in stored:
             stored["settings"] = _settings_from_version_1(stored["settings"], path.parent / "model")
+        if version <= 2 and "settings" in stored:
+            stored["settings"] = _settings_from_version_2(stored["settings"], path.parent / "model")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path.parent} was not written by vlrl, or is damaged: {path.name}: {error}") from error
     if version > FORMAT_VERSION:
@@ -70,6 +72,17 @@ def _settings_from_version_1(stored: Settings, model_folder: Path) -> Settings:
     return settings | {EARLIER_DEFAULTS_KEY: earlier_defaults}
 
 
+def _settings_from_version_2(stored: Settings, model_folder: Path) -> Settings:
+    """Until version 3, SmolVLM saw each image as one tile, resized once."""
+    config_path = model_folder / "config.json"
+    if not config_path.exists():  # A run's folder has no model until it has finished. Its checkpoints have theirs.
+        return stored
+    if json.loads(config_path.read_text()).get("model_type") != "idefics3":
+        return stored | {"model.processor_args": {}}
+    one_tile = {"model.processor_args": {"do_image_splitting": False, "do_resize": False}}
+    return stored | one_tile | {EARLIER_DEFAULTS_KEY: stored.get(EARLIER_DEFAULTS_KEY, {}) | one_tile}
+
+
 def with_earlier_defaults(config: Config, earlier_defaults: Mapping[str, Any]) -> Config:
     """The config with each key that it leaves unset at the default that a stored run began with."""
     data = _with_defaults(config.data, "data", earlier_defaults)
@@ -83,7 +96,8 @@ def with_earlier_defaults(config: Config, earlier_defaults: Mapping[str, Any]) -
     domains = {
         name: _with_defaults(domain, f"domains.{name}", earlier_defaults) for name, domain in config.domains.items()
     }
-    return config.model_copy(update={"data": data, "eval": evaluation, "domains": domains})
+    model = _with_defaults(config.model, "model", earlier_defaults)
+    return config.model_copy(update={"model": model, "data": data, "eval": evaluation, "domains": domains})
 
 
 def _with_unused(source: Source, names: list[str]) -> Source:
@@ -94,7 +108,7 @@ def _with_unused(source: Source, names: list[str]) -> Source:
 def _with_defaults(section: BaseModel, prefix: str, defaults: Mapping[str, Any]) -> BaseModel:
     changes = {}
     for name, value in section:
-        is_set = name in section.model_fields_set and value is not None
+        is_set = name in section.model_fields_set and value not in (None, {})
         if f"{prefix}.{name}" in defaults and not is_set:
             changes[name] = defaults[f"{prefix}.{name}"]
     return section.model_copy(update=changes)

@@ -38,6 +38,7 @@ _WHOLE = (
     ".loss",
     ".distill",
     ".lora",
+    ".processor_args",
     ".chat_template_args",
     ".overlong_buffer",
     ".tags",
