@@ -104,6 +104,7 @@ def _evaluate_if_due(run: Run, step: int) -> None:
     run.evaluate(step)
     if run.config.checkpoint.keep_best:
         _keep_if_best(run, step)
+    run.saver.add_scores(run.records.folder, step, run.records.stored_evaluation(step))
     if step < run.total_steps:  # The last page is written as the run ends.
         run.records.report.refresh(step)
 

@@ -1,4 +1,4 @@
-"""`vlrl plan`, on folders that hold only the config.json of a published model."""
+"""`vlrl plan`, on folders that hold only the settings of a published model."""
 
 import json
 import sys
@@ -44,6 +44,8 @@ TRAINED, FROZEN = 8, 2
         ("gsm8k_fsdp", 80, 0.49, TRAINED, 8),
         ("gsm8k_megatron", 80, 0.49, TRAINED, 8),
         ("qwen3_5_4b", 80, 4.0, TRAINED, 1),
+        ("internvl3_5_2b", 80, 2.03, TRAINED, 1),
+        ("gemma3_4b_lora", 80, 4.3, FROZEN, 1),
         ("qwen3_5_35b_a3b_lora", 80, 35.0, FROZEN, 8),
     ],
 )
@@ -90,3 +92,8 @@ def test_the_table_gives_the_verdict_and_the_settings(plan):
 def test_a_card_of_no_possible_size_is_refused(size, capsys):
     assert main(["plan", str(ROOT / "yamls" / "math_8b.yaml"), f"--gpu-gib={size}"]) == 2
     assert "--gpu-gib" in capsys.readouterr().err
+
+
+def test_a_plan_says_what_it_leaves_out_of_a_model_that_runs_its_own_layers(plan):
+    assert "Not counted: " in plan("gemma3_4b_lora", as_json=False)
+    assert plan("clevr_3b_one_gpu")["left_out"] == []

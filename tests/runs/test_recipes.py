@@ -131,6 +131,21 @@ def test_qwen3_5(run, tmp_path, tiny_model):
     check_training(folder, steps=2, updates=1)
 
 
+@shipped("internvl3_5_2b")
+def test_internvl(run, tmp_path, tiny_model):
+    data = layouts.geometry3k(tmp_path / "geometry")[0]
+    folder = run({**TWO_STEPS, "model.path": tiny_model("internvl"), "data.train": data, "data.eval": data})
+    check_training(folder, steps=2, updates=1)
+
+
+@shipped("gemma3_4b_lora")
+def test_gemma(run, tmp_path, tiny_model):
+    data = layouts.geometry3k(tmp_path / "geometry")[0]
+    folder = run({**TWO_STEPS, "model.path": tiny_model("gemma3"), "data.train": data, "data.eval": data})
+    check_training(folder, steps=2, updates=1)
+    assert (folder / "adapter" / "adapter_model.safetensors").exists()
+
+
 @pytest.mark.vllm
 @shipped("qwen3_5_35b_a3b_lora")
 def test_qwen3_5_with_experts(run, tmp_path, tiny_model):

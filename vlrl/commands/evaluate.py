@@ -165,6 +165,8 @@ class Evaluator:
             "max_prompt_tokens": config.data.max_prompt_tokens,
             "rows_fingerprint": self.rows.fingerprint,
         }
+        if config.model.processor_args:
+            settings["processor_args"] = config.model.processor_args
         for name, domain in config.domains.items():
             limits = domain.model_dump(include={"min_pixels", "max_pixels", "max_completion_tokens"}, exclude_none=True)
             settings |= {f"domains.{name}.{key}": value for key, value in limits.items()}

@@ -8,12 +8,13 @@ import torch
 
 from vlrl.config import Config
 from vlrl.errors import UserError
-from vlrl.memory.footprint import usable_bytes
+from vlrl.memory.footprint import left_out, usable_bytes
 from vlrl.models.families import load_family
 from vlrl.models.folders import configured_folder, model_folder
 from vlrl.placement.layout import check_model_fits
 from vlrl.planning.advice import advise
 from vlrl.planning.estimate import GPUS_PER_MACHINE, Estimate, trains
+from vlrl.processing.prompts import processor_options
 from vlrl.system.device_memory import total_bytes
 from vlrl.system.tables import table_lines
 
@@ -28,7 +29,7 @@ def plan(config: Config, gpu_gib: float | None) -> dict[str, Any]:
         gpu_gib = total_bytes(torch.device("cuda", 0)) / 2**30 if torch.cuda.is_available() else _DEFAULT_GPU_GIB
     if not 0 < gpu_gib <= _MAX_GPU_GIB:
         raise UserError(f"--gpu-gib ({gpu_gib:g}) must be one GPU's memory in GiB, as in 24 or 80")
-    family = load_family(configured_folder(config.model, weights=False))
+    family = load_family(configured_folder(config.model, weights=False), processor_options(config))
     frozen_families = [
         family if path == config.model.path else load_family(model_folder(path, weights=False))
         for path in config.frozen_models.values()
@@ -45,6 +46,7 @@ def plan(config: Config, gpu_gib: float | None) -> dict[str, Any]:
         "host_gib": _gib(sum(found.host_parts.values())),
         "parts": _in_gib(found.fullest.parts),
         "advice": advise(found, estimate),
+        "left_out": left_out(family),
         "card_gib": _gib(found.card_bytes),
         "usable_gib": _gib(max(0, usable_bytes(found.card_bytes))),
         "vllm_share_gib": _gib(found.vllm_share_bytes),
@@ -81,6 +83,8 @@ def print_plan(found: Mapping[str, Any], as_json: bool) -> None:
     host = ", ".join(f"{name} {size:.1f}" for name, size in found["host_parts"].items())
     print(f"\nHost memory: {found['host_gib']:.0f} GiB per machine of up to {GPUS_PER_MACHINE} GPUs ({host}).")
     print(f"Master weights: {found['master_weights']}. Prompts and completions are taken at their length limits.")
+    for part in found["left_out"]:
+        print(f"Not counted: {part}.")
     if share := found["vllm_share_gib"]:
         print(f"vLLM is counted at the least that it needs. It fills its share, {share:.1f} GiB, with KV cache.")
     verdict = "Fits" if found["fits"] else "Does not fit"

@@ -11,6 +11,7 @@ from typing import Any
 
 from vlrl import loop
 from vlrl.build import Plan, group_source, start_trainer
+from vlrl.commands.card import model_card
 from vlrl.commands.common import count_steps, splits_of, usable_data
 from vlrl.commands.evaluate import Evaluator
 from vlrl.config import Config
@@ -76,6 +77,7 @@ def _attempt(plan: Plan, data: DataCheck, kept_defaults: Mapping[str, Any], rest
             earlier_defaults=kept_defaults,
         )
         model_files = plan.exported_files(model)
+        card = model_card(config, plan.prompt_format)
         folder, run_id, start = stack.enter_context(
             training_folder(config, settings, total_steps, data.dataset("train").last_modified, restarted)
         )
@@ -103,7 +105,7 @@ def _attempt(plan: Plan, data: DataCheck, kept_defaults: Mapping[str, Any], rest
                 learner=learner,
                 guards=Guards(config, model.device_type, model.dtype_name),
                 records=records,
-                saver=Saver(config, trainer.policy, model_files, run_id, settings, total_steps),
+                saver=Saver(config, trainer.policy, model_files, card, run_id, settings, total_steps),
             )
         )
     return folder

@@ -67,9 +67,9 @@ class Domain:
         if not self.prompts_model and not row.images:
             for message in messages:
                 message["content"] = message["content"].replace(IMAGE_MARK, "")
-        if self.prompt_suffix:
-            if row.has_prompt:
-                question["content"] += self._gap_before_suffix(question["content"], bool(row.option_lines))
+        if row.has_prompt:
+            question["content"] = self.with_suffix(question["content"], ends_with_options=bool(row.option_lines))
+        else:
             question["content"] += self.prompt_suffix
         if self.system_prompt is not None:
             turns = [message for message in messages if message["role"] != "system"]
@@ -77,6 +77,11 @@ class Domain:
         if offers_tools(self.config, row.columns):
             return Chat(messages, self.tool_schemas, runs_tools=True)
         return Chat(messages, row.tools, runs_tools=False)
+
+    def with_suffix(self, question: str, ends_with_options: bool = False) -> str:
+        if not self.prompt_suffix:
+            return question
+        return question + self._gap_before_suffix(question, ends_with_options) + self.prompt_suffix
 
     def _gap_before_suffix(self, question: str, ends_with_options: bool) -> str:
         if ends_with_options:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vlrl.models.family import ExpertShape
 from vlrl.models.recurrence import uses_fla
 from vlrl.models.recurrence_plan import CHUNK_TOKENS
 
@@ -110,13 +111,12 @@ class ActivationSizer:
             kept_copies = 5
         return PartBytes(kept_copies * inner_bytes, recomputable=0, backward=2 * inner_bytes, forward=3 * inner_bytes)
 
-    def experts(self, tokens: float, text: Any) -> PartBytes:
+    def experts(self, tokens: float, width: int, experts: ExpertShape) -> PartBytes:
         """Each token is copied for each of its experts, on the way in and on the way out."""
-        chosen = text.num_experts_per_tok
-        shared = getattr(text, "shared_expert_intermediate_size", 0)
-        inner = self.mlp(tokens, chosen * text.moe_intermediate_size + shared)
-        copies = tokens * text.hidden_size * self.dtype.itemsize * (2 * chosen + bool(shared))
-        router = 4 * tokens * text.num_experts
+        inner = self.mlp(tokens, experts.per_token * experts.mlp_width + experts.shared_mlp_width)
+        copies_per_token = 2 * experts.per_token + (1 if experts.shared_mlp_width else 0)
+        copies = copies_per_token * tokens * width * self.dtype.itemsize
+        router = 4 * tokens * experts.total
         return PartBytes(inner.kept + copies + router, 0, inner.backward + copies, inner.forward + 2 * copies)
 
     @property

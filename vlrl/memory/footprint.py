@@ -17,6 +17,7 @@ from vlrl.memory.activations import ActivationSizer
 from vlrl.models.family import Family, VisionFamily
 from vlrl.models.head import CHUNK_CELLS
 from vlrl.models.lora_targets import adapter_weight_count, target_layers
+from vlrl.models.own_pass import OwnLayers
 from vlrl.system.device_memory import KEPT_CACHE_SHARE
 
 BUCKET_WEIGHTS = 1 << 26  # updated by one kernel; compensated weights are widened to float32 a bucket at a time
@@ -74,6 +75,16 @@ def _count_weights(family: Family, frozen_tower: bool, lora_json: str | None) ->
         trains_tower = any(map(family.is_vision, targets))
     layers = sum(sizes.values()) - tower - embedding - head
     return WeightCounts(layers, embedding, head, tower, adapters, trains_tower)
+
+
+def left_out(family: Family) -> list[str]:
+    """What the model of memory knows that it misses for this family."""
+    if isinstance(family, OwnLayers):
+        return []
+    parts = ["what this model's layers keep beyond those of a Llama of the same sizes, such as Gemma's extra norms"]
+    if isinstance(family, VisionFamily) and not family.tower_shape:
+        parts.append("the vision tower's activations, since its config gives its sizes under unusual names")
+    return parts
 
 
 def longest_piece(config: Config, family: Family, completions: int = 1) -> PieceSize:
@@ -161,22 +172,23 @@ class Footprint:
             text.hidden_size / (parallel.tensor if parallel.sequence else 1),
         )
         sizer = self._sizer
-        heads = family.head_size / parallel.tensor
-        attention = sizer.attention(
-            tokens,
-            text.num_attention_heads * heads,
-            text.num_key_value_heads * heads,
-            key_tokens=piece.tokens,
-            normed=family.normalises_heads,
-            gated=bool(family.recurrent_layers),
-        )
-        mixers = [attention] * family.attention_layer_count
+        mixers = [
+            sizer.attention(
+                tokens,
+                layer.query_heads * layer.head_size / parallel.tensor,
+                layer.key_heads * layer.head_size / parallel.tensor,
+                key_tokens=piece.tokens,
+                normed=family.normalises_heads,
+                gated=bool(family.recurrent_layers),
+            )
+            for layer in family.attention_layers
+        ]
         if family.recurrent_layers:
             mixers += [sizer.recurrence(tokens, 1 + piece.completions, text)] * len(family.recurrent_layers)
-        if family.experts_per_token:
-            mlp = sizer.experts(tokens, text)
+        if family.expert_shape:
+            mlp = sizer.experts(tokens, text.hidden_size, family.expert_shape)
         else:
-            mlp = sizer.mlp(tokens, text.intermediate_size / parallel.tensor)
+            mlp = sizer.mlp(tokens, family.mlp_width / parallel.tensor)
         # A pipeline's first stage holds fewer layers, but of as many more packs.
         decoder = sizer.stack(tokens, width, mixers, mlp, learning)
         last_norm = (2 * size + 4) / (parallel.tensor if parallel.sequence else 1)
@@ -260,20 +272,18 @@ class Footprint:
         return self.trains and self.ranks > 1 and not compensated
 
     def _tower_bytes(self, pixels: int, learning: bool) -> float:
-        if not pixels:
+        tower = self.family.tower_shape if isinstance(self.family, VisionFamily) else None
+        if not (pixels and tower):
             return 0
-        tower = self.family.config.vision_config
-        parallel = self.parallel
-        depth = getattr(tower, "depth", None) or tower.num_hidden_layers
-        pixels_here = pixels / (parallel.tensor * parallel.context)
-        patches = pixels_here / tower.patch_size**2
-        width = tower.hidden_size
-        sizer = self._sizer
         if learning and not self.counts.trains_tower:
-            return 0  # a frozen tower's tensors are gone before the decoder's peak
-        mixers = [sizer.attention(patches, width, width)] * depth * parallel.pipeline
-        blocks = sizer.stack(patches, width, mixers, sizer.mlp(patches, tower.intermediate_size), learning)
-        return blocks + pixels_here * 6 * self.dtype.itemsize  # patches have 3 channels and 2 frames
+            return 0  # A frozen tower's tensors are gone before the decoder's peak.
+        parallel = self.parallel
+        sizer = self._sizer
+        pixels_here = pixels / (parallel.tensor * parallel.context)
+        patches = pixels_here / tower.patch_side**2
+        mixers = [sizer.attention(patches, tower.width, tower.width)] * tower.depth * parallel.pipeline
+        blocks = sizer.stack(patches, tower.width, mixers, sizer.mlp(patches, tower.mlp_width), learning)
+        return blocks + pixels_here * 6 * self.dtype.itemsize  # A patch has 3 colours and up to 2 frames.
 
     @property
     def _sizer(self) -> ActivationSizer:

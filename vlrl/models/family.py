@@ -59,6 +59,16 @@ class TowerShape(NamedTuple):
     patch_side: int
 
 
+class ExpertShape(NamedTuple):
+    """The sizes of one layer's mixture of experts."""
+
+    total: int
+    per_token: int
+    mlp_width: int
+    shared_mlp_width: int
+    """That of an expert which every token passes through. It is 0 if there is none."""
+
+
 class Family:
     """A text-only decoder. `VisionFamily` adds images."""
 
@@ -151,6 +161,23 @@ class Family:
         return self.layer_setting("num_experts_per_tok") or self.layer_setting("top_k_experts", 0)
 
     @property
+    def mlp_width(self) -> int:
+        """Some configs give a width for each layer, and a few give none, which then means four times the model's."""
+        return int(np.max(self.layer_setting("intermediate_size", 4 * self.text.hidden_size)))
+
+    @property
+    def expert_shape(self) -> ExpertShape | None:
+        """None for a dense model."""
+        if not self.experts_per_token:
+            return None
+        return ExpertShape(
+            total=self.layer_setting("num_experts") or self.layer_setting("num_local_experts", 0),
+            per_token=self.experts_per_token,
+            mlp_width=int(np.max(self.layer_setting("moe_intermediate_size", self.mlp_width))),
+            shared_mlp_width=self.layer_setting("shared_expert_intermediate_size", 0),
+        )
+
+    @property
     def rope_settings(self) -> Mapping[str, Any]:
         return getattr(self.text, "rope_parameters", None) or {}
 
@@ -233,6 +260,10 @@ class VisionFamily(Family, ABC):
         """The tokens whose embeddings the tower's features replace."""
         return [self.config.image_token_id]
 
+    def tower_pixels(self, item: Media) -> int:
+        """How many pixels the tower works through for an image or a clip. Frames that it merges count once."""
+        return self.slot_count(item.shape) * self.token_side**2
+
     def clip_text(self, shape: MediaShape) -> str:
         """What the model's processor writes in the place of `clip_placeholder`."""
         raise NotImplementedError
@@ -282,8 +313,8 @@ class VisionFamily(Family, ABC):
         """How images are sized under these limits. Raises UserError for a limit that the model cannot keep to."""
 
     @abstractmethod
-    def exported_image_settings(self, rule: PixelRule) -> dict[str, Any]:
-        """The image processor's settings under which plain transformers resizes as `rule` does."""
+    def processor_args(self, rule: PixelRule) -> dict[str, Any]:
+        """The arguments under which plain transformers' processor sizes images as `rule` does."""
 
     @abstractmethod
     def vllm_processor_args(self, rules: Sequence[PixelRule]) -> dict[str, Any]:

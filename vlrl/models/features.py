@@ -13,11 +13,11 @@ from vlrl.types import Media
 
 
 def encode_media(family: Family, model: nn.Module, media: Sequence[Media], device: torch.device) -> Tensor:
-    """Pixels travel as uint8 and become patches on the device. With no images, the tower runs and yields no rows."""
+    """With no images, the tower still runs, since other ranks may need its collectives, and it yields no rows."""
     assert isinstance(family, VisionFamily)
     if not media:
-        width, height = family.pixel_rule(None, None).resized_size((1, 1))
-        blank = Media.of_image(np.zeros((height, width, 3), np.uint8))
+        side = 2 * family.token_side  # Every family takes an image of 2 x 2 tokens.
+        blank = Media.of_image(np.zeros((side, side, 3), np.uint8))
         return encode_media(family, model, [blank], device)[:0]
     return family.image_features(model, media, device)
 
@@ -45,17 +45,16 @@ class FeatureCache:
         """What `encode_media` gives, with the tower run only on images that it has not seen."""
         assert isinstance(family, VisionFamily)
         digests = [media_digest(item) for item in media]
-        found = {digest: self._features[digest] for digest in digests if digest in self._features}
-        unseen = {digest: item for digest, item in zip(digests, media, strict=True) if digest not in found}
-        # A GPU needs a batch to be busy. A CPU does not, and there a resumed run, whose cache starts empty, must
-        # repeat every bit, which it could not if an image's rounding depended on its batch.
-        for batch in [list(unseen)] if unseen and device.type == "cuda" else [[digest] for digest in unseen]:
-            features = encode_media(family, model, [unseen[digest] for digest in batch], device)
-            counts = [family.slot_count(unseen[digest].shape) for digest in batch]
-            found |= zip(batch, features.split(counts), strict=True)
-        for digest, features in found.items():
+        by_digest = {digest: self._features[digest] for digest in digests if digest in self._features}
+        unseen = {digest: item for digest, item in zip(digests, media, strict=True) if digest not in by_digest}
+        for batch in _batches(list(unseen), device):
+            items = [unseen[digest] for digest in batch]
+            features = encode_media(family, model, items, device)
+            counts = [family.slot_count(item.shape) for item in items]
+            by_digest.update(zip(batch, features.split(counts), strict=True))
+        for digest, features in by_digest.items():
             self._keep(digest, features)
-        return torch.cat([found[digest].to(device) for digest in digests])
+        return torch.cat([by_digest[digest].to(device) for digest in digests])
 
     def _keep(self, digest: bytes, features: Tensor) -> None:
         if digest in self._features:
@@ -64,4 +63,16 @@ class FeatureCache:
             self._features[digest] = features.cpu()
             self.held_bytes += features.nbytes
             while self.held_bytes > self.max_bytes:
-                self.held_bytes -= self._features.popitem(last=False)[1].nbytes
+                _, oldest = self._features.popitem(last=False)
+                self.held_bytes -= oldest.nbytes
+
+
+def _batches(digests: list[bytes], device: torch.device) -> list[list[bytes]]:
+    """A GPU needs a batch to be busy, and a CPU does not.
+
+    On a CPU, a resumed run must repeat every bit although its cache starts empty. It could not if an image's rounding
+    depended on its batch.
+    """
+    if digests and device.type == "cuda":
+        return [digests]
+    return [[digest] for digest in digests]

@@ -1,8 +1,8 @@
-"""One forward pass for a transformer layer, over transformers' own modules.
+"""How a transformer layer is run: compiled or not, and with which activation checkpointing.
 
-A layer is cut in two where tokens see one another. The halves see only a count of tokens, so each compiles once for all
-layers and lengths, and what mixes the tokens between them can work on a pack or on a cache. A family chooses each
-decoder layer's `Mixer` and MLP.
+In vlrl's own forward pass, a layer is cut in two where tokens see one another. The halves see only a count of
+tokens, so each compiles once for all layers and lengths, and what mixes the tokens between them can work on a pack or
+on a cache. A family chooses each decoder layer's `Mixer` and MLP.
 """
 
 import threading
@@ -15,16 +15,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-Mix = Callable[[Tensor, Tensor, Tensor], Tensor]  # attention or a recurrence, over a pack or a cache
-Mlp = Callable[[Any, Tensor], Tensor]  # runs a layer's `mlp` module
+Mix = Callable[[Tensor, Tensor, Tensor], Tensor]  # This is attention or a recurrence, over a pack or a cache.
+Mlp = Callable[[Any, Tensor], Tensor]  # This runs a layer's `mlp` module.
 Fuser = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Mixer(NamedTuple):
     """A kind of token mixer, as the work on either side of its `Mix`."""
 
-    before: Callable[..., Sequence[Tensor]]  # (layer, hidden, cos, sin) to the three inputs of the mix, and any gate
-    after: Callable[..., Tensor]  # (layer, the mix's output, any gate) to what is added to the hidden state
+    before: Callable[..., Sequence[Tensor]]
+    """Takes the layer, the hidden states and the rotation. Returns the three inputs of the mix, and then any gate."""
+    after: Callable[..., Tensor]
+    """Takes the layer, the mix's output and any gate. Returns what is added to the hidden states."""
 
 
 _compile_once = cache(partial(torch.compile, dynamic=True))
@@ -32,13 +34,13 @@ _this_thread = threading.local()
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    if not hasattr(_this_thread, "configured"):  # torch keeps these settings by thread
+    if not hasattr(_this_thread, "configured"):  # Torch keeps these settings for each thread.
         from torch._dynamo import config
         from torch.fx.experimental import _config as shapes
 
         # Variants add up (gradients on or off, frozen or not, strides), and past the limit torch stops compiling.
         config.recompile_limit = 64
-        shapes.use_duck_shape = False  # or sizes that happen to be equal at first must stay equal
+        shapes.use_duck_shape = False  # Otherwise sizes that are equal at first would have to stay equal.
         _this_thread.configured = True
     return _compile_once(function)
 
@@ -62,14 +64,20 @@ class LayerRunner:
         rotation: Sequence[Tensor],
         mix: Mix,
     ) -> Tensor:
-        recompute = self.recompute if torch.is_grad_enabled() else "none"
-
         def whole(hidden: Tensor) -> Tensor:
             first, second, third, *gate = self.fused(before)(layer, hidden, *rotation)
-            mixed = _recomputed(mix, first, second, third) if recompute == "selective" else mix(first, second, third)
+            mixed = self.mixed(mix, first, second, third)
             return self.fused(after)(layer, hidden, mixed, *gate)
 
-        return _recomputed(whole, hidden) if recompute == "full" else whole(hidden)
+        if self.recompute == "full":
+            return _recomputed(whole, hidden)
+        return whole(hidden)
+
+    def mixed(self, mix: Mix, *inputs: Tensor) -> Tensor:
+        """Selective recomputation covers just this step of a layer."""
+        if self.recompute == "selective":
+            return _recomputed(mix, *inputs)
+        return mix(*inputs)
 
     def adopt(self, layer: nn.Module) -> None:
         """Apply these settings to a layer that keeps transformers' own forward pass.
@@ -81,7 +89,7 @@ class LayerRunner:
                 if type(part).__name__.endswith(("MLP", "RMSNorm")):
                     part.forward = partial(_compiled_forward, part)
         if self.recompute == "full":
-            layer.forward = partial(_recomputed_while_learning, layer.forward)
+            layer.forward = partial(_recomputed, layer.forward)
 
     def decoder_forward(self, layer: nn.Module, mixer: Mixer, mlp: Mlp) -> Callable[..., Tensor]:
         """Takes the hidden states, the rotation and a `Mix`."""
@@ -97,14 +105,11 @@ def _second_half(mixer: Mixer, mlp: Mlp) -> Callable[..., Tensor]:
     return second_half
 
 
-def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-
-def _recomputed_while_learning(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _recomputed(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Keep nothing for the backward pass, which calls the function again."""
     if not torch.is_grad_enabled():
-        return forward(*arguments, **keywords)
-    return _recomputed(partial(forward, **keywords), *arguments)
+        return function(*arguments, **keywords)
+    return checkpoint(partial(function, **keywords), *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 def _compiled_forward(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
@@ -123,16 +128,18 @@ def _weight_count(module: nn.Module) -> int:
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = heads.chunk(2, dim=-1)
-    return (heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).to(heads.dtype)
+    quarter_turn = torch.cat([-second, first], dim=-1)
+    rotated = heads * cos[:, None] + quarter_turn * sin[:, None]
+    return rotated.to(heads.dtype)
 
 
 def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     attention = layer.self_attn
     normed = layer.input_layernorm(hidden)
-    query, key, value = (
-        project(normed).unflatten(1, (-1, attention.head_dim))
-        for project in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
+    by_head = (-1, attention.head_dim)
+    query = attention.q_proj(normed).unflatten(1, by_head)
+    key = attention.k_proj(normed).unflatten(1, by_head)
+    value = attention.v_proj(normed).unflatten(1, by_head)
     if hasattr(attention, "q_norm"):
         query = attention.q_norm(query)
         key = attention.k_norm(key)

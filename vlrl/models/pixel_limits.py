@@ -35,6 +35,13 @@ def arguments_for_limits(processor: Processor, min_pixels: int | None, max_pixel
     return {}
 
 
+def arguments_for_rule(processor: Processor, rule: PixelRule) -> dict[str, Any]:
+    """All the arguments under which the processor does by itself what it and `rule` do together."""
+    if not isinstance(rule, ProcessorGridRule):
+        return processor.arguments
+    return _with_area_limits(processor, _size_argument(processor, rule.min_pixels, rule.max_pixels)).arguments
+
+
 def measured_rule(processor: Processor, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
     """Raises UserError if the processor shows the model more or fewer pixels than the limits allow."""
     factor = _grid_factor(processor)
@@ -88,9 +95,7 @@ def _area_limits(processor: Processor) -> tuple[int, int] | None:
 def _frames_counted(processor: Processor) -> int:
     """GLM-4V counts an image's pixels against its limits once for each frame of a time step, and Qwen2-VL only once."""
     limit = 1 << 20
-    trial = processor.with_arguments({"size": {"shortest_edge": 1, "longest_edge": limit}})
-    for name in ("min_pixels", "max_pixels"):
-        trial.arguments.pop(name, None)
+    trial = _with_area_limits(processor, {"shortest_edge": 1, "longest_edge": limit})
     _, rows, columns = trial.layout(MediaShape((4096, 4096))).small_inputs["image_grid_thw"][0].tolist()
     return round(limit / (rows * columns * processor.setting("patch_size") ** 2))
 
@@ -110,8 +115,18 @@ def _grid_arguments(processor: Processor, min_pixels: int | None, max_pixels: in
     own_least, own_most = _own_limits(processor)
     most = max_pixels or max(own_most, min_pixels or 0)
     least = min_pixels or min(own_least, most)
+    return {"size": _size_argument(processor, least, most)}
+
+
+def _size_argument(processor: Processor, min_pixels: int, max_pixels: int) -> dict[str, int]:
     frames = _frames_counted(processor)
-    return {"size": {"shortest_edge": least * frames, "longest_edge": most * frames}}
+    return {"shortest_edge": min_pixels * frames, "longest_edge": max_pixels * frames}
+
+
+def _with_area_limits(processor: Processor, size: dict[str, int]) -> Processor:
+    """Qwen2-VL's `min_pixels` and `max_pixels` would win over `size`, so they are left out."""
+    others = {name: value for name, value in processor.arguments.items() if name not in ("min_pixels", "max_pixels")}
+    return Processor(processor.own, others | {"size": size})
 
 
 def _grid_rule(processor: Processor, factor: int, min_pixels: int | None, max_pixels: int | None) -> PixelRule:

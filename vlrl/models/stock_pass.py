@@ -39,6 +39,7 @@ class StockPass:
     def __init__(self, family: Family, model: Any, runner: LayerRunner) -> None:
         self._family = family
         self._model = model
+        self._runner = runner
         self._decoder = model.get_submodule(family.decoder_name)
         self._layers: dict[nn.Module, ProbedLayer] = {}
         self.attention_layers: list[AttentionLayer] = family.attention_layers
@@ -98,5 +99,9 @@ class StockPass:
         if value_size < key.shape[-1]:  # The kernels want one size, and DeepSeek's values are narrower than its keys.
             value = F.pad(value, (0, key.shape[-1] - value_size))
         by_token = [tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value)]
-        attended = mixing.attention(layer.number, by_token[0], by_token[1], by_token[2], layer.rule)
+
+        def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return mixing.attention(layer.number, query, key, value, layer.rule)
+
+        attended = self._runner.mixed(attention, *by_token)
         return attended[None, :, :, :value_size]

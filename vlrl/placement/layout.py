@@ -9,7 +9,7 @@ from vlrl.config.roles import ModelRole
 from vlrl.config.schema import Config
 from vlrl.config.sections.training import Parallel
 from vlrl.errors import UserError
-from vlrl.models.family import Family
+from vlrl.models.family import Family, VisionFamily
 from vlrl.placement.devices import check_compiler, check_gpu, has_gpu
 from vlrl.system.tables import table_lines
 
@@ -140,20 +140,22 @@ def check_frozen_model_fits(config: Config, family: Family) -> None:
 def _check_vllm(config: Config, family: Family) -> None:
     key = "rollout.parallel.tensor"
     tensor = config.rollout.parallel.tensor
-    text = family.text
-    _require_division(key, tensor, "attention heads", text.num_attention_heads)
+    if tensor == 1:
+        return
+    for layer in dict.fromkeys(family.attention_layers):
+        _require_division(key, tensor, "attention heads", layer.query_heads)
+        if tensor % layer.key_heads:  # vLLM can also give several shards the same head.
+            _require_division(key, tensor, "key-value heads", layer.key_heads)
     for what, setting in (
         ("MLP columns", "intermediate_size"),
         ("columns per expert", "moe_intermediate_size"),
         ("DeltaNet key heads", "linear_num_key_heads"),
     ):
-        _require_division(key, tensor, what, getattr(text, setting, 0))
-    if tensor % text.num_key_value_heads:  # vLLM can also give several shards the same head.
-        _require_division(key, tensor, "key-value heads", text.num_key_value_heads)
-    if family.vision_names and config.rollout.vllm.args.get("mm_encoder_tp_mode") != "data":
-        columns = family.config.vision_config.intermediate_size
+        _require_division(key, tensor, what, family.layer_setting(setting, 0))
+    tower = family.tower_shape if isinstance(family, VisionFamily) else None
+    if tower and config.rollout.vllm.args.get("mm_encoder_tp_mode") != "data":
         fix = ", or set rollout.vllm.args.mm_encoder_tp_mode=data"
-        _require_division(key, tensor, "vision MLP columns", columns, fix)
+        _require_division(key, tensor, "vision MLP columns", tower.mlp_width, fix)
 
 
 def _require_division(key: str, parts: int, what: str, count: int, other_fix: str = "") -> None:

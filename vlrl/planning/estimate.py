@@ -152,7 +152,7 @@ class Estimate:
         prefill = self._inference.activation_bytes(prompt, False) * max(1, PREFILL_TOKENS / prompt.tokens) / tensor
         weights = 0 if self._shares_weights else self._inference.weight_bytes(False) / tensor
         token_bytes = cache_bytes_per_token(self._family, self._dtype) / min(
-            tensor, self._family.text.num_key_value_heads
+            tensor, self._family.attention_layers[0].key_heads
         )
         least_tokens = (rollout.vllm.max_model_len or config.max_sequence_tokens) + 2 * self._cache_shape().state_tokens
         least_cache = token_bytes * least_tokens

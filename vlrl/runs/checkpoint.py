@@ -12,8 +12,9 @@ from vlrl.config import Config
 from vlrl.errors import RunError, UserError
 from vlrl.protocols import WorkerGroup
 from vlrl.runs.migrations import FORMAT_VERSION, read_versioned
+from vlrl.runs.model_card import CARD_FILE, ModelCard
 from vlrl.runs.settings import Settings
-from vlrl.system.atomic import new_folder, remove_folder
+from vlrl.system.atomic import new_folder, remove_folder, write_file
 
 BEST_NAME = "best"
 PROGRESS_FILE = "vlrl.json"  # in a trained model's folder, for rewards that depend on the training progress
@@ -90,6 +91,7 @@ class Saver:
         config: Config,
         policy: WorkerGroup[Saveable],
         model_files: Mapping[str, bytes],
+        card: ModelCard,
         run_id: str,
         settings: Settings,
         total_steps: int,
@@ -98,6 +100,7 @@ class Saver:
         self._config = config
         self._policy = policy
         self._model_files = model_files
+        self._card = card
         self._state = {"format_version": FORMAT_VERSION, "run_id": run_id, "settings": settings}
         self._total_steps = total_steps
 
@@ -135,4 +138,13 @@ class Saver:
             for name, content in self._model_files.items():
                 (partial / name).parent.mkdir(exist_ok=True)
                 (partial / name).write_bytes(content)
+            (partial / CARD_FILE).write_text(self._card.text(step, None), "utf-8")
             (partial / PROGRESS_FILE).write_text(json.dumps({"step": step, "progress": step / self._total_steps}))
+
+    def add_scores(self, output: Path, step: int, summary: Mapping[str, Any] | None) -> None:
+        """A model is saved before it is evaluated, so its card gets its scores afterwards."""
+        checkpoints = checkpoints_folder(self._config)
+        for parent in (output, checkpoints / step_name(step), checkpoints / BEST_NAME):
+            progress = parent / "model" / PROGRESS_FILE
+            if progress.exists() and json.loads(progress.read_text())["step"] == step:
+                write_file(parent / "model" / CARD_FILE, self._card.text(step, summary))

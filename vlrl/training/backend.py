@@ -21,6 +21,7 @@ from vlrl.config.schema import Config
 from vlrl.config.sections.training import Parallel
 from vlrl.errors import RunError, UserError
 from vlrl.memory.footprint import Footprint
+from vlrl.models.family import VisionFamily
 from vlrl.models.files import StoredWeights, write_weights
 from vlrl.models.head import Head, TokenScores
 from vlrl.models.layers import LayerRunner
@@ -345,13 +346,19 @@ class Backend(ABC):
         learning = torch.is_grad_enabled()
         for pack in plan.packs:
             if len(trajectories_of(pack)) > 1:
-                pack_bytes = sum(self.footprint.activation_bytes(piece.size, learning) for piece in pack)
+                pack_bytes = sum(self._activation_bytes(piece, learning) for piece in pack)
                 yield pack_bytes, sum(piece.token_count for piece in pack)
         for long_group in plan.long_groups:
             held_bytes = self.footprint.held_prompt_bytes(len(long_group.group.prompt.token_ids), learning)
             for piece in long_group.pieces:
                 if len(piece.trajectories) > 1:
-                    yield held_bytes + self.footprint.activation_bytes(piece.size, learning), piece.token_count
+                    yield held_bytes + self._activation_bytes(piece, learning), piece.token_count
+
+    def _activation_bytes(self, piece: Work, learning: bool) -> float:
+        size = piece.size
+        if isinstance(self.family, VisionFamily):  # A processor that cuts tiles gives the tower other pixels.
+            size = size._replace(pixels=sum(map(self.family.tower_pixels, piece.media)))
+        return self.footprint.activation_bytes(size, learning)
 
 
 def _longest_group_tokens(work: Sequence[Work]) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlrl.memory.footprint import PieceSize
-from vlrl.types import Completion, Prompt
+from vlrl.types import Completion, Media, Prompt
 
 Key = tuple[int, int]
 """A completion's group within the step, and its place in that group."""
@@ -54,11 +54,15 @@ class Work:
         return len(self.prompt.token_ids) + completion_tokens
 
     @property
-    def pixel_count(self) -> int:
+    def media(self) -> list[Media]:
         media = list(self.prompt.media)
         for trajectory in self.trajectories:
             media += trajectory.completion.media
-        return sum(item.frames.size // 3 for item in media)
+        return media
+
+    @property
+    def pixel_count(self) -> int:
+        return sum(item.frames.size // 3 for item in self.media)
 
     @property
     def size(self) -> PieceSize:

@@ -74,8 +74,8 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
             _allow_clips(arguments, config, family)
         arguments["mm_processor_cache_gb"] = 0  # an image is sent once for its whole group
     if model.device_type == "cpu":  # where vLLM would otherwise take most of the machine's memory
-        text = family.text
-        token_bytes = 2 * text.num_hidden_layers * text.num_key_value_heads * family.head_size * model.dtype.itemsize
+        key_width = sum(layer.key_heads * layer.head_size for layer in family.attention_layers)
+        token_bytes = 2 * key_width * model.dtype.itemsize
         sequence_bytes = token_bytes * (arguments["max_model_len"] + 256)  # rounded up to whole blocks
         cache_bytes = max(sequence_bytes, min(_CPU_CACHE_BYTES, _CPU_CACHED_SEQUENCES * sequence_bytes))
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}

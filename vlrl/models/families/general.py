@@ -19,7 +19,7 @@ from vlrl.models.attention_probe import SharingRefused
 from vlrl.models.expert_layouts import fused_name
 from vlrl.models.family import Family, ImageTokens, ProcessorOptions, VisionFamily
 from vlrl.models.layers import LayerRunner, layer_stack
-from vlrl.models.pixel_limits import arguments_for_limits, measured_rule
+from vlrl.models.pixel_limits import arguments_for_limits, arguments_for_rule, measured_rule
 from vlrl.models.pixels import PixelRule
 from vlrl.models.processor import Processor
 from vlrl.types import BoxFrame, Media, MediaShape
@@ -184,8 +184,8 @@ class GeneralVision(GeneralText, VisionFamily):
     def pixel_rule(self, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
         return measured_rule(self.processor, min_pixels, max_pixels)
 
-    def exported_image_settings(self, rule: PixelRule) -> dict[str, Any]:
-        return {**self.image_settings, **self.processor.arguments}
+    def processor_args(self, rule: PixelRule) -> dict[str, Any]:
+        return arguments_for_rule(self.processor, rule)
 
     def vllm_processor_args(self, rules: Sequence[PixelRule]) -> dict[str, Any]:
         return dict(self.processor.arguments)

@@ -113,9 +113,8 @@ class Qwen25VL(OwnLayers, VisionFamily):
             )
         return PixelRule(factor=self.token_side, min_pixels=least, max_pixels=most)
 
-    def exported_image_settings(self, rule: PixelRule) -> dict[str, Any]:
-        size = {"shortest_edge": rule.min_pixels, "longest_edge": rule.max_pixels}
-        return {**self.settings, "min_pixels": rule.min_pixels, "max_pixels": rule.max_pixels, "size": size}
+    def processor_args(self, rule: PixelRule) -> dict[str, Any]:
+        return {"size": {"shortest_edge": rule.min_pixels, "longest_edge": rule.max_pixels}}
 
     def vllm_processor_args(self, rules: Sequence[PixelRule]) -> dict[str, Any]:
         """Images arrive resized. The limits are given all the same, since vLLM profiles its memory at them."""
