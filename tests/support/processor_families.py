@@ -62,7 +62,7 @@ def _processor(name, tokenizer, **parts):
 
 def _add_newline_runs(tokenizer):
     """As in Gemma's vocabulary, where the newlines around an image merge with those of the chat template."""
-    tokenizer.add_tokens([AddedToken("\n" * count, normalized=False) for count in (2, 3, 4)])
+    tokenizer.add_tokens([AddedToken("\n" * count, normalized=False) for count in (1, 2, 3, 4)])
 
 
 def internvl(words, shape):
@@ -119,7 +119,9 @@ def gemma4(words, shape):
     audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
     config = transformers.Gemma4Config(
         text_config=_text(tokenizer, shape, **text),
-        vision_config=TOWER | tower | {"position_embedding_size": 300, "standardize": True},
+        vision_config=TOWER
+        | tower
+        | {"position_embedding_size": 300, "standardize": True, "default_output_length": 70},
         audio_config=audio,
         image_token_id=tokenizer.image_token_id,
         boi_token_id=tokenizer.boi_token_id,
@@ -146,7 +148,7 @@ def glm4v(words, shape):
     rope = ROPE_BY_AXIS | {"mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
     tower = {"depth": 2, "hidden_size": 64, "intermediate_size": 48, "out_hidden_size": 128, "num_heads": 2}
     config = transformers.Glm4vConfig(
-        text_config=_text(tokenizer, shape, rope_parameters=rope),
+        text_config=_text(tokenizer, shape, rope_parameters=rope, attention_bias=True),
         vision_config=tower | {"image_size": 56},
         **{f"{key}_token_id": token for key, token in zip(keys, ids, strict=True)},
     )

@@ -2,12 +2,14 @@
 
 import copy
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests.support.processor_families import BUILDERS, ROPE_BY_AXIS, TEXT
 from vlrl.demo.model import IMAGE_SETTINGS, byte_tokenizer, save_model, vision_token_ids
@@ -51,7 +53,16 @@ def write_model(folder, model_type, seed=0, tied=True, replies=(), words=(), **s
     save_model(model, tokenizer, folder, image_settings)
     if processor:
         processor.save_pretrained(folder)
+    if model_type in ("gemma3", "llava_onevision"):
+        _name_tower_as_published(folder / "model.safetensors")
     return folder
+
+
+def _name_tower_as_published(path):
+    """Published SigLIP towers lie one level deeper than transformers now saves them, and vLLM reads only those."""
+    tensors = load_file(path)
+    renamed = {re.sub(r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name): name for name in tensors}
+    save_file({new: tensors[old].clone() for new, old in renamed.items()}, path, {"format": "pt"})
 
 
 def _decoder_settings(model_type, tokenizer, shape):

@@ -76,6 +76,10 @@ class StoredWeights:
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)
 
+    def stored_names(self) -> dict[str, str]:
+        """Each weight's name in the files. Experts are left out, since they may be stored in many pieces."""
+        return {name: pieces[0].name for name, pieces in self._pieces.items() if not is_fused(name)}
+
     def shape(self, name: str) -> list[int]:
         pieces = self._pieces[name]
         first = pieces[0]

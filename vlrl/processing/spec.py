@@ -12,6 +12,7 @@ from vlrl.models.adapters import AdaptedWeights, has_adapter
 from vlrl.models.export import model_files
 from vlrl.models.family import Family
 from vlrl.models.files import StoredWeights, write_weights
+from vlrl.models.own_pass import OwnLayers
 from vlrl.processing.prompts import PromptFormat
 
 
@@ -42,6 +43,15 @@ class ModelSpec:
         if has_adapter(self.folder):
             return AdaptedWeights(self.folder, self.family.module_name, self.dtype)
         return StoredWeights(self.folder, self.family.module_name)
+
+    def names_for_vllm(self) -> dict[str, str]:
+        """The weights that vLLM must be given under another name than that of transformers' modules.
+
+        It knows both names in the families that have code of their own. In others it may know only those of the files.
+        """
+        if isinstance(self.family, OwnLayers):
+            return {}
+        return self.stored_weights().stored_names()
 
     @contextmanager
     def without_adapter(self, scratch: Path) -> Iterator["ModelSpec"]:

@@ -30,6 +30,7 @@ class WeightSender:
         config: Config = self._backend.spec.config
         engine = config.engine_role
         self._engine = engine
+        self._names = self._backend.spec.model.names_for_vllm() if engine.kind.takes_published_weights else {}
         rank = self._backend.rank
         self._link: IpcSender | NcclSender | None = None
         # Only ranks with an engine's worker on their GPU share memory, since what is never opened is never freed.
@@ -76,9 +77,10 @@ class WeightSender:
         tied = self._backend.family.config.tie_word_embeddings
         transposes = self._backend.family.transposes_experts and self._engine.kind.takes_published_weights
         for name, tensor in self._backend.weights():
+            sent_name = self._names.get(name, name)
             if self._backend.rank == 0:
-                self._checksums[name] = checksum(tensor)
-            yield name, tensor.mT if transposes and is_fused(name) else tensor
+                self._checksums[sent_name] = checksum(tensor)
+            yield sent_name, tensor.mT if transposes and is_fused(name) else tensor
             if tied and name.endswith("embed_tokens.weight"):
                 yield "lm_head.weight", tensor.clone()  # vLLM may hold a tied head as a tensor of its own.
 

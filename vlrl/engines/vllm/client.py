@@ -236,10 +236,11 @@ class VllmServerEngine:
 
 
 def _stored_checksums(model: ModelSpec) -> dict[str, int]:
-    """Of the tensors that the model has, rounded as vLLM rounds them when it loads the folder."""
+    """The checksums of the tensors that the model has, rounded as vLLM rounds them when it loads the folder."""
     stored = model.stored_weights()
+    names = model.names_for_vllm()
     return {
-        name: checksum(stored.read(name, weight.shape).to(model.dtype))
+        names.get(name, name): checksum(stored.read(name, weight.shape).to(model.dtype))
         for name, weight in model.family.empty_model(model.dtype).named_parameters()
     }
 

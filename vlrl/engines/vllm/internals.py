@@ -28,6 +28,7 @@ from vlrl.weights.checksums import checksum
 from vlrl.weights.gpu_routes import open_shared
 
 # Patterns for parts of transformers' weight names, and what they become in the tensors that vLLM fuses them into.
+_LATE_TOWER_PART = re.compile(r"vision_model\.(encoder\.layers\.[1-9]\d*|post_layernorm|head)\.")
 _FUSED_IN_VLLM = {
     r"\.[qkv]_proj\.": ".qkv_proj.",
     r"\.(gate|up)_proj\.": ".gate_up_proj.",
@@ -110,6 +111,13 @@ class HeldWeights:
         for prefix, layer in self._model.named_modules(remove_duplicate=False):
             for attribute, _ in layer.named_parameters(recurse=False, remove_duplicate=False):
                 self._layer_and_attribute[f"{prefix}.{attribute}"] = layer, attribute
+
+    def leaves_out(self, name: str) -> bool:
+        """vLLM does not build the parts of a CLIP or SigLIP tower that come after the layer whose output is used."""
+        late_part = _LATE_TOWER_PART.search(name)
+        if not late_part or not any("vision_model." in own_name for own_name in self._layer_and_attribute):
+            return False
+        return not any(late_part[0] in own_name for own_name in self._layer_and_attribute)
 
     def name_in_vllm(self, name: str) -> str:
         """The name of the tensor that holds transformers' weight `name`, alone or fused with others."""

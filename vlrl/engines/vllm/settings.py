@@ -48,6 +48,11 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
             f"vLLM runs {family.config.model_type} models only in bfloat16; set model.dtype: bfloat16, or "
             "rollout.engine: embedded"
         )
+    if model.device_type == "cpu" and _sees_whole_images(family):
+        raise UserError(
+            f"vLLM's CPU build lets an image's tokens see only earlier ones, which is wrong for this "
+            f"{family.config.model_type} model; use rollout.engine: embedded, or a GPU"
+        )
     arguments: dict[str, Any] = {
         "model": str(model.folder),
         "dtype": model.dtype_name,
@@ -97,6 +102,11 @@ def _allow_clips(arguments: dict[str, Any], config: Config, family: VisionFamily
     # vLLM keeps room for the features of its largest image, and one clip may fill a whole prompt.
     size = arguments["mm_processor_kwargs"]["size"]
     size["longest_edge"] = max(size["longest_edge"], config.data.max_prompt_tokens * family.token_side**2)
+
+
+def _sees_whole_images(family: Family) -> bool:
+    """All of Gemma 3 does, and the larger Gemma 4 models."""
+    return family.config.model_type == "gemma3" or getattr(family.text, "use_bidirectional_attention", "") == "vision"
 
 
 def reads_experts(model: ModelSpec) -> bool:

@@ -59,7 +59,8 @@ def _verify(worker: Any, checksums: Mapping[str, int]) -> None:
     held = internals.HeldWeights(worker)
     expected: Counter[str] = Counter()
     for name, checksum in checksums.items():
-        expected[held.name_in_vllm(name)] += checksum
+        if not held.leaves_out(name):
+            expected[held.name_in_vllm(name)] += checksum
 
     own_shard = {name: held.checksum(name) for name in expected}
     replica_shards = internals.gather_over_replica(own_shard)
