@@ -116,6 +116,14 @@ def product_pass(backend: Any, work: list[Work], pack_tokens: int | str) -> None
         backend.discard_gradient()
 
 
+def token_types(config: Any, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Images are of type 1 and clips of type 2, under the name that the model's forward pass has for them."""
+    is_image = ids == config.image_token_id
+    if config.model_type == "gemma3":
+        return {"token_type_ids": is_image.long()}
+    return {"mm_token_type_ids": is_image + 2 * (ids == config.video_token_id)}
+
+
 def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
     """Its inputs are made beforehand, which favours it."""
     processor = transformers.AutoProcessor.from_pretrained(folder)
@@ -140,7 +148,7 @@ def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
             logits = model(
                 input_ids=ids,
                 attention_mask=mask.long(),
-                mm_token_type_ids=(ids == model.config.image_token_id) + 2 * (ids == model.config.video_token_id),
+                **token_types(model.config, ids),
                 logits_to_keep=answer + 1,
                 use_cache=False,
                 **{key: torch.cat([p[key] for _, p, _ in batch]) for key in batch[0][1]},

@@ -1,4 +1,4 @@
-"""The workloads, and a random model of Qwen2.5-VL-3B's or Qwen3.5-4B's shape (scaled down on a CPU)."""
+"""The workloads, and a random model of a published one's shape (scaled down on a CPU)."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from vlrl.demo.model import CHAT_TEMPLATE, IMAGE_SETTINGS, SPECIAL_TOKENS, save_model, vision_token_ids
+from vlrl.models.pixels import UnresizedRule
 from vlrl.processing.prompts import PromptFormat
 from vlrl.protocols import Engine
 from vlrl.types import Group, Media, Prompt, Request, Sampling, Size, Timing
@@ -24,6 +25,7 @@ T = TypeVar("T")
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", "bfloat16") if ON_GPU else ("cpu", "float32")
 GROUP_SIZE = 8
+CPU_LAYERS = 4
 _TEMPLATE_TOKENS = 7  # what the chat template adds around one image and its text
 
 
@@ -70,11 +72,23 @@ def noise_image(seed: int, size: Size) -> Image.Image:
 
 def on_grid(size: Size, prompt_format: PromptFormat) -> Size:
     """The size at which this family has as many image tokens as Qwen2.5-VL has at `size`."""
+    if isinstance(prompt_format.pixels, UnresizedRule):  # Its processor decides how many tokens an image gets.
+        return size
     return size[0] // 28 * prompt_format.pixels.factor, size[1] // 28 * prompt_format.pixels.factor
 
 
-def _qwen2_5_vl(narrower: int) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The text and vision configs of the 3B, and its processor's settings."""
+class ModelShape(NamedTuple):
+    """What tells one family's random model from another's."""
+
+    text: dict[str, Any]
+    vision: dict[str, Any]
+    image_settings: dict[str, Any]
+    token_settings: Callable[[Any], dict[str, int]] = vision_token_ids
+    """Takes the tokenizer, and returns the config's entries for the tokens that mark images."""
+
+
+def _qwen2_5_vl(narrower: int) -> ModelShape:
+    """The 3B, made so many times narrower."""
     text = {
         "vocab_size": 151_936,
         "hidden_size": 2048 // narrower,
@@ -84,12 +98,19 @@ def _qwen2_5_vl(narrower: int) -> tuple[dict[str, Any], dict[str, Any], dict[str
         "num_key_value_heads": max(1, 2 // narrower),
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
     }
-    vision = {"depth": 32, "hidden_size": 1280 // narrower, "intermediate_size": 3420 // narrower}
-    return text, vision | {"fullatt_block_indexes": [7, 15, 23, 31] if ON_GPU else [3]}, IMAGE_SETTINGS
+    vision = {
+        "depth": 32 if ON_GPU else CPU_LAYERS,
+        "hidden_size": 1280 // narrower,
+        "intermediate_size": 3420 // narrower,
+        "num_heads": 16 // narrower,
+        "out_hidden_size": text["hidden_size"],
+        "fullatt_block_indexes": [7, 15, 23, 31] if ON_GPU else [3],
+    }
+    return ModelShape(text, vision, IMAGE_SETTINGS)
 
 
-def _qwen3_5(narrower: int) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The same of the 4B."""
+def _qwen3_5(narrower: int) -> ModelShape:
+    """The 4B, made so many times narrower."""
     text = {
         "vocab_size": 248_320,
         "hidden_size": 2560 // narrower,
@@ -100,39 +121,86 @@ def _qwen3_5(narrower: int) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
         "linear_num_key_heads": 16 // narrower,
         "linear_num_value_heads": 32 // narrower,
     }
-    vision = {"depth": 24, "hidden_size": 1024 // narrower, "intermediate_size": 4096 // narrower}
+    vision = {
+        "depth": 24 if ON_GPU else CPU_LAYERS,
+        "hidden_size": 1024 // narrower,
+        "intermediate_size": 4096 // narrower,
+        "num_heads": 16 // narrower,
+        "out_hidden_size": text["hidden_size"],
+        "deepstack_visual_indexes": [],
+    }
     settings = IMAGE_SETTINGS | {"processor_class": "Qwen3VLProcessor", "patch_size": 16, "min_pixels": 64 * 64}
-    return text, vision | {"deepstack_visual_indexes": []}, settings
+    return ModelShape(text, vision, settings)
 
 
-FAMILIES = {"qwen2_5_vl": _qwen2_5_vl, "qwen3_5": _qwen3_5}
+def _gemma3(narrower: int) -> ModelShape:
+    """The 4B, made so many times narrower. It sees every image at 896 x 896, as 256 tokens."""
+    text = {
+        "vocab_size": 262_208,
+        "hidden_size": 2560 // narrower,
+        "intermediate_size": 10240 // narrower,
+        "num_hidden_layers": 34,
+        "num_attention_heads": 8 // narrower,
+        "num_key_value_heads": max(1, 4 // narrower),
+        "sliding_window": 1024,
+    }
+    vision = {
+        "num_hidden_layers": 27 if ON_GPU else CPU_LAYERS,
+        "hidden_size": 1152 // narrower,
+        "intermediate_size": 4304 // narrower,
+        "num_attention_heads": 16 // narrower,
+        "image_size": 896,
+        "patch_size": 14,
+        "vision_use_head": False,
+    }
+    settings = {
+        "processor_class": "Gemma3Processor",
+        "image_processor_type": "Gemma3ImageProcessor",
+        "size": {"height": 896, "width": 896},
+    }
+    return ModelShape(text, vision, settings, lambda tokenizer: {"image_token_index": tokenizer.image_token_id})
+
+
+FAMILIES = {"qwen2_5_vl": _qwen2_5_vl, "qwen3_5": _qwen3_5, "gemma3": _gemma3}
+
+
+def _word_tokenizer(vocabulary_size: int, family: str) -> Any:
+    words = [f"w{i}" for i in range(vocabulary_size - len(SPECIAL_TOKENS))] + SPECIAL_TOKENS
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="w0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = CHAT_TEMPLATE.replace("<|im_end|>", " w1 ")  # Otherwise that would be a stop token.
+    named_tokens = {}
+    if family == "gemma3":  # Its processor finds its three marks by these names, and adds the last two itself.
+        named_tokens = {"boi_token": "<|vision_start|>", "image_token": "<|image_pad|>", "eoi_token": "<|vision_end|>"}
+        template = template.replace("<|image_pad|><|vision_end|>", "")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<|endoftext|>", extra_special_tokens=named_tokens
+    )
+    tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
+    tokenizer.chat_template = template
+    return tokenizer
 
 
 def write_model(folder: Path, family: str = "qwen2_5_vl") -> Path:
     """It has no stop token, so every completion has the full length."""
     if (folder / "preprocessor_config.json").exists():
         return folder
-    narrower = 1 if ON_GPU else 8
-    text, vision, image_settings = FAMILIES[family](narrower)
-    if not ON_GPU:  # 4 layers deep, with a vocabulary that keeps the head near its share of the work
-        text, vision = text | {"vocab_size": 2048, "num_hidden_layers": 4}, vision | {"depth": 4}
-    words = [f"w{i}" for i in range(text["vocab_size"] - len(SPECIAL_TOKENS))] + SPECIAL_TOKENS
-    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="w0"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<|endoftext|>")
-    tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
-    tokenizer.chat_template = CHAT_TEMPLATE.replace("<|im_end|>", " w1 ")  # or that would be a stop token
+    shape = FAMILIES[family](1 if ON_GPU else 8)
+    text = shape.text | {"bos_token_id": None, "eos_token_id": None}
+    if not ON_GPU:  # This vocabulary keeps the head near its share of the work.
+        text |= {"vocab_size": 2048, "num_hidden_layers": CPU_LAYERS}
+    tokenizer = _word_tokenizer(text["vocab_size"], family)
     config = transformers.AutoConfig.for_model(
         family,
-        text_config=text | {"bos_token_id": None, "eos_token_id": None},
-        vision_config=vision | {"num_heads": 16 // narrower, "out_hidden_size": text["hidden_size"]},
+        text_config=text,
+        vision_config=shape.vision,
         tie_word_embeddings=True,
-        **vision_token_ids(tokenizer),
+        **shape.token_settings(tokenizer),
     )
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, DTYPE))
-    save_model(model, tokenizer, folder, image_settings)
+    save_model(model, tokenizer, folder, shape.image_settings)
     return folder
 
 

@@ -333,10 +333,19 @@ def test_a_stored_run_of_format_1_resumes_evaluates_and_exports(tmp_path, monkey
 
 @pytest.mark.parametrize(
     ("stored", "config"),
-    [("format-1-defaults", "config.yaml"), ("format-1-defaults", "run/config.yaml"), ("format-2", "config.yaml")],
+    [
+        ("format-1-defaults", "config.yaml"),
+        ("format-1-defaults", "run/config.yaml"),
+        ("format-2", "config.yaml"),
+        ("format-2-smolvlm", "run/config.yaml"),
+        ("format-3", "config.yaml"),
+    ],
 )
 def test_a_stored_run_resumes_with_the_defaults_that_it_began_with(tmp_path, monkeypatch, stored, config):
-    """Under format 1, its rows depend on its seed, it skips large images, and it trains on failed rewards as 0."""
+    """Under format 1, its rows depend on its seed, it skips large images, and it trains on failed rewards as 0.
+
+    Under format 2, SmolVLM sees one tile of each image.
+    """
     monkeypatch.chdir(shutil.copytree(STORED / stored, tmp_path / "copy"))
     unbroken = json.loads(Path("unbroken.json").read_text())
     vlrl.train(config, ["train.steps=3"])
