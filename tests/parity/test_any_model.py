@@ -5,13 +5,20 @@ import json
 import pytest
 import torch
 import transformers
+from PIL import Image, ImageDraw
 
 from tests.support.backends import make_backend, make_config, make_work, on_policy_loss, prompt_format_of, weights_of
+from tests.support.embedded import make_engine
+from tests.support.engines import generate, requests_for
 from tests.support.parity import assert_parity
 from tests.support.tiny import Plain, make_prompt, noise_image, write_model
+from vlrl.build import Plan
+from vlrl.engines.vllm.settings import engine_arguments
 from vlrl.errors import UserError
 from vlrl.models.families import general
+from vlrl.models.folders import model_folder
 from vlrl.processing.prompts import PromptFormat
+from vlrl.processing.spec import ModelSpec
 from vlrl.types import MediaShape
 
 VISION_FAMILIES = ["internvl", "gemma3", "gemma4", "glm4v", "qwen2_vl", "llava_onevision", "idefics3", "smolvlm"]
@@ -197,3 +204,32 @@ def test_a_type_that_transformers_lacks_is_refused_by_name(tmp_path, config, mes
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=message):
         PromptFormat.load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_vllm_on_a_cpu_is_refused_for_images_that_see_themselves_whole(tiny_model, family):
+    folder = tiny_model(family)
+    model = ModelSpec(folder, prompt_format_of(folder), "cpu", "float32")
+    with pytest.raises(UserError, match="vLLM's CPU build lets an image's tokens see only earlier ones"):
+        engine_arguments(make_config(folder, "rollout.engine=vllm"), model)
+
+
+def test_a_box_reward_asks_how_a_model_writes_boxes_where_that_is_unknown(tiny_model):
+    options = ["domains.d.rewards=[detection]"]
+    with pytest.raises(UserError, match="Set model.box_frame"):
+        Plan.make(make_config(tiny_model("gemma3"), *options), trains=True)
+    assert Plan.make(make_config(tiny_model("internvl"), *options), trains=True).box_frame == "grid_1000"
+
+
+@pytest.mark.slow
+def test_pretrained_smolvlm_gives_transformers_greedy_answer_on_an_image_of_several_tiles():
+    folder = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
+    image = Image.new("RGB", (1600, 380), "white")
+    ImageDraw.Draw(image).text((60, 140), "Tea 2.50     Cake 6.50     TOTAL 9.00", fill="black", font_size=70)
+    prompt = make_prompt(prompt_format_of(folder), "<image>What is the total?", [image])
+    (group,) = generate(make_engine(folder), requests_for([prompt]), completions=1, temperature=0)
+    plain = Plain(folder)
+    inputs = plain.inputs(prompt)
+    expected = plain.model.generate(**inputs, max_new_tokens=8, do_sample=False)[0].tolist()
+    assert inputs["pixel_values"].shape[1] == 5
+    assert [*prompt.token_ids, *group.completions[0].token_ids] == expected

@@ -114,6 +114,7 @@ def gemma4(words, shape):
         "num_kv_shared_layers": 2,
         "use_bidirectional_attention": "vision",
         "final_logit_softcapping": 3.0,
+        "pad_token_id": 0,  # vLLM takes this for granted, since it is so in the published models.
     }
     tower = {"num_key_value_heads": 2, "head_dim": 32, "patch_size": 4, "pooling_kernel_size": 2}
     audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}

@@ -219,3 +219,14 @@ def test_two_replicas_on_devices_of_their_own_train_with_lag_in_bfloat16(demo_co
     assert steps[0]["lag_steps"] == 0 < max(step["lag_steps"] for step in steps) == 1
     assert 1e-4 < steps[0]["logprob_gap"] < 0.02, "rounding alone, which the guard lets pass"
     assert steps[0]["kl"] == 0 < steps[-1]["kl"]
+
+
+@pytest.mark.parametrize("model_type", ["internvl", "gemma4", "glm4v", "qwen2_vl", "llava_onevision"])
+def test_a_model_with_no_code_of_its_own_matches_transformers_after_a_sync(model_type, tiny_model, tmp_path):
+    """Gemma 4 is set up as its small models are, whose images are causal."""
+    shape = {"use_bidirectional_attention": None} if model_type == "gemma4" else {}
+    with closing(Rig(tiny_model(model_type, **shape), tmp_path / "weights", ["rollout.engine=vllm"])) as rig:
+        prompts = mixed_prompts(rig.prompt_format)
+        rig.update(noise_in("", 0))
+        assert worst_gap(rig.plain, generate(rig.engine, requests_for(prompts))) < TOLERANCE
+        assert worst_gap(rig.plain, converse(rig.engine, rig.prompt_format, [prompts[1]])) < TOLERANCE

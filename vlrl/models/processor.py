@@ -122,13 +122,13 @@ class Processor:
         """Cut the text at its first and its last special token, since no token reaches across those."""
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids = encoded["input_ids"]
-        marks = [place for place, token in enumerate(ids) if token in self._mark_ids]
+        marks = [place for place, token in enumerate(ids) if token in self.mark_ids]
         start, _ = encoded["offset_mapping"][marks[0]]
         _, stop = encoded["offset_mapping"][marks[-1]]
         return ImageTokens(text[:start], ids[marks[0] : marks[-1] + 1], text[stop:])
 
     @cached_property
-    def _mark_ids(self) -> set[int]:
+    def mark_ids(self) -> set[int]:
         """The added tokens, but for runs of whitespace, which Gemma's vocabulary has among them."""
         return {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.content.strip()}
 

@@ -110,7 +110,7 @@ class HeldWeights:
         self._layer_and_attribute: dict[str, tuple[Any, str]] = {}
         for prefix, layer in self._model.named_modules(remove_duplicate=False):
             for attribute, _ in layer.named_parameters(recurse=False, remove_duplicate=False):
-                self._layer_and_attribute[f"{prefix}.{attribute}"] = layer, attribute
+                self._layer_and_attribute[f"{prefix}.{attribute}".removeprefix(".")] = layer, attribute
 
     def leaves_out(self, name: str) -> bool:
         """vLLM does not build the parts of a CLIP or SigLIP tower that come after the layer whose output is used."""

@@ -152,12 +152,11 @@ class GeneralVision(GeneralText, VisionFamily):
 
     @cached_property
     def placeholder_tokens(self) -> tuple[str, ...]:  # type: ignore[override]
-        """The placeholder, the slots of each kind of media, and the two tokens that enclose an image."""
+        """The placeholder, the slots of each kind of media, and the other added tokens that an image is written with."""
         sample_ids = self.image_tokens(MediaShape(self.processor.SAMPLE_SIZE)).ids
         slot_ids = [getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
-        tokenizer = self.processor.tokenizer
-        marks = {sample_ids[0], sample_ids[-1], *slot_ids} & tokenizer.added_tokens_decoder.keys()
-        return self.image_placeholder, *tokenizer.convert_ids_to_tokens(sorted(marks))
+        marks = {*sample_ids, *slot_ids} & self.processor.mark_ids
+        return self.image_placeholder, *self.processor.tokenizer.convert_ids_to_tokens(sorted(marks))
 
     @cached_property
     def token_side(self) -> int:
