@@ -30,7 +30,10 @@ needs_oracle = pytest.mark.skipif(
 
 
 def clip_work(folder):
-    return as_work(random_groups(clip_prompts(prompt_format_of(folder)), lengths=(5, 2)))
+    """SmolVLM2's processor takes neither an image beside a clip nor clips of different lengths, so it gets one clip."""
+    prompt_format = prompt_format_of(folder)
+    prompts = clip_prompts(prompt_format)
+    return as_work(random_groups(prompts[:1] if prompt_format.family.frame_tokens else prompts, lengths=(5, 2)))
 
 
 def plain_pass(folder, work):
@@ -38,7 +41,8 @@ def plain_pass(folder, work):
     plain = Plain(folder)
     logprobs = {}
     for group in work:
-        inputs = plain_inputs(plain.processor, group.prompt, do_resize=False)
+        resizes_itself = bool(prompt_format_of(folder).family.frame_tokens)
+        inputs = plain_inputs(plain.processor, group.prompt, do_resize=resizes_itself)
         assert inputs["input_ids"][0].tolist() == group.prompt.token_ids.tolist()
         for trajectory in group.trajectories:
             barred = prompt_format_of(folder).barred_ids
@@ -51,7 +55,13 @@ def plain_pass(folder, work):
 @needs_oracle
 @pytest.mark.parametrize(
     ("model_type", "backend_name"),
-    [("qwen2_5_vl", "torch"), ("qwen3_vl", "torch"), ("qwen3_5", "torch"), ("qwen3_vl", "megatron")],
+    [
+        ("qwen2_5_vl", "torch"),
+        ("qwen3_vl", "torch"),
+        ("qwen3_5", "torch"),
+        ("smolvlm", "torch"),
+        ("qwen3_vl", "megatron"),
+    ],
 )
 def test_tokens_logprobs_and_gradients_match_transformers(tiny_model, model_type, backend_name):
     folder = tiny_model(model_type)
@@ -66,12 +76,21 @@ def test_tokens_logprobs_and_gradients_match_transformers(tiny_model, model_type
     assert worst_gradient_error(gradients, expected_gradients) < 1e-3
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5", "smolvlm"])
 def test_the_embedded_engine_agrees_with_the_trainer(tiny_model, model_type):
     backend = make_backend(tiny_model(model_type))
     engine = EmbeddedEngine(backend.spec.model, LayerRunner(), backend.network)
     requests = requests_for(clip_prompts(backend.spec.model.prompt_format))
     assert gap_to_trainer(backend, generate(engine, requests, temperature=TEMPERATURE)) < 1e-4
+
+
+def test_smolvlm2_gives_clips_and_images_the_same_features_together_as_alone(tiny_model):
+    network = make_backend(tiny_model("smolvlm")).network
+    media = clip_prompts(prompt_format_of(tiny_model("smolvlm")))[1].media
+    together = network.family.image_features(network.model, media, network.device)
+    alone = [network.family.image_features(network.model, [item], network.device) for item in media]
+    assert [len(features) for features in alone] == [network.family.slot_count(item.shape) for item in media]
+    torch.testing.assert_close(together, torch.cat(alone))
 
 
 def test_a_frozen_tower_runs_once_on_each_clip(tiny_vl, monkeypatch):

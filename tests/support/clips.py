@@ -56,7 +56,7 @@ def noise_clip(seed, size, frame_count, source_frame_count, source_fps):
     return Media(frames=frames, original_size=size, timing=timing)
 
 
-def clip_prompts(prompt_format, with_image=True):
+def clip_prompts(prompt_format):
     """One clip, and two of different lengths with an image between them.
 
     The first clip's time outruns its rows and columns, and one of its steps falls on a whole position only just.
@@ -65,9 +65,7 @@ def clip_prompts(prompt_format, with_image=True):
     long = noise_clip(0, (3 * side, 2 * side), 12, 150, 30.0)
     short = noise_clip(1, (2 * side, 5 * side), 4, 47, 30000 / 1001)
     image = Media.of_image(noise_clip(2, (2 * side, 2 * side), 1, 1, 1).frames[0])
-    rows = [("<video>What moves?", (long,)), ("A<video>B<video>?", (short, long))]
-    if with_image:
-        rows[1] = ("A<video>B<image><video>?", (short, image, long))
+    rows = [("<video>What moves?", (long,)), ("A<video>B<image><video>?", (short, image, long))]
     prompts = []
     for row, (text, media) in enumerate(rows):
         messages = ({"role": "user", "content": text},)

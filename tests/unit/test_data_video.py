@@ -145,8 +145,35 @@ def test_a_long_clip_is_sampled_to_fit_unless_its_limits_are_set(folder, tiny_mo
         assert "from 64 frames of video" in messages_by_row(result)[1]
 
 
+def test_smolvlm2_gets_its_processors_frames_or_fewer_to_fit(folder, tiny_model):
+    path = write_jsonl(folder / "two.jsonl", [{"question": "Why?", "video": name} for name in ("a.mp4", "long.mp4")])
+    with check(tiny_model("smolvlm"), [path], max_prompt_tokens=400) as result:
+        short, long = all_prompts(result)
+    assert numbers(short.media[0]) == [0, 15, 30]
+    assert 370 < len(long.token_ids) <= 400
+
+
+def test_sft_teaches_a_conversation_with_a_clip_in_a_later_turn(folder, tiny_vl):
+    turns = [*user("<image>What?"), {"role": "assistant", "content": "Red"}, *user("<video>And now?")]
+    row = {"messages": [*turns, {"role": "assistant", "content": "Grey"}], "images": ["0.png"], "videos": ["a.mp4"]}
+    path = write_jsonl(folder / "chat.jsonl", [row])
+    with check(tiny_vl, [path], top={"grpo": {"loss": {"type": "sft"}}}, video=SMALL) as result:
+        (prompt,) = all_prompts(result)
+    opening = prompt.demonstration.prompt
+    (episode,) = prompt.demonstration.completions
+    assert [item.is_clip for item in opening.media + episode.media] == [False, True]
+    whole = [*opening.token_ids, *episode.token_ids]
+    assert whole[: len(prompt.token_ids)] == prompt.token_ids.tolist()
+
+
+def test_a_spreadsheet_may_name_its_clips(folder, tiny_vl):
+    (folder / "table.csv").write_text("Question,Video Path,Answer\nWhy?,a.mp4,4\n")
+    with check(tiny_vl, [folder / "table.csv"], video=SMALL) as result:
+        assert numbers(all_prompts(result)[0].media[0]) == A_FRAMES
+
+
 def test_a_model_that_takes_no_video_refuses_the_row(folder, tiny_model):
-    with check(tiny_model("qwen3"), [write_jsonl(folder / "one.jsonl", [LAYOUTS["ms-swift"][0]])]) as result:
+    with check(tiny_model("idefics3"), [write_jsonl(folder / "one.jsonl", [LAYOUTS["ms-swift"][0]])]) as result:
         assert "one.jsonl, row 0: has a video, but the model takes none" in result.refusal
 
 

@@ -47,6 +47,11 @@ def test_anything_but_one_overlapping_span_earns_nothing(response):
     assert (score.value, score.correct) == (0, False)
 
 
+def test_a_threshold_makes_the_reward_all_or_nothing():
+    sample = Sample(response="0 to 15", ground_truth=[10, 20])
+    assert [Interval(iou_threshold=threshold)(sample).value for threshold in (0.25, 0.3)] == [1, 0]
+
+
 def test_a_small_overlap_is_rewarded_but_is_not_correct():
     score = scored("0 to 15")
     assert (score.value, score.correct) == (0.25, False)

@@ -13,7 +13,7 @@ def test_a_time_step_keeps_its_length_in_bfloat16(tiny_vl):
     from vllm.config import ModelConfig
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
-    prepare_vllm()
+    prepare_vllm(tiny_vl)
     frames, metadata = as_video(noise_clip(0, (56, 56), 8, 100, 30.0), prompt_format_of(tiny_vl).family)
     del metadata["do_sample_frames"]
     info = MULTIMODAL_REGISTRY.create_processor(ModelConfig(str(tiny_vl), dtype="bfloat16")).info

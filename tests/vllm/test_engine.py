@@ -45,10 +45,10 @@ pytestmark = pytest.mark.vllm
 ON_VLLM = ["rollout.engine=vllm", *SHARED_DEVICE, *FEW_STEPS]
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "idefics3", "qwen3_moe", "qwen3_vl_moe"])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "smolvlm", "qwen3_moe", "qwen3_vl_moe"])
 def test_a_family_matches_transformers_before_and_after_a_sync(model_type, tiny_model, tmp_path):
     # vLLM starts with random weights, so all that it computes with must come from the sync or from the model's config.
-    overrides = ["rollout.engine=vllm", "rollout.vllm.args.load_format=dummy"]
+    overrides = ["rollout.engine=vllm", "rollout.vllm.args.load_format=dummy", "data.max_prompt_tokens=700"]
     with closing(Rig(tiny_model(model_type), tmp_path / "weights", overrides)) as rig:
         requests = requests_for(mixed_prompts(rig.prompt_format))
         assert worst_gap(rig.plain, generate(rig.engine, requests)) < TOLERANCE

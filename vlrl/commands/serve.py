@@ -45,7 +45,7 @@ def _run_server(config: Config, model: ModelSpec, host: str, port: int) -> None:
     os.environ.pop("VLLM_API_KEY", None)  # a second key, which the client does not send
     os.dup2(2, 1)  # vLLM logs to standard output
     check_installed_vllm(arguments, model.device_type)
-    prepare_vllm()
+    prepare_vllm(model.folder)
     options = {"host": host, "port": port, "api_server_count": 1, "allowed_origins": "[]"}
     options |= {"enable_scale_out": True, "disable_uvicorn_access_log": True}
     if token := server_token(config):

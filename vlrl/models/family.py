@@ -264,8 +264,22 @@ class VisionFamily(Family, ABC):
         """How many pixels the tower works through for an image or a clip. Frames that it merges count once."""
         return self.slot_count(item.shape) * self.token_side**2
 
+    @property
+    def clip_template(self) -> str | None:
+        """The chat template for messages that have a clip, if the processor then replaces the model's own."""
+        return None
+
     def clip_text(self, shape: MediaShape) -> str:
         """What the model's processor writes in the place of `clip_placeholder`."""
+        raise NotImplementedError
+
+    @property
+    def frame_tokens(self) -> ImageTokens | None:
+        """The tokens of one frame, in a model that writes a clip as text with an image for each frame."""
+        return None
+
+    def frames_as_tiles(self, clip: Media) -> NDArray[Any]:
+        """In such a model: the clip's frames as uint8, at the size at which the tower takes them."""
         raise NotImplementedError
 
     def vllm_clip_metadata(self, shape: MediaShape) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlrl.errors import UserError, suggest
 from vlrl.models.family import ImageTokens
-from vlrl.types import Media, MediaShape, Size
+from vlrl.types import Media, MediaShape, Size, Timing
 
 _MAX_KEPT_LAYOUTS = 4096
 _LOCK = threading.RLock()  # A call changes the tokenizer's padding, and several threads share one processor.
@@ -86,6 +86,20 @@ class Processor:
         """The model's inputs for a prompt that holds just these images."""
         images = [torch.tensor(item.frames[0]).permute(2, 0, 1) for item in media]
         return dict(self._process(images).to(device=device, dtype=dtype))
+
+    def clip_text(self, timing: Timing) -> str:
+        """What replaces a clip's placeholder, in a model whose tokens do not depend on the size of the frames."""
+        frames = torch.zeros(len(timing.indices), 3, 2, 2, dtype=torch.uint8)
+        options = {"video_metadata": [[timing.as_metadata()]], "input_data_format": "channels_first"}
+        with _LOCK:
+            inputs = self.own(
+                text=[self.own.video_token],
+                videos=[[frames]],
+                videos_kwargs={"do_resize": False, "do_sample_frames": False, **options},
+                return_tensors="pt",
+                return_text_replacement_offsets=True,
+            )
+        return inputs["text_replacement_offsets"][0][0]["replacement"]
 
     def layout(self, shape: MediaShape) -> ImageLayout:
         """Raises ValueError for a size that the processor refuses."""

@@ -195,8 +195,15 @@ class PromptFormat:
                 messages = with_tool_section(messages, tools)
         marks = {shape.mark for shape in shapes[: len(shapes) - observation.count(None)]}
         conversation = [self._for_template(message, marks) for message in messages]
-        text = template.render(conversation, template_args)
+        text = template.render(conversation, self._for_media(template_args, shapes))
         return self._token_ids(self._opening(text) + text, shapes)
+
+    def _for_media(self, template_args: Mapping[str, Any], shapes: Sequence[MediaShape]) -> Mapping[str, Any]:
+        """The template's arguments, which name another template if the model has one for clips."""
+        has_clip = any(shape.is_clip for shape in shapes)
+        if has_clip and isinstance(self.family, VisionFamily) and self.family.clip_template:
+            return {**template_args, "chat_template": self.family.clip_template}
+        return template_args
 
     def _opening(self, text: str) -> str:
         """A processor lets its tokenizer add a first token, unless the template has written it. LLaVA's has not."""
@@ -263,7 +270,7 @@ class PromptFormat:
                     marks = [part.shape.mark for part in parts if isinstance(part, Media)]
                     chat.append({"role": role, "content": self.template.content(self._pieces(parts), marks)})
         media = [part for _, parts in messages for part in parts if not isinstance(part, str)]
-        text = self.template.render(chat, template_args).partition(SAMPLE_REPLY)[2]
+        text = self.template.render(chat, self._for_media(template_args, shapes_of(media))).partition(SAMPLE_REPLY)[2]
         ids = self._token_ids(text, shapes_of(media))
         return ids[1:] if ids[0] == stop_id else ids
 
@@ -326,10 +333,11 @@ class PromptFormat:
         first, *later = text.split(self.family.clip_placeholder)
         if len(later) != len(clips):
             raise ValueError(f"the chat template placed {len(later)} of {len(clips)} videos")
+        # Where vLLM expands a clip itself, it tokenises the first timestamp apart from the text before it.
+        opening = "" if self.family.frame_tokens else _BREAK
         pieces = [first]
         for clip, after in zip(clips, later, strict=True):
-            # vLLM tokenises a clip's first timestamp apart from the text before it.
-            pieces += [_BREAK, self.family.clip_text(clip), after]
+            pieces += [opening, self.family.clip_text(clip), after]
         return "".join(pieces)
 
     def decode(self, token_ids: NDArray[Any]) -> str:
@@ -361,10 +369,18 @@ class PromptFormat:
         if not isinstance(self.family, VisionFamily):
             return token_ids.tolist()
         shapes = shapes_of(media)
-        ids = self._without_clips(token_ids.tolist(), [shape for shape in shapes if shape.is_clip])
+        ids = token_ids.tolist()
+        frame_tokens = self.family.frame_tokens
+        if frame_tokens:  # Each frame then keeps a placeholder of its own.
+            images = []
+            for shape in shapes:
+                images += [frame_tokens] * shape.frame_count if shape.is_clip else [self.family.image_tokens(shape)]
+        else:
+            images = self._image_tokens(shapes)
+            ids = self._without_clips(ids, [shape for shape in shapes if shape.is_clip])
         placeholder_id = self.tokenizer.convert_tokens_to_ids(self.family.image_placeholder)
         with _TOKENIZER_LOCK:
-            return image_tokens.collapsed(ids, placeholder_id, self._image_tokens(shapes), self.tokenizer)
+            return image_tokens.collapsed(ids, placeholder_id, images, self.tokenizer)
 
     def clip_tokens(self, clip: MediaShape) -> int:
         """How many tokens of a prompt a clip takes, with its timestamps."""

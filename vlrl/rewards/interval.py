@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from vlrl.grading.geometry import CORRECT_IOU
 from vlrl.grading.marks import answer_part, last_boxes
 from vlrl.rewards.base import BuiltIn, require_fraction
 from vlrl.system.literals import read_literal
@@ -32,17 +33,21 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Interval(BuiltIn):
-    iou_threshold: float = 0.5
-    """An answer counts as correct from this overlap up. Its reward is the overlap itself."""
+    iou_threshold: float | None = None
+    """With a threshold, the reward is 1 from this overlap up, and otherwise 0. Without one, it is the overlap."""
 
     def __post_init__(self) -> None:
-        require_fraction("iou_threshold", self.iou_threshold)
+        if self.iou_threshold is not None:
+            require_fraction("iou_threshold", self.iou_threshold)
 
     def __call__(self, sample: Sample) -> Score:
         truth = _true_span(sample.ground_truth)
         span = _span_in_response(sample.response)
         iou = span.iou(truth) if span else 0.0
-        return Score(iou, correct=iou > 0 and iou >= self.iou_threshold)
+        threshold = CORRECT_IOU if self.iou_threshold is None else self.iou_threshold
+        is_correct = iou > 0 and iou >= threshold - 1e-9  # Decimal times are not exact in binary.
+        value = iou if self.iou_threshold is None else float(is_correct)
+        return Score(value, {"iou": iou}, is_correct)
 
     def answer(self, sample: Sample) -> str | None:
         span = _span_in_response(sample.response)

@@ -21,9 +21,10 @@ _MAX_INDEX_CHARS = 64
 # People give these headers to the columns in spreadsheets. Each counts where a table has none of the usual names.
 _IMAGE_HEADERS = ("image_path", "image_file", "image_name", "file_name", "filename", "file", "path", "photo", "img")
 _TRUTH_HEADERS = ("label", "target")
-_TABLE_ROLES = ("prompt", "images", "ground_truth", "tag", "options", "system")
+_MEDIA_HEADERS = (*_IMAGE_HEADERS, "video_path", "video_file", "video_name", "clip")
+_TABLE_ROLES = ("prompt", "images", "videos", "ground_truth", "tag", "options", "system")
 _USUAL_HEADERS = [name for role in _TABLE_ROLES for name in DEFAULT_COLUMNS[role]]
-KNOWN_HEADERS = (*_USUAL_HEADERS, *_IMAGE_HEADERS, *_TRUTH_HEADERS, "response", "split", "tag", SEED_COLUMN)
+KNOWN_HEADERS = (*_USUAL_HEADERS, *_MEDIA_HEADERS, *_TRUTH_HEADERS, "response", "split", "tag", SEED_COLUMN)
 _COMMA_NUMBER = re.compile(r"(?P<whole>[-+−]?\d+(?:[. \u00a0\u202f]\d{3})*),(?P<rest>\d+[^\d,]*)")
 
 
@@ -101,12 +102,13 @@ class Header:
         return self._with_usual_names(record)
 
     def _with_usual_names(self, record: dict[str, Any]) -> CopiedColumns:
-        usable = [name for name in (*_IMAGE_HEADERS, *_TRUTH_HEADERS) if name in record and name not in self._unused]
+        usable = [name for name in (*_MEDIA_HEADERS, *_TRUTH_HEADERS) if name in record and name not in self._unused]
         copies: dict[str, str] = {}
-        if record.keys().isdisjoint(DEFAULT_COLUMNS["images"]):
-            for name in usable:
-                if name in _IMAGE_HEADERS and media_kind(record[name]) == "image":
-                    copies.setdefault("image", name)
+        for kind in ("image", "video"):
+            if record.keys().isdisjoint(DEFAULT_COLUMNS[f"{kind}s"]):
+                for name in usable:
+                    if name in _MEDIA_HEADERS and media_kind(record[name]) == kind:
+                        copies.setdefault(kind, name)
         if record.keys().isdisjoint(DEFAULT_COLUMNS["ground_truth"]):
             for name in usable:
                 if name in _TRUTH_HEADERS:

@@ -1,8 +1,6 @@
 """The engine that `vlrl serve` runs elsewhere, reached over HTTP: tokens in, tokens out. Needs no vLLM."""
 
 import asyncio
-import base64
-import io
 import json
 import secrets
 import time
@@ -11,11 +9,8 @@ from concurrent import futures
 from threading import Thread
 from typing import Any, TypeVar
 
-from numpy.typing import NDArray
-from PIL import Image
-
 from vlrl.config import Config
-from vlrl.engines.vllm.clips import video_url
+from vlrl.engines.vllm.clips import image_url, video_url
 from vlrl.engines.vllm.http import Connection, WorkerFault, server_token, server_url
 from vlrl.engines.vllm.settings import (
     architecture,
@@ -209,7 +204,7 @@ class VllmServerEngine:
         """Their keys still lack the salt, which may change while these are encoded."""
         parts = []
         for kind, content, key in vllm_inputs(prompt, self._prompt_format.family, cache_salt=""):
-            url = _data_url(content) if kind == "image" else video_url(content)
+            url = image_url(content) if kind == "image" else video_url(content)
             parts.append({"type": f"{kind}_url", "url": url, "uuid": key})
         return parts
 
@@ -243,12 +238,6 @@ def _stored_checksums(model: ModelSpec) -> dict[str, int]:
         names.get(name, name): checksum(stored.read(name, weight.shape).to(model.dtype))
         for name, weight in model.family.empty_model(model.dtype).named_parameters()
     }
-
-
-def _data_url(image: NDArray[Any]) -> str:
-    file = io.BytesIO()
-    Image.fromarray(image).save(file, "PNG", compress_level=1)
-    return "data:image/png;base64," + base64.b64encode(file.getbuffer()).decode()
 
 
 def check(config: Config) -> None:

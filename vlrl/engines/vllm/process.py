@@ -5,6 +5,7 @@ import os
 import time
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
@@ -26,7 +27,7 @@ class EngineProcess:
         from vlrl.engines.vllm.settings import check_installed_vllm
 
         check_installed_vllm(arguments, device_type)
-        prepare_vllm()
+        prepare_vllm(Path(arguments["model"]))
         try:
             self._llm = LLM(**arguments)
         except ValidationError as error:
@@ -43,13 +44,11 @@ class EngineProcess:
         cache_salt: str,
         arguments: dict[str, Any],
     ) -> None:
-        from PIL import Image
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         prompt: dict[str, Any] = {"prompt_token_ids": token_ids, "cache_salt": cache_salt}
         for kind, content, key in media:
-            given = Image.fromarray(content) if kind == "image" else content
-            prompt.setdefault("multi_modal_data", {}).setdefault(kind, []).append(given)
+            prompt.setdefault("multi_modal_data", {}).setdefault(kind, []).append(content)
             prompt.setdefault("multi_modal_uuids", {}).setdefault(kind, []).append(key)
         (rendered,) = self._engine.renderer.render_cmpl([prompt])
         params = SamplingParams(**arguments, output_kind=RequestOutputKind.FINAL_ONLY, flat_logprobs=True)

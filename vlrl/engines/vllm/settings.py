@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from vlrl.config import Config
-from vlrl.engines.vllm.clips import LOADER_NAME, as_video
+from vlrl.engines.vllm.clips import LOADER_NAME, as_frame, as_video
 from vlrl.errors import RunError, UserError, suggest
 from vlrl.models.family import Family, VisionFamily
 from vlrl.models.features import media_digest
@@ -97,6 +98,9 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
 
 
 def _allow_clips(arguments: dict[str, Any], config: Config, family: VisionFamily) -> None:
+    if family.frame_tokens:  # vLLM takes no video for such a model, so it gets each frame as an image.
+        arguments["limit_mm_per_prompt"]["image"] += config.max_sequence_tokens // len(family.frame_tokens.ids)
+        return
     arguments["limit_mm_per_prompt"]["video"] = max(1, config.data.max_images_per_prompt)
     arguments["media_io_kwargs"] = {"video": {"video_backend": LOADER_NAME}}
     # vLLM keeps room for the features of its largest image, and one clip may fill a whole prompt.
@@ -178,7 +182,7 @@ class VllmInput(NamedTuple):
 
     kind: Literal["image", "video"]
     content: Any
-    """An image's pixels, or a clip's frames with their metadata."""
+    """A PIL image, or a clip's frames with their metadata."""
     key: str
 
 
@@ -190,10 +194,14 @@ def vllm_inputs(prompt: Prompt, family: Family, cache_salt: str) -> list[VllmInp
     inputs = []
     for item in prompt.media:
         key = f"{cache_salt}-{media_digest(item).hex()}"
-        if item.is_clip:
-            inputs.append(VllmInput("video", as_video(item, family), key))
+        assert isinstance(family, VisionFamily)
+        if not item.is_clip:
+            inputs.append(VllmInput("image", Image.fromarray(item.frames[0]), key))
+        elif family.frame_tokens:
+            for index, tile in enumerate(family.frames_as_tiles(item)):
+                inputs.append(VllmInput("image", as_frame(tile), f"{key}-{index}"))
         else:
-            inputs.append(VllmInput("image", item.frames[0], key))
+            inputs.append(VllmInput("video", as_video(item, family), key))
     return inputs
 
 

@@ -197,13 +197,16 @@ class GeneralVision(GeneralText, VisionFamily):
         for block in self.vision_blocks(model):
             runner.adopt(block)
 
+    def model_inputs(self, media: Sequence[Media], dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+        return self.processor.model_inputs(media, dtype, device)
+
     def image_features(self, model: Any, media: Sequence[Media], device: torch.device) -> Tensor:
         """Run the model on a prompt of these images alone, and stop it once it has put their features in place."""
 
         def stop(_: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
             raise _ReachedDecoder(keywords["inputs_embeds"])
 
-        inputs = self.processor.model_inputs(media, model.lm_head.weight.dtype, device)
+        inputs = self.model_inputs(media, model.lm_head.weight.dtype, device)
         slot_ids = torch.tensor(self.slot_ids, device=device)
         is_slot = torch.isin(inputs["input_ids"][0], slot_ids)
         try:
