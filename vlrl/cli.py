@@ -31,7 +31,7 @@ def _demo(arguments: Arguments) -> None:
 
     folder = "output/demo" if arguments.task == "shapes" else f"output/demo-{arguments.task}"
     overrides = arguments.overrides
-    if arguments.dir and "=" in arguments.dir:  # argparse takes the first override for the optional folder
+    if arguments.dir and "=" in arguments.dir:  # argparse takes the first override for the optional folder.
         overrides = [arguments.dir, *overrides]
     elif arguments.dir:
         folder = arguments.dir
@@ -56,7 +56,8 @@ def _eval(arguments: Arguments) -> None:
     models = [word for word in arguments.models if word not in overrides]
     if arguments.models and not models:
         raise UserError("--models: name at least one model")
-    config = load_config(arguments.config, [*arguments.overrides, *overrides], default_model=next(iter(models), None))
+    first_model = models[0] if models else None
+    config = load_config(arguments.config, [*arguments.overrides, *overrides], default_model=first_model)
     from vlrl.commands.evaluate import evaluate
     from vlrl.commands.evaluate_models import evaluate_models
     from vlrl.evaluation.run_summary import evaluation_summary, models_summary
@@ -126,7 +127,7 @@ def _import(arguments: Arguments) -> None:
 def _version() -> str:
     try:
         return metadata.version("vlrl")
-    except metadata.PackageNotFoundError:  # run from a checkout
+    except metadata.PackageNotFoundError:  # vlrl is run from a checkout.
         return "(not installed)"
 
 
@@ -137,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(
-        name: str, run: Callable[[Arguments], None], job: str, example: str, configured: bool = True
+        name: str, run: Callable[[Arguments], None], job: str, example: str, *, takes_config: bool = True
     ) -> argparse.ArgumentParser:
         subparser = commands.add_parser(
             name,
@@ -149,12 +150,13 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         # The flag may also follow the command. Without SUPPRESS, its default here would undo one that came before.
         subparser.add_argument("--traceback", action="store_true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-        if configured:
+        if takes_config:
             subparser.add_argument("config", metavar="CONFIG", help="a YAML file")
             subparser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="as in train.steps=10")
         return subparser
 
-    demo = command("demo", _demo, "make a toy data set and a tiny model, and train it", "--task zoom seed=1", False)
+    job = "make a toy data set and a tiny model, and train it"
+    demo = command("demo", _demo, job, "--task zoom seed=1", takes_config=False)
     demo.add_argument("dir", metavar="DIR", nargs="?", help="default: output/demo, or output/demo-TASK")
     demo.add_argument(
         "--task",
@@ -193,7 +195,8 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     example = "output/scores --output scores.md"
-    report = command("report", _report, "write a page for one run or several, or a table of scores", example, False)
+    job = "write a page for one run or several, or a table of scores"
+    report = command("report", _report, job, example, takes_config=False)
     report.add_argument("run_dirs", metavar="RUN", type=Path, nargs="+", help="others are compared with the first")
     report.add_argument(
         "--output",
@@ -203,7 +206,8 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     example = "output/run/checkpoints/step-000100 my-model"
-    export = command("export", _export, "write a checkpoint or a finished run as a model folder", example, False)
+    job = "write a checkpoint or a finished run as a model folder"
+    export = command("export", _export, job, example, takes_config=False)
     export.add_argument("checkpoint", metavar="CHECKPOINT", type=Path, help="a checkpoint, or a finished run")
     export.add_argument("dir", metavar="DIR", type=Path, help="a new or empty folder")
     export.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model")
@@ -211,7 +215,8 @@ def _parser() -> argparse.ArgumentParser:
     command("serve", _serve, "start the vLLM rollout server", "config.yaml rollout.replicas=2")
 
     example = "roll rlvr_megatron.yaml > config.yaml"
-    translate = command("import", _import, "print another framework's config as a vlrl config", example, False)
+    job = "print another framework's config as a vlrl config"
+    translate = command("import", _import, job, example, takes_config=False)
     translate.add_argument("framework", choices=["roll", "swift", "verl", "easyr1", "chatlearn"])
     translate.add_argument(
         "words", metavar="ARGS", nargs=argparse.REMAINDER, help="ROLL's file, or a launcher's arguments"
@@ -222,7 +227,7 @@ def _parser() -> argparse.ArgumentParser:
 def _parse(argv: Sequence[str] | None) -> Arguments:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    if rest:  # argparse stops collecting overrides at the first flag
+    if rest:  # argparse stops collecting overrides at the first flag.
         if not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         arguments.overrides = [*arguments.overrides, *rest]
@@ -239,8 +244,8 @@ def _print_failure(error: BaseException, with_traceback: bool) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     outlive_readers()
-    gc.set_threshold(50_000)  # at the default of 700, a quarter of importing torch is spent looking for garbage
-    atexit.register(gc.freeze)  # or exiting spends seconds looking for garbage among torch's objects
+    gc.set_threshold(50_000)  # At the default of 700, a quarter of importing torch is spent looking for garbage.
+    atexit.register(gc.freeze)  # Otherwise exiting spends seconds looking for garbage among torch's objects.
     if not is_watched():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("vlrl")
@@ -248,7 +253,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler = logging.StreamHandler()
     log.addHandler(handler)
     try:
-        with logging_redirect_tqdm([log]), handling(STOP_SIGNALS, signal.default_int_handler):  # all act as Ctrl-C
+        # Every signal that asks for a stop acts as Ctrl-C does.
+        with logging_redirect_tqdm([log]), handling(STOP_SIGNALS, signal.default_int_handler):
             arguments.run(arguments)
     except (UserError, RunError, OSError, KeyboardInterrupt) as error:
         _print_failure(error, arguments.traceback)

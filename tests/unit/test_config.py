@@ -1,3 +1,5 @@
+"""Loading a config: overrides, mistakes, secrets, and the page that documents its keys."""
+
 import re
 import runpy
 import subprocess
@@ -20,12 +22,18 @@ def path(tmp_path):
     return tmp_path / "config.yaml"
 
 
-def test_overrides_and_interpolation(path):
-    overrides = ["name=big", "train.learning_rate=3e-6", "train.steps=${rollout.top_k}", "rollout.top_k=7"]
-    config = load_config(path, [*overrides, "domains.math.rewards.0.weight=2", "data.eval=[b, {path: c, limit: 3}]"])
-    assert (config.output_dir, config.train.learning_rate, config.train.steps) == ("output/big", 3e-6, 7)
+def test_an_override_reaches_any_key_and_is_read_as_yaml(path):
+    overrides = ["train.learning_rate=3e-6", "domains.math.rewards.0.weight=2", "data.eval=[b, {path: c, limit: 3}]"]
+    config = load_config(path, overrides)
+    assert config.train.learning_rate == 3e-6
     assert config.domains["math"].rewards[0].weight == 2
     assert [(source.path, source.limit) for source in config.data.eval] == [("b", None), ("c", 3)]
+
+
+def test_interpolations_are_resolved_after_all_overrides(path):
+    config = load_config(path, ["name=big", "train.steps=${rollout.top_k}", "rollout.top_k=7"])
+    assert config.output_dir == "output/big"
+    assert config.train.steps == 7
 
 
 @pytest.mark.parametrize(
@@ -107,7 +115,8 @@ def test_a_dump_reads_back_the_same_and_holds_no_secret(path, monkeypatch):
     rewards = "domains.math.rewards=[{type: 'j.py:judge', key: '${oc.env:JUDGE_KEY}', header: 'Bearer ${.key}'}]"
     config = load_config(path, [rewards, r"data.prompt_suffix='costs \${5}'"])
     assert config.domains["math"].rewards[0].options["header"] == "Bearer hunter2"
-    path.write_text(dumped := dump_config(config))
+    dumped = dump_config(config)
+    path.write_text(dumped)
     assert "hunter2" not in dumped
     assert "output/run" in dumped
     assert load_config(path) == config
@@ -133,7 +142,7 @@ def test_the_manual_states_each_keys_default():
     page = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
     rows = re.findall(r"^\| `([\w.<>\[\]]+)` \| (.*?) \|", page, re.MULTILINE)
     documented = {re.sub(r"\.<name>|\[\]", "", key): default for key, default in rows}
-    keys = dict(reversed(list(schema_keys())))  # in a union, the first member is the default
+    keys = dict(reversed(list(schema_keys())))  # In a union, the first member gives the default.
     sections = {key for key in keys if any(other.startswith(f"{key}.") for other in keys)}
     aliased = {key for key in keys if key.startswith(("data.eval.", "reference.parallel."))}
     assert set(keys) - sections - aliased <= set(documented) <= set(keys)
@@ -143,7 +152,8 @@ def test_the_manual_states_each_keys_default():
             assert default == "required", key
         else:
             stated = yaml.safe_load(default.strip("`"))
-            assert stated == (list(field.default) if isinstance(field.default, tuple) else field.default), key
+            expected = list(field.default) if isinstance(field.default, tuple) else field.default
+            assert stated == expected, key
 
 
 def test_overrides_reach_into_shorthands_and_keep_references(path, monkeypatch):
@@ -152,6 +162,7 @@ def test_overrides_reach_into_shorthands_and_keep_references(path, monkeypatch):
     config = load_config(path, [*short, "domains.math.rewards.1.weight=2", "data.train.0.limit=4"])
     assert [(reward.type, reward.weight) for reward in config.domains["math"].rewards] == [("math", 1), ("format", 2)]
     assert (config.data.train[0].path, config.data.train[0].limit) == ("private.parquet", 4)
-    path.write_text(dumped := dump_config(config))
+    dumped = dump_config(config)
+    path.write_text(dumped)
     assert "private" not in dumped
     assert load_config(path).model_dump() == config.model_dump()

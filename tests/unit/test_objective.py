@@ -17,23 +17,39 @@ from vlrl.objective.losses import importance_weights
 from vlrl.objective.policy_loss import loss_function, token_losses
 
 rng = random.Random(0)
-NEW, OLD = ([-rng.uniform(0.1, 2) for _ in range(40)] for _ in range(2))
+# These are the log-probs and advantages of five completions, with eight tokens each.
+NEW = [-rng.uniform(0.1, 2) for _ in range(40)]
+OLD = [-rng.uniform(0.1, 2) for _ in range(40)]
 ADVANTAGES = [rng.choice([-1.5, -0.3, 0, 0.7, 2]) for _ in NEW]
+# These are the two rewards of four groups. Their sum gives the second a weight of 0.5.
 ACCURACY = [[1, 0, 0, 1], [0, 0, 0], [1, 1, 0, 1, 0], [1]]
 LENGTH = [[0.1, 0.9, 0.4, 0.4], [0.3, 0.2, 0.9], [0.5] * 5, [0.2]]
-REWARDS = [[a + 0.5 * b for a, b in zip(*pair, strict=True)] for pair in zip(ACCURACY, LENGTH, strict=True)]
+
+
+def weighted_sum(accuracies, lengths):
+    return [accuracy + 0.5 * length for accuracy, length in zip(accuracies, lengths, strict=True)]
+
+
+REWARDS = [weighted_sum(accuracies, lengths) for accuracies, lengths in zip(ACCURACY, LENGTH, strict=True)]
 
 
 def tokens():
-    new, old, advantages = (torch.tensor(values, dtype=torch.float64) for values in (NEW, OLD, ADVANTAGES))
-    fields = {"reference_logprobs": None, "entropy": torch.zeros(40), "completion": torch.arange(40) // 8}
-    return Tokens(logprobs=new.requires_grad_(), old_logprobs=old, advantages=advantages, **fields)
+    return Tokens(
+        logprobs=torch.tensor(NEW, dtype=torch.float64, requires_grad=True),
+        old_logprobs=torch.tensor(OLD, dtype=torch.float64),
+        reference_logprobs=None,
+        advantages=torch.tensor(ADVANTAGES, dtype=torch.float64),
+        entropy=torch.zeros(40),
+        completion=torch.arange(40) // 8,
+    )
 
 
+# Each of the next three gives one token's loss, and the derivative of that by the token's log-prob.
 def clip(ratio, logprob, advantage):
-    """The loss and its derivative by the log-prob."""
-    held = min(max(ratio, 0.8), 1.28)
-    return -min(ratio * advantage, held * advantage), -ratio * advantage * (ratio * advantage <= held * advantage)
+    clipped_ratio = min(max(ratio, 0.8), 1.28)
+    if ratio * advantage <= clipped_ratio * advantage:
+        return -ratio * advantage, -ratio * advantage
+    return -clipped_ratio * advantage, 0
 
 
 def cispo(ratio, logprob, advantage):
@@ -53,14 +69,17 @@ def sapo(ratio, logprob, advantage):
 )
 def test_a_built_in_loss_has_its_papers_value_and_gradient(formula, loss):
     given = tokens()
-    found = token_losses(given, GrpoConfig(loss=loss, clip_high=0.28)).loss
-    found.sum().backward()
-    expected = [formula(math.exp(n - o), n, a) for n, o, a in zip(NEW, OLD, ADVANTAGES, strict=True)]
-    assert np.stack([found.detach(), given.logprobs.grad], 1) == pytest.approx(np.array(expected))
+    losses = token_losses(given, GrpoConfig(loss=loss, clip_high=0.28)).loss
+    losses.sum().backward()
+    for index, (new, old, advantage) in enumerate(zip(NEW, OLD, ADVANTAGES, strict=True)):
+        value, derivative = formula(math.exp(new - old), new, advantage)
+        assert losses[index].item() == pytest.approx(value)
+        assert given.logprobs.grad[index].item() == pytest.approx(derivative)
 
 
 def test_importance_weights_are_truncated_or_masked():
-    trainer, engine = torch.tensor([0.1, 0.3, 0.9]).log(), torch.tensor([0.2, 0.2, 0.2]).log()
+    trainer = torch.tensor([0.1, 0.3, 0.9]).log()
+    engine = torch.tensor([0.2, 0.2, 0.2]).log()
     assert importance_weights(trainer, engine, 2, "truncate").tolist() == pytest.approx([0.5, 1.5, 2])
     assert importance_weights(trainer, engine, 2, "mask").tolist() == pytest.approx([0.5, 1.5, 0])
 
@@ -77,34 +96,58 @@ def groups():
     ]
 
 
-def standard(values):
-    return [(value - fmean(values)) / stdev(values) if len(set(values)) > 1 else 0 for value in values]
+def standardised(values):
+    if len(set(values)) == 1:
+        return [0] * len(values)
+    return [(value - fmean(values)) / stdev(values) for value in values]
 
 
-FORMULAS = {
-    "grpo": lambda: [value for group in REWARDS for value in standard(group)],
-    "rloo": lambda: [r - fmean(g[:i] + g[i + 1 :] or g) for g in REWARDS for i, r in enumerate(g)],
-    "reinforce_pp": lambda: standard([reward - fmean(group) for group in REWARDS for reward in group]),
-    "gdpo": lambda: standard(
-        [
-            a + 0.5 * b
-            for x, y in zip(ACCURACY, LENGTH, strict=True)
-            for a, b in zip(standard(x), standard(y), strict=True)
-        ]
-    ),
-}
+# Each of the next four gives the advantages of all groups, in one list.
+def grpo():
+    return [value for group in REWARDS for value in standardised(group)]
+
+
+def rloo():
+    advantages = []
+    for group in REWARDS:
+        for index, reward in enumerate(group):
+            others = group[:index] + group[index + 1 :]
+            advantages.append(reward - fmean(others) if others else 0)
+    return advantages
+
+
+def reinforce_pp():
+    return standardised([reward - fmean(group) for group in REWARDS for reward in group])
+
+
+def gdpo():
+    sums = []
+    for accuracies, lengths in zip(ACCURACY, LENGTH, strict=True):
+        sums += weighted_sum(standardised(accuracies), standardised(lengths))
+    return standardised(sums)
+
+
+FORMULAS = {"grpo": grpo, "rloo": rloo, "reinforce_pp": reinforce_pp, "gdpo": gdpo}
 
 
 @pytest.mark.parametrize("name", FORMULAS)
 def test_a_built_in_estimator_is_its_papers(name):
     config = AdvantageConfig(estimator=name, eps=0)
     assert np.concatenate(group_advantages(groups(), config)) == pytest.approx(FORMULAS[name]())
-    equal, empty = (GroupScores(rewards=np.full(n, 0.1), token_counts=np.ones(n, int)) for n in (3, 0))
-    assert np.concatenate(group_advantages([equal, empty], config)).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_equal_rewards_give_exactly_no_advantage(name):
+    equal = GroupScores(rewards=np.full(3, 0.1), token_counts=np.ones(3, int))
+    all_masked = GroupScores(rewards=np.zeros(0), token_counts=np.zeros(0, int))
+    advantages = group_advantages([equal, all_masked], AdvantageConfig(estimator=name, eps=0))
+    assert [values.tolist() for values in advantages] == [[0, 0, 0], []]
 
 
 @pytest.fixture
 def mine(tmp_path):
+    """Writes a user's function that returns `body`, and gives its name."""
+
     def write(body, parameters="x"):
         (tmp_path / "mine.py").write_text(f"import numpy as np, torch\ndef f({parameters}):\n    return {body}\n")
         return f"{tmp_path}/mine.py:f"
@@ -114,9 +157,8 @@ def mine(tmp_path):
 
 def test_a_users_functions_get_their_arguments_and_options(mine):
     loss = {"type": mine("-scale * x.advantages * x.logprobs", "x, scale"), "scale": 2}
-    assert token_losses(tokens(), GrpoConfig(loss=loss)).loss.tolist() == pytest.approx(
-        -2 * np.multiply(ADVANTAGES, NEW)
-    )
+    losses = token_losses(tokens(), GrpoConfig(loss=loss)).loss
+    assert losses.tolist() == pytest.approx(-2 * np.multiply(ADVANTAGES, NEW))
 
 
 @pytest.mark.parametrize("kind", ["loss", "estimator"])
@@ -129,10 +171,9 @@ def test_an_edit_of_a_users_file_counts_from_the_next_run(mine, tmp_path, kind):
         return loss_function(config) if kind == "loss" else estimator(config.advantage)
 
     def value():
-        found = (
-            token_losses(tokens(), config).loss if kind == "loss" else group_advantages(groups(), config.advantage)[0]
-        )
-        return found[0].item()
+        if kind == "loss":
+            return token_losses(tokens(), config).loss[0].item()
+        return group_advantages(groups(), config.advantage)[0][0]
 
     start()
     mine(f"0 * x.{field} + 20")

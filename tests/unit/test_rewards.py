@@ -20,6 +20,7 @@ SIZES = {"original_sizes": ((1000, 1000),), "resized_sizes": ((1000, 1000),)}
 
 
 def score(kind, response, truth=None, **options):
+    """What a built-in reward with these options gives one response."""
     return load_reward(kind, options)(Sample(response=response, ground_truth=truth))
 
 
@@ -28,6 +29,7 @@ def tagged(boxes):
 
 
 def detect(response, truth, sample=None, **options):
+    """The detection reward's score, on an image of 1000 x 1000 pixels. `sample` has further fields of the Sample."""
     reward = load_reward("detection", {"truth_frame": "pixels", **options})
     return reward(Sample(response=response, ground_truth=truth, **(SIZES | (sample or {}))))
 
@@ -113,17 +115,17 @@ def test_a_math_timeout_is_an_error_and_not_a_wrong_answer(monkeypatch):
 @pytest.mark.parametrize(("model", "box"), [("pixels", [252, 140, 504, 280]), ("grid_1000", [250, 250, 500, 500])])
 def test_boxes_meet_under_every_declared_frame(frame, truth, model, box):
     sample = {"original_sizes": ((1920, 1080),), "resized_sizes": ((1008, 560),), "box_frame": model}
-    found = detect(tagged([CAT | {"bbox_2d": box}]), [CAT | {"bbox_2d": truth}], sample, truth_frame=frame)
-    assert found.value == 1
-    assert found.true_boxes[0].corners == found.predicted_boxes[0].corners == (250, 250, 500, 500)
+    scored = detect(tagged([CAT | {"bbox_2d": box}]), [CAT | {"bbox_2d": truth}], sample, truth_frame=frame)
+    assert scored.value == 1
+    assert scored.true_boxes[0].corners == scored.predicted_boxes[0].corners == (250, 250, 500, 500)
 
 
 @pytest.mark.parametrize("write", [list, json.dumps, repr, tagged, lambda boxes: f"<answer>{boxes}</answer>"])
 def test_rows_that_carry_only_boxes(write):
     truth = [{"bbox_2d": [100, 100, 300, 300], "label": "Café chair"}]
-    found = detect(tagged([{"bbox_2d": [100, 100, 300, 260], "label": "café chair"}]), write(truth), iou_threshold=0.5)
-    assert found.parts == pytest.approx({"accuracy": 0.7 * 0.8 + 0.3, "format": 1})
-    assert found.value == pytest.approx((0.86 + 0.1) / 1.1)
+    scored = detect(tagged([{"bbox_2d": [100, 100, 300, 260], "label": "café chair"}]), write(truth), iou_threshold=0.5)
+    assert scored.parts == pytest.approx({"accuracy": 0.7 * 0.8 + 0.3, "format": 1})
+    assert scored.value == pytest.approx((0.86 + 0.1) / 1.1)
 
 
 def test_an_option_beats_the_row_and_the_row_beats_the_default():
@@ -149,20 +151,32 @@ def test_per_sample_ap_matches_pycocotools(capsys):
         true, predicted = random_scene(rng)
         scores = [detect(tagged(predicted), true, iou_max_label_first=0, **{ap: 1}) for ap in ("map", "map50", "map75")]
         expected = [0.6 ** abs(len(true) - len(predicted)) * ap for ap in reference_ap([(true, predicted)])]
-        assert [found.parts["accuracy"] for found in scores] == pytest.approx(expected)
+        assert [scored.parts["accuracy"] for scored in scores] == pytest.approx(expected)
     assert capsys.readouterr().out == ""
 
 
 def test_the_boxes_that_are_kept_are_bounded():
-    found = detect(tagged([CAT | {"bbox_2d": [0, 0, 5, n]} for n in range(3000)]), [CAT])
-    assert len(found.predicted_boxes) == 1000
+    scored = detect(tagged([CAT | {"bbox_2d": [0, 0, 5, n]} for n in range(3000)]), [CAT])
+    assert len(scored.predicted_boxes) == 1000
 
 
-PARSERS = [("math", {}, "3"), ("accuracy", {}, "3"), ("gsm8k", {}, "3"), ("format", {}, None)]
-PARSERS += [("accuracy", {"tolerance": 0.05}, "3"), ("format", {"strict": True}, None), ("choice", {}, "B")]
-PARSERS += [("text", {"metric": metric}, "cat") for metric in ("anls", "cer")]
-PARSERS += [(kind, {"truth_frame": "pixels"}, CAT["bbox_2d"]) for kind in ("grounding", "point")]
-PARSERS += [("detection", {"truth_frame": "grid_1000", "lenient": on, "map": 1}, [CAT]) for on in (False, True)]
+# Each is a reward that reads the response, its options, and a truth that it accepts.
+PARSERS = [
+    ("math", {}, "3"),
+    ("accuracy", {}, "3"),
+    ("gsm8k", {}, "3"),
+    ("format", {}, None),
+    ("accuracy", {"tolerance": 0.05}, "3"),
+    ("format", {"strict": True}, None),
+    ("choice", {}, "B"),
+    ("text", {"metric": "anls"}, "cat"),
+    ("text", {"metric": "cer"}, "cat"),
+    ("grounding", {"truth_frame": "pixels"}, CAT["bbox_2d"]),
+    ("point", {"truth_frame": "pixels"}, CAT["bbox_2d"]),
+    ("detection", {"truth_frame": "grid_1000", "lenient": False, "map": 1}, [CAT]),
+    ("detection", {"truth_frame": "grid_1000", "lenient": True, "map": 1}, [CAT]),
+]
+# Random responses are made of these.
 PIECES = [
     *["<think>", "</think>", "<answer>", "</answer>", "\n<answer>\n", "\\boxed{", "\\frac{", "#### ", "```", " or "],
     *["'bbox_2d': ", "'label': ", '"cat"', "1e308", "1e999", "nan", "},", "\ud800", "\0", "猫", "٣", "²", "\\"],
@@ -171,15 +185,18 @@ PIECES = [
 
 
 def assert_scores(reward, response, truth):
-    found = reward(Sample(response=response, ground_truth=truth, **SIZES))
-    assert 0 <= (found.value if isinstance(found, Score) else found) <= 1 + 1e-9, response[:200]
-    boxes = getattr(found, "predicted_boxes", None) or ()
-    assert all(math.isfinite(value) for box in boxes for value in box.corners)
+    """Assert that the reward gives a value from 0 to 1, and only finite boxes."""
+    scored = reward(Sample(response=response, ground_truth=truth, **SIZES))
+    value = scored.value if isinstance(scored, Score) else scored
+    assert 0 <= value <= 1 + 1e-9, response[:200]
+    boxes = getattr(scored, "predicted_boxes", None) or ()
+    assert all(math.isfinite(corner) for box in boxes for corner in box.corners)
 
 
 @pytest.mark.parametrize(("kind", "options", "truth"), PARSERS)
 def test_arbitrary_text_gets_a_finite_score(kind, options, truth):
-    reward, rng = load_reward(kind, options), random.Random(1)
+    reward = load_reward(kind, options)
+    rng = random.Random(1)
     numbers = ["0", "1", "-1e308", "1e308", "1e-320", "1e999", "9" * 400, "true", "300", "[]"]
     for _ in range(150):
         noise = "".join(rng.choices(PIECES, k=rng.randint(0, 25)))
@@ -190,14 +207,15 @@ def test_arbitrary_text_gets_a_finite_score(kind, options, truth):
             assert_scores(reward, response, truth)
 
 
-@pytest.mark.timeout(120)  # a parser that is not linear would take hours
+@pytest.mark.timeout(120)  # A parser that is not linear would take hours.
 @pytest.mark.parametrize(("kind", "options", "truth"), PARSERS)
 def test_megabytes_of_nesting_get_a_finite_score(kind, options, truth):
     reward = load_reward(kind, options)
     pairs = [("[", "]"), ("{", "}"), ("\\boxed{", "}"), ("<answer>", ""), ("</think> ", ""), ("[{'a':", "}]")]
     for size in (1500, 150_000, 2_000_000):
         for opening, closing in [*pairs, ("(", ")"), ("-", ""), ("9", ""), ("1+", ""), ("1,", "")]:
-            nest = opening * (size // len(opening + closing)) + "1" + closing * (size // len(opening + closing))
+            depth = size // len(opening + closing)
+            nest = opening * depth + "1" + closing * depth
             assert_scores(reward, f"<think></think><answer>[{nest}]</answer>", truth)
         assert_scores(reward, "\\boxed{" + "{" * (size // 2) + "}" * (size // 2 + 1), truth)
 
@@ -226,7 +244,8 @@ def test_a_megabyte_of_one_phrase_gets_a_finite_score(kind, options, truth):
 @pytest.mark.parametrize(("kind", "options", "truth"), PARSERS)
 def test_a_response_is_never_run(kind, options, truth, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    reward, code = load_reward(kind, options), "open('ran','w')"
+    reward = load_reward(kind, options)
+    code = "open('ran','w')"
     for layout in ("[%s]", r"\boxed{%s}", r"\boxed{\{\text{%s}, 1\}}", r"$\begin{pmatrix}\text{%s}\end{pmatrix}$"):
         assert_scores(reward, f"<answer>{layout % code}</answer>", truth)
     assert list(tmp_path.iterdir()) == []
@@ -256,10 +275,8 @@ BOXES = {"type": "detection", "truth_frame": "pixels"}
     ids=range(14),
 )
 def test_unreadable_truths_are_explained(reward, truth, images, why):
-    assert why in truth_problem(
-        DomainConfig(rewards=["format", reward]),
-        Sample(response="", ground_truth=truth, original_sizes=((9, 9),) * images),
-    )
+    row = Sample(response="", ground_truth=truth, original_sizes=((9, 9),) * images)
+    assert why in truth_problem(DomainConfig(rewards=["format", reward]), row)
 
 
 @pytest.mark.parametrize(
@@ -268,10 +285,8 @@ def test_unreadable_truths_are_explained(reward, truth, images, why):
 )
 def test_readable_truths_pass(reward, truth):
     columns = {"reward_model": {"verifier_parm": {"det_verifier_normalized": True}}}
-    assert (
-        truth_problem(DomainConfig(rewards=[reward]), Sample(response="", ground_truth=truth, row=columns, **SIZES))
-        is None
-    )
+    row = Sample(response="", ground_truth=truth, row=columns, **SIZES)
+    assert truth_problem(DomainConfig(rewards=[reward]), row) is None
 
 
 @pytest.fixture

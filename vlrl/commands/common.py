@@ -12,15 +12,23 @@ from vlrl.processing.prompts import PromptFormat
 
 
 def splits_of(config: Config) -> list[Split]:
-    evaluates = config.data.evaluates and (config.eval.every_steps != 0 or not config.data.train)
-    present: dict[Split, object] = {"train": config.data.train, "eval": evaluates}
-    return [split for split, used in present.items() if used]
+    """The splits of the data that the config uses."""
+    splits: list[Split] = []
+    if config.data.train:
+        splits.append("train")
+    trains_without_evaluating = bool(config.data.train) and config.eval.every_steps == 0
+    if config.data.evaluates and not trains_without_evaluating:
+        splits.append("eval")
+    return splits
 
 
 def count_steps(config: Config, rows: int) -> int:
+    if config.train.steps:
+        return config.train.steps
     epochs = config.train.epochs or 1
     per_step = config.rollout.prompts_per_step
-    if steps := config.train.steps or math.floor(round(epochs * rows / per_step, 9)):
+    steps = math.floor(round(epochs * rows / per_step, 9))  # Without rounding, 2.9999999999 would lose a step.
+    if steps:
         return steps
     raise UserError(
         f"train.epochs ({epochs:g}) x {rows} usable rows is less than one step of rollout.prompts_per_step "

@@ -28,7 +28,7 @@ from vlrl.system.progress import progress as progress_bar
 from vlrl.types import ScoredGroup
 
 log = logging.getLogger("vlrl")
-_MIN_ROWS_PER_BATCH = 64  # enough to keep the engines busy
+_MIN_ROWS_PER_BATCH = 64  # This is enough to keep the engines busy.
 
 
 def evaluate(config: Config) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def plan_evaluation(config: Config) -> Plan:
         raise UserError("data.eval: list at least one file to evaluate on")
     path = Path(config.model.path)
     if (path / "state.json").exists():
-        Checkpoint.open(path)  # refuses a format from a later release
+        Checkpoint.open(path)  # This refuses the format of a later release.
     require_latest_model(path)
     plan = Plan.make(config, trains=False)
     plan.require_devices()
@@ -92,14 +92,16 @@ class Evaluator:
     collector: Collector
     rows: Dataset
     records: Records
-    summed_loss: SummedLoss | None = None  # only `vlrl sft` has a loss to measure
+    summed_loss: SummedLoss | None = None
+    """Only `vlrl sft` has a loss to measure."""
 
     def evaluate(
         self, step: int, progress: float, identity: str | None = None, model_step: int | None = None
     ) -> dict[str, Any]:
         """Write the results under `step`, unless they are there. With an `identity`, an earlier attempt is resumed."""
         settings = self._settings(step if model_step is None else model_step)
-        if stored := self.records.stored_evaluation(step):
+        stored = self.records.stored_evaluation(step)
+        if stored:
             compared = ("rows_fingerprint", *asdict(sampling_for_eval(self.plan.config)))
             if any(stored["settings"].get(key) != settings[key] for key in compared):
                 log.warning(
@@ -121,7 +123,7 @@ class Evaluator:
     def _loss(self, step: int) -> dict[str, float]:
         if not self.summed_loss:
             return {}
-        self.collector.release()  # the trainer may take turns with the engine on its devices
+        self.collector.release()  # The trainer may take turns with the engine on its devices.
         figures = held_out_loss(self.plan.config, self.rows, self.summed_loss)
         self.collector.sync(step)
         if figures:
@@ -152,16 +154,17 @@ class Evaluator:
     def _settings(self, model_step: int) -> dict[str, Any]:
         config = self.plan.config
         pixels = self.plan.prompt_format.pixels
-        settings = {
-            "model": config.model.path,
-            **({"revision": config.model.revision} if config.model.revision else {}),
+        settings: dict[str, Any] = {"model": config.model.path}
+        if config.model.revision:
+            settings["revision"] = config.model.revision
+        settings |= {
             "step": model_step,
             "dtype": self.model.dtype_name,
             "engine": config.rollout.engine,
             "seed": config.seed,
             **asdict(sampling_for_eval(config)),
-            "min_pixels": pixels and pixels.min_pixels,
-            "max_pixels": pixels and pixels.max_pixels,
+            "min_pixels": pixels.min_pixels if pixels else None,
+            "max_pixels": pixels.max_pixels if pixels else None,
             "max_prompt_tokens": config.data.max_prompt_tokens,
             "rows_fingerprint": self.rows.fingerprint,
         }

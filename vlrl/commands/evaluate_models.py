@@ -18,7 +18,7 @@ from vlrl.evaluation.scores import distinct_endings
 from vlrl.runs.folder import models_folder, output_folder
 
 log = logging.getLogger("vlrl")
-_SAYS_NOTHING = ("model", "checkpoints")  # in the path of every run, so no part of a model's name
+_SAYS_NOTHING = ("model", "checkpoints")  # Every run has these in its paths, so they are no part of a model's name.
 
 
 def evaluate_models(config: Config, patterns: Sequence[str]) -> Path:
@@ -28,7 +28,8 @@ def evaluate_models(config: Config, patterns: Sequence[str]) -> Path:
     # Every model is planned, and its data checked, before the first is loaded: a typo should not cost an hour.
     plans = [plan_evaluation(_config_for(config, path, name)) for path, name in zip(paths, names, strict=True)]
     with ExitStack() as stack:
-        rows_by_format: dict[str, Dataset] = {}  # models with one tokenizer, template and image size share their rows
+        # Models with the same tokenizer, template and image size share their rows.
+        rows_by_format: dict[str, Dataset] = {}
         for plan in plans:
             if plan.prompt_format.fingerprint not in rows_by_format:
                 data = stack.enter_context(usable_data(config, plan.prompt_format, ["eval"]))
@@ -37,7 +38,7 @@ def evaluate_models(config: Config, patterns: Sequence[str]) -> Path:
         for number, plan in enumerate(plans, 1):
             log.info("model %d of %d: %s", number, len(plans), plan.config.model.path)
             evaluate_model(plan, rows_by_format[plan.prompt_format.fingerprint], keeps_finished=True)
-            gc.collect()  # its weights may still hold the GPU
+            gc.collect()  # The model's weights may still hold the GPU.
     return folder
 
 
@@ -46,7 +47,7 @@ def _expanded(pattern: str) -> list[str]:
     if os.path.exists(expanded):
         return [os.path.normpath(expanded)]
     if glob.escape(expanded) == expanded:
-        return [pattern]  # a name on the hub, or behind an endpoint
+        return [pattern]  # It is a name on the hub, or behind an endpoint.
     folders = [os.path.normpath(path) for path in glob.glob(expanded) if os.path.isdir(path)]
     if not folders:
         raise UserError(f"--models: no folder matches {pattern}")
@@ -54,7 +55,7 @@ def _expanded(pattern: str) -> list[str]:
 
 
 def _in_number_order(path: str) -> list[str]:
-    """So that checkpoint-50 comes before checkpoint-100."""
+    """A key for sorting, by which checkpoint-50 comes before checkpoint-100."""
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", path)]
 
 

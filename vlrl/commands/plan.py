@@ -13,7 +13,7 @@ from vlrl.models.families import load_family
 from vlrl.models.folders import configured_folder, model_folder
 from vlrl.placement.layout import check_model_fits
 from vlrl.planning.advice import advise
-from vlrl.planning.estimate import GPUS_PER_MACHINE, Estimate, trains
+from vlrl.planning.estimate import GPUS_PER_MACHINE, Estimate, Phase, trains
 from vlrl.processing.prompts import processor_options
 from vlrl.system.device_memory import total_bytes
 from vlrl.system.tables import table_lines
@@ -39,37 +39,38 @@ def plan(config: Config, gpu_gib: float | None) -> dict[str, Any]:
         check_model_fits(candidate, family, trains(candidate))
         return Estimate(candidate, family, gpu_gib * 2**30, frozen_families)
 
-    found = estimate(config)
+    estimated = estimate(config)
     return {
-        "fits": found.fits,
-        "gpu_gib": _gib(found.fullest.total_bytes),
-        "host_gib": _gib(sum(found.host_parts.values())),
-        "parts": _in_gib(found.fullest.parts),
-        "advice": advise(found, estimate),
+        "fits": estimated.fits,
+        "gpu_gib": _gib(estimated.fullest.total_bytes),
+        "host_gib": _gib(sum(estimated.host_parts.values())),
+        "parts": _in_gib(estimated.fullest.parts),
+        "advice": advise(estimated, estimate),
         "left_out": left_out(family),
-        "card_gib": _gib(found.card_bytes),
-        "usable_gib": _gib(max(0, usable_bytes(found.card_bytes))),
-        "vllm_share_gib": _gib(found.vllm_share_bytes),
-        "master_weights": "compensated" if found.compensated else "float32",
-        "phases": [
-            {
-                "gpu": p.role,
-                "phase": p.name,
-                "fits": p.spare_bytes >= 0,
-                "gib": _gib(p.total_bytes),
-                "parts": _in_gib(p.parts),
-            }
-            for p in found.phases
-        ],
-        "host_parts": _in_gib(found.host_parts),
+        "card_gib": _gib(estimated.card_bytes),
+        "usable_gib": _gib(max(0, usable_bytes(estimated.card_bytes))),
+        "vllm_share_gib": _gib(estimated.vllm_share_bytes),
+        "master_weights": "compensated" if estimated.compensated else "float32",
+        "phases": [_phase_record(phase) for phase in estimated.phases],
+        "host_parts": _in_gib(estimated.host_parts),
     }
 
 
-def print_plan(found: Mapping[str, Any], as_json: bool) -> None:
+def _phase_record(phase: Phase) -> dict[str, Any]:
+    return {
+        "gpu": phase.role,
+        "phase": phase.name,
+        "fits": phase.spare_bytes >= 0,
+        "gib": _gib(phase.total_bytes),
+        "parts": _in_gib(phase.parts),
+    }
+
+
+def print_plan(planned: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(found, indent=1))
+        print(json.dumps(planned, indent=1))
         return
-    phases = found["phases"]
+    phases = planned["phases"]
     names = dict.fromkeys(name for phase in phases for name in phase["parts"])
     rows = [
         ["GiB per GPU", *(phase["phase"] for phase in phases)],
@@ -80,17 +81,18 @@ def print_plan(found: Mapping[str, Any], as_json: bool) -> None:
     rows.append(["peak", *(f"{phase['gib']:.1f}" for phase in phases)])
     rows.append(["fits", *("yes" if phase["fits"] else "NO" for phase in phases)])
     print(*table_lines(rows), sep="\n")
-    host = ", ".join(f"{name} {size:.1f}" for name, size in found["host_parts"].items())
-    print(f"\nHost memory: {found['host_gib']:.0f} GiB per machine of up to {GPUS_PER_MACHINE} GPUs ({host}).")
-    print(f"Master weights: {found['master_weights']}. Prompts and completions are taken at their length limits.")
-    for part in found["left_out"]:
+    host = ", ".join(f"{name} {size:.1f}" for name, size in planned["host_parts"].items())
+    print(f"\nHost memory: {planned['host_gib']:.0f} GiB per machine of up to {GPUS_PER_MACHINE} GPUs ({host}).")
+    print(f"Master weights: {planned['master_weights']}. Prompts and completions are taken at their length limits.")
+    for part in planned["left_out"]:
         print(f"Not counted: {part}.")
-    if share := found["vllm_share_gib"]:
+    share = planned["vllm_share_gib"]
+    if share:
         print(f"vLLM is counted at the least that it needs. It fills its share, {share:.1f} GiB, with KV cache.")
-    verdict = "Fits" if found["fits"] else "Does not fit"
-    card = f"a card of {found['card_gib']:.4g} GiB has {found['usable_gib']:.1f} for tensors"
-    print(f"\n{verdict}: the peak is {found['gpu_gib']:.1f} GiB, and {card}.")
-    for line in found["advice"]:
+    verdict = "Fits" if planned["fits"] else "Does not fit"
+    card = f"a card of {planned['card_gib']:.4g} GiB has {planned['usable_gib']:.1f} for tensors"
+    print(f"\n{verdict}: the peak is {planned['gpu_gib']:.1f} GiB, and {card}.")
+    for line in planned["advice"]:
         print(f"  {line}")
 
 

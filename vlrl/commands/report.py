@@ -12,9 +12,12 @@ from vlrl.system.atomic import write_file
 
 
 def report(run_dirs: Sequence[Path], output: Path | None) -> Path:
-    if output is None and len(run_dirs) == 1 and model_folders_of(run_dirs[0]) == [run_dirs[0]]:
-        return _rewrite_own_report(run_dirs[0])
-    output = output or (run_dirs[0] / "report.html" if len(run_dirs) == 1 else Path("comparison.html"))
+    """Write the page or the table, and return its path."""
+    if output is None:
+        first, *others = run_dirs
+        if not others and model_folders_of(first) == [first]:
+            return _rewrite_own_report(first)
+        output = Path("comparison.html") if others else first / "report.html"
     if output.is_dir():
         raise UserError(f"--output {output} is a folder; name a file, such as {output / 'comparison.html'}")
     suffix = output.suffix.lower()

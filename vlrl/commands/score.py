@@ -29,7 +29,7 @@ from vlrl.types import Completion, Group, Prompt, ScoredGroup
 
 log = logging.getLogger("vlrl")
 _GROUPS_IN_FLIGHT = 64
-RowKey = tuple[str, int, str]  # a file, a row and a tag, since a config may list one file under several tags
+RowKey = tuple[str, int, str]  # It is a file, a row and a tag, since a config may list a file under several tags.
 
 
 class _Line(NamedTuple):
@@ -130,7 +130,8 @@ def _scored(
     pending: deque[Future[ScoredGroup]] = deque()
     prompts = (prompt for batch in rows.batches(_GROUPS_IN_FLIGHT) for prompt in batch)
     for slot, prompt in enumerate(prompts):
-        if given := responses.get(_key(prompt)):
+        given = responses.get(_key(prompt))
+        if given:
             completions = tuple(_completion(text, prompt_format) for text in given)
             group = Group(slot=slot, prompt=prompt, completions=completions)
             texts = [prompt_format.as_response(text, prompt) for text in given]

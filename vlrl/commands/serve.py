@@ -27,7 +27,8 @@ def serve(config: Config) -> None:
     require_extra("vllm", "vllm", "vlrl serve")
     # Trainer ranks mean nothing to a server, whichever engine the config names.
     served = config.model_copy(update={"rollout": config.rollout.model_copy(update={"engine": "vllm_server"})})
-    if problems := list(served.engine_role.kind.rules(served.rollout, served.max_sequence_tokens)):
+    problems = list(served.engine_role.kind.rules(served.rollout, served.max_sequence_tokens))
+    if problems:
         raise UserError("\n".join(problems))
     # A fixed name lets the next start remove what a killed server left.
     scratch = Path(config.output_dir).expanduser().absolute()
@@ -38,17 +39,19 @@ def serve(config: Config) -> None:
 def _run_server(config: Config, model: ModelSpec, host: str, port: int) -> None:
     arguments = engine_arguments(config, model) | {"data_parallel_size": config.engine_role.replicas}
     os.environ |= environment(model.device_type)
-    if is_loopback(host):  # no other machine can use this server, so its inner ports need no network either
+    if is_loopback(host):  # No other machine can use this server, so its inner ports need no network either.
         os.environ |= loopback_variables()
-    os.environ |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_RUST_FRONTEND": "0"}  # the latter would skip the guard
+    os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # This opens the routes by which weights are replaced.
+    os.environ["VLLM_USE_RUST_FRONTEND"] = "0"  # That frontend would skip the token's guard.
     os.environ[SERVER_PID_VARIABLE] = str(os.getpid())
-    os.environ.pop("VLLM_API_KEY", None)  # a second key, which the client does not send
-    os.dup2(2, 1)  # vLLM logs to standard output
+    os.environ.pop("VLLM_API_KEY", None)  # It would be a second key, which the client does not send.
+    os.dup2(2, 1)  # vLLM logs to standard output.
     check_installed_vllm(arguments, model.device_type)
     prepare_vllm(model.folder)
     options = {"host": host, "port": port, "api_server_count": 1, "allowed_origins": "[]"}
     options |= {"enable_scale_out": True, "disable_uvicorn_access_log": True}
-    if token := server_token(config):
+    token = server_token(config)
+    if token:
         os.environ[TOKEN_VARIABLE] = token
         options["middleware"] = f"{TokenGuard.__module__}.{TokenGuard.__name__}"
     sys.argv = ["vllm", "serve", str(arguments.pop("model")), *command_line(arguments | options)]
@@ -89,7 +92,7 @@ def _address(config: Config) -> tuple[str, int]:
                 f"{key}: whoever can reach {url.host} could replace the model's weights. Put a secret in "
                 f"${config.rollout.server.token_env}, for the server and the trainer, or use 127.0.0.1"
             )
-        socket.create_server((host, port), family=family).close()  # vLLM would share a port that is in use
+        socket.create_server((host, port), family=family).close()  # vLLM would share a port that is in use.
     except OSError as error:
         raise UserError(f"{key}: cannot listen on {url.host} port {port}: {error.strerror}") from error
     return host, port
@@ -99,12 +102,12 @@ def _model(config: Config) -> ModelSpec:
     """The model to serve. Data and rewards are not checked, since the server's machine may lack them."""
     replicas = config.engine_role.replicas
     tensor = config.rollout.parallel.tensor
-    found = torch.cuda.device_count()
-    on_gpus = config.placement.device == "cuda" or (config.placement.device == "auto" and found > 0)
-    if on_gpus and replicas * tensor > found:
+    gpu_count = torch.cuda.device_count()
+    on_gpus = config.placement.device == "cuda" or (config.placement.device == "auto" and gpu_count > 0)
+    if on_gpus and replicas * tensor > gpu_count:
         raise UserError(
             f"rollout.replicas x rollout.parallel.tensor = {replicas} x {tensor} = {replicas * tensor} GPU(s), "
-            f"and this machine has {found}"
+            f"and this machine has {gpu_count}"
         )
     folder = configured_folder(config.model)
     prompt_format = PromptFormat.for_config(folder, config)

@@ -35,7 +35,7 @@ def train(config: Config) -> Path:
     if not config.data.train:
         raise UserError("data.train: list at least one file to train on")
     is_new = config.checkpoint.resume in ("auto", "never") and not (output_folder(config) / "metrics.jsonl").exists()
-    if is_new:  # a run that goes on must keep the model that it began with
+    if is_new:  # A run that goes on must keep the model that it began with.
         require_latest_model(Path(config.model.path))
     kept_defaults = earlier_defaults(config)
     config = with_earlier_defaults(config, kept_defaults)
@@ -48,7 +48,7 @@ def train(config: Config) -> Path:
                 return _attempt(plan, data, kept_defaults, restarted=restarts > 0)
             except ProcessDied as death:
                 log.warning("%s\nRestarting from the last checkpoint (restart %d of %d)", death, restarts + 1, limit)
-            gc.collect()  # the last attempt's models may still hold a GPU
+            gc.collect()  # The last attempt's models may still hold a GPU.
         try:
             return _attempt(plan, data, kept_defaults, restarted=limit > 0)
         except ProcessDied as death:

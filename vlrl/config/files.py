@@ -1,6 +1,7 @@
 """YAML and overrides in, a checked Config out, and back again."""
 
 import io
+import itertools
 import os
 import re
 import typing
@@ -49,12 +50,8 @@ def load_config(
     _take_pixel_limits_from_environment(values)
     if default_model and isinstance(values.setdefault("model", {}), dict):
         values["model"].setdefault("path", default_model)
-    distils = isinstance(values.get("grpo"), dict) and values["grpo"].get("distill")
-    only_evaluates = (
-        isinstance(values.get("data"), dict) and values["data"].get("eval") and not values["data"].get("train")
-    )
-    if supervised or distils or only_evaluates:
-        values.setdefault("domains", {"all": {}})  # these need no rewards
+    if supervised or _needs_no_rewards(values):
+        values.setdefault("domains", {"all": {}})
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -62,26 +59,38 @@ def load_config(
     if supervised:
         config = as_supervised(config)
         from_environment = {path: text for path, text in from_environment.items() if path[0] not in ("grpo", "rollout")}
-    if problems := conflicts(config):
+    problems = conflicts(config)
+    if problems:
         raise UserError("\n".join(problems))
     config._from_environment = from_environment
     return config
+
+
+def _needs_no_rewards(values: Mapping[str, Any]) -> bool:
+    """Whether the config distils or only evaluates. It has not been validated, so a section may be of any type."""
+    grpo = values.get("grpo")
+    data = values.get("data")
+    distils = isinstance(grpo, dict) and grpo.get("distill")
+    only_evaluates = isinstance(data, dict) and data.get("eval") and not data.get("train")
+    return bool(distils or only_evaluates)
 
 
 def public_values(config: Config, is_secret: Callable[[KeyPath], bool] = lambda _: True) -> dict[str, Any]:
     """Every key, with environment references as they were written, since they may stand for secrets."""
     values = map_strings(config.model_dump(mode="json"), lambda text: text.replace("${", "\\${"))
     for path, written in config._from_environment.items():
-        parent = values
-        key = path[0]
-        for inner in path[1:]:
-            parent = parent[key]
-            key = inner
-            if isinstance(parent, list) and isinstance(key, str):  # one entry, written without its list
-                parent = parent[0]
         if is_secret(path):
-            parent[key] = written
+            _set_at(values, path, written)
     return values
+
+
+def _set_at(values: dict[str, Any], path: KeyPath, value: Any) -> None:
+    parent: Any = values
+    for key, next_key in itertools.pairwise(path):
+        parent = parent[key]
+        if isinstance(parent, list) and isinstance(next_key, str):  # One entry was written without its list.
+            parent = parent[0]
+    parent[path[-1]] = value
 
 
 def dump_config(config: Config) -> str:
@@ -92,7 +101,7 @@ def dump_config(config: Config) -> str:
 def read_yaml(path: Path) -> DictConfig:
     """A YAML mapping, with its interpolations unresolved."""
     try:
-        raw = path.read_bytes()  # the YAML reader decodes it: UTF-8, or UTF-16 with its byte-order mark
+        raw = path.read_bytes()  # The YAML reader decodes it, as UTF-8 or as UTF-16 with a byte-order mark.
         if not isinstance(_parsed(raw), yaml.MappingNode):
             raise UserError(f"{path}: a config is a mapping of keys such as model, data and domains")
         return typing.cast(DictConfig, OmegaConf.load(typing.cast(IO[Any], io.BytesIO(raw))))
@@ -118,7 +127,8 @@ def _apply(tree: DictConfig, override: str) -> None:
         raise UserError(f"'{override}' is not an override; write key=value, as in train.steps=10")
     try:
         _parsed(text)
-        value = typing.cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))["value"]
+        value = _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
+        _spell_out_type(tree, key)
         _spell_out_entry(tree, key)
         OmegaConf.update(tree, key, value, merge=True)
     except yaml.YAMLError as error:
@@ -127,29 +137,46 @@ def _apply(tree: DictConfig, override: str) -> None:
         raise UserError(f"{key}: cannot be set to {text}: {str(error).splitlines()[0]}") from error
 
 
+def _plain(node: Any) -> Any:
+    """An OmegaConf node as plain dicts and lists, with its interpolations unresolved."""
+    return OmegaConf.to_container(node)
+
+
+def _spell_out_type(tree: DictConfig, key: str) -> None:
+    """Expand a type that stands alone, so that `grpo.loss.clip_low=1` can override `loss: cispo`."""
+    match = re.match(r"(grpo\.loss|domains\.[^.]+\.environment)\.", key)
+    if not match:
+        return
+    written = OmegaConf.select(tree, match[1])
+    if isinstance(written, str):
+        OmegaConf.update(tree, match[1], {"type": written}, merge=False)
+
+
 def _spell_out_entry(tree: DictConfig, key: str) -> None:
     """Expand a shorthand entry, so that `rewards.0.weight=2` can override `rewards: [math]`."""
-    typed = re.match(r"(grpo\.loss|domains\.[^.]+\.environment)\.", key)
-    if typed and isinstance(kind := OmegaConf.select(tree, typed[1]), str):
-        OmegaConf.update(tree, typed[1], {"type": kind}, merge=False)
-    found = re.fullmatch(r"(data|domains\.[^.]+)\.(train|eval|rewards|tools)\.(\d+)\..+", key)
-    section = OmegaConf.select(tree, found[1]) if found else None
-    if not found or not isinstance(section, DictConfig) or found[2] not in section:
+    match = re.fullmatch(r"(data|domains\.[^.]+)\.(train|eval|rewards|tools)\.(\d+)\..+", key)
+    if not match:
         return
-    name = found[2]
-    index = int(found[3])
+    section_key, name, index_text = match.groups()
+    section = OmegaConf.select(tree, section_key)
+    if not isinstance(section, DictConfig) or name not in section:
+        return
     if not OmegaConf.is_list(section[name]):
-        section[name] = [typing.cast(dict[str, Any], OmegaConf.to_container(section))[name]]
+        section[name] = [_plain(section)[name]]
+    index = int(index_text)
     if isinstance(section[name][index], str):
-        written = typing.cast(list[Any], OmegaConf.to_container(section[name]))[index]
-        section[name][index] = {"path" if name in ("train", "eval") else "type": written}
+        main_key = "path" if name in ("train", "eval") else "type"
+        section[name][index] = {main_key: _plain(section[name])[index]}
 
 
 def _take_pixel_limits_from_environment(values: dict[str, Any]) -> None:
     for key in ("min_pixels", "max_pixels"):
         text = os.environ.get(key.upper(), "").strip()
-        if text and isinstance(data := values.setdefault("data", {}), dict) and data.get(key) is None:
-            if not text.isdecimal() or not int(text):
+        if not text:
+            continue
+        data = values.setdefault("data", {})
+        if isinstance(data, dict) and data.get(key) is None:
+            if not text.isdecimal() or int(text) == 0:
                 raise UserError(f"${key.upper()} is '{text}'; it should be a whole number of pixels, as in 602112")
             data[key] = int(text)
 
@@ -163,22 +190,36 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _environment_references(written: Any) -> dict[KeyPath, str]:
-    """Values that depend on the environment, also through other keys: resolve again with a marker in its place."""
+    """The values that depend on the environment, as they were written, by their key paths.
+
+    A value may depend on it through other keys. To find those, this resolves the config again with a marker in the
+    place of each variable.
+    """
     marked = OmegaConf.create(map_strings(written, lambda text: text.replace("oc.env:", "vlrl.secret:")))
+    references = {}
+    for path, text in _interpolations(written, ()):
+        if "oc.env:" in text or _holds_marker(marked, path):
+            references[path] = text
+    return references
 
-    def walk(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
-        if isinstance(node, dict | list):
-            for key, inner in node.items() if isinstance(node, dict) else enumerate(node):
-                yield from walk(inner, (*path, key))
-        elif isinstance(node, str) and "${" in node and ("oc.env:" in node or is_marked(path)):
-            yield path, node
 
-    def is_marked(path: KeyPath) -> bool:
-        value: Any = marked
-        for key in path:
-            value = value[key]
-        return repr(_SECRET)[1:-1] in repr(
-            [OmegaConf.to_container(value, resolve=True)] if OmegaConf.is_config(value) else value
-        )
+def _interpolations(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+    if isinstance(node, dict):
+        for key, inner in node.items():
+            yield from _interpolations(inner, (*path, key))
+    elif isinstance(node, list):
+        for index, inner in enumerate(node):
+            yield from _interpolations(inner, (*path, index))
+    elif isinstance(node, str) and "${" in node:
+        yield path, node
 
-    return dict(walk(written, ()))
+
+def _holds_marker(marked: Any, path: KeyPath) -> bool:
+    value = marked
+    for key in path:
+        value = value[key]
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=True)
+    # The marker may lie at any depth of the value, so this looks for it in the value's repr.
+    escaped_marker = repr(_SECRET).strip("'")
+    return escaped_marker in repr(value)

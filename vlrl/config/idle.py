@@ -16,6 +16,7 @@ def idle_keys(config: Config) -> Iterator[str]:
     grpo = config.grpo
     read_sections = config.engine_role.kind.sections
     unread_sections = [f"rollout.{name}" for name in ("vllm", "server") if name not in read_sections]
+    # Each row has some keys, whether they are without effect in this config, and why.
     table = [
         (" ".join(unread_sections), True, f"rollout.engine is {rollout.engine}"),
         (
@@ -49,10 +50,13 @@ def idle_keys(config: Config) -> Iterator[str]:
 
 
 def _changed(section: Any, key: str, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted key if it differs from its default. For a whole section, yield each of its keys that does."""
     name, _, rest = key.partition(".")
     value = getattr(section, name)
-    if rest or isinstance(value, BaseModel):
-        for inner in [rest] if rest else type(value).model_fields:
+    if rest:
+        yield from _changed(value, rest, f"{prefix}{name}.")
+    elif isinstance(value, BaseModel):
+        for inner in type(value).model_fields:
             yield from _changed(value, inner, f"{prefix}{name}.")
     elif value != type(section).model_fields[name].default:
         yield prefix + name

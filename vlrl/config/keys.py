@@ -43,7 +43,10 @@ def explain(error: ValidationError) -> str:
             reason = reason.removeprefix("Input ").removeprefix("Value error, ")
             inputs[key] = f" (got {problem['input']!r:.80})"
         reasons.setdefault(key, []).append(reason)
-    return "\n".join(f"{key}: {', or '.join(of_key)}{inputs.get(key, '')}" for key, of_key in reasons.items())
+    lines = []
+    for key, reasons_of_key in reasons.items():
+        lines.append(f"{key}: {', or '.join(reasons_of_key)}{inputs.get(key, '')}")
+    return "\n".join(lines)
 
 
 def _fix_for_unknown(key: str, section: type[BaseModel]) -> str:

@@ -55,12 +55,14 @@ class EngineRole:
 class ModelRole:
     """How the policy runs, or how the models that only score tokens do: the reference and a teacher."""
 
-    section: Literal["train", "reference"]  # where its keys stand, for messages
+    section: Literal["train", "reference"]
+    """The section that has its keys, which messages name."""
     backend: BackendName
     ranks: int
     parallel: Parallel
     max_tokens_per_pack: int | Auto
-    offload: Offload  # what waits in host RAM while the role is idle
+    offload: Offload
+    """What waits in host RAM while the role is idle."""
 
     @classmethod
     def of_policy(cls, train: TrainConfig, engine: EngineRole) -> "ModelRole":

@@ -11,6 +11,9 @@ from vlrl.errors import suggest
 
 # These share the `reward/` prefix of metrics with the domains.
 RESERVED_DOMAIN_NAMES = ("mean", "errors")
+_HELD_OUT_SCORE = re.compile(
+    r"(?P<kind>eval|eval_tags)/(?P<name>.*?)/(reward|success_rate|(mean|pass|maj)@\d+|coco_ap(50|75)?|parts/.+)"
+)
 
 
 def conflicts(config: Config) -> list[str]:
@@ -36,7 +39,8 @@ def _sources(config: Config) -> Iterator[str]:
                 yield f"{key}.keep: min_pass_rate must not exceed max_pass_rate"
             if source.template and source.columns.prompt:
                 yield f"{key}: template takes the place of columns.prompt; use that column in the template"
-            if source.template and (problem := _template_problem(source.template)):
+            problem = _template_problem(source.template) if source.template else None
+            if problem:
                 yield f"{key}.template: {problem}"
 
 
@@ -60,8 +64,9 @@ def _template_problem(template: str) -> str | None:
         jinja2.Environment().compile(template)
     except jinja2.TemplateSyntaxError as error:
         return f"not valid Jinja, in line {error.lineno}: {error.message}"
-    if "{{" not in template and (found := re.search(r"\{(\w+)\}", template.replace("boxed{", ""))):
-        return f"{found[0]} would stay as it is; a column is filled in as {{{{ {found[1]} }}}}"
+    single_braces = re.search(r"\{(\w+)\}", template.replace("boxed{", ""))
+    if single_braces and "{{" not in template:
+        return f"{single_braces[0]} would stay as it is; a column is filled in as {{{{ {single_braces[1]} }}}}"
     return None
 
 
@@ -70,7 +75,7 @@ def _domains(config: Config) -> Iterator[str]:
     for name, domain in config.domains.items():
         if domain.min_pixels and domain.max_pixels and domain.min_pixels > domain.max_pixels:
             yield f"domains.{name}.min_pixels ({domain.min_pixels}) must not exceed its max_pixels"
-        if buffer and buffer.tokens > (domain.max_completion_tokens or buffer.tokens):
+        if buffer and domain.max_completion_tokens and buffer.tokens > domain.max_completion_tokens:
             yield f"domains.{name}.max_completion_tokens must be at least grpo.overlong_buffer.tokens ({buffer.tokens})"
         if name in RESERVED_DOMAIN_NAMES or "/" in name:
             yield f"domains.{name}: rename it; metric names reserve 'mean', 'errors' and '/'"
@@ -104,12 +109,14 @@ def _batches(config: Config) -> Iterator[str]:
     size = rollout.completions_per_prompt
     updates = train.updates_per_step
     if prompts % updates:
-        fits = [groups for groups in (prompts // updates, prompts // updates + 1) if groups]
+        groups_per_update = prompts // updates
+        nearest = [groups for groups in (groups_per_update, groups_per_update + 1) if groups]
+        completion_counts = " or ".join(str(groups * size) for groups in nearest)
+        prompt_counts = " or ".join(str(groups * updates) for groups in nearest)
         yield (
             f"rollout.prompts_per_step ({prompts} prompts x {size} completions) / train.updates_per_step ({updates}) "
             f"is {prompts * size / updates:g} completions per update, which is not whole groups of {size}. For "
-            f"{' or '.join(str(groups * size) for groups in fits)} completions per update, set "
-            f"rollout.prompts_per_step to {' or '.join(str(groups * updates) for groups in fits)}"
+            f"{completion_counts} completions per update, set rollout.prompts_per_step to {prompt_counts}"
         )
     buffer = config.grpo.overlong_buffer
     if buffer and buffer.tokens > rollout.max_completion_tokens:
@@ -171,7 +178,8 @@ def _engine(config: Config) -> Iterator[str]:
 
 
 def _keep_best(config: Config) -> Iterator[str]:
-    if not (metric := config.checkpoint.keep_best):
+    metric = config.checkpoint.keep_best
+    if not metric:
         return
     if config.data.train and (not config.data.evaluates or config.eval.every_steps == 0):
         yield "checkpoint.keep_best goes by evaluations, so it needs data.eval or a holdout, and eval.every_steps not 0"
@@ -179,16 +187,14 @@ def _keep_best(config: Config) -> Iterator[str]:
         if not config.supervised:
             yield "checkpoint.keep_best: only `vlrl sft` has an eval/loss"
         return
-    match = re.fullmatch(
-        r"(eval|eval_tags)/(.*?)/(reward|success_rate|(?:mean|pass|maj)@\d+|coco_ap(?:50|75)?|parts/.+)", metric
-    )
+    match = _HELD_OUT_SCORE.fullmatch(metric)
     if not match:
         yield (
             f"checkpoint.keep_best: {metric} is not a held-out score; give eval/<domain>/ or eval_tags/<tag>/, "
             f"and then reward, pass@<k>, coco_ap or parts/<reward>, as in eval/{next(iter(config.domains))}/reward"
         )
-    elif match[1] == "eval" and match[2] not in config.domains:
-        yield f"checkpoint.keep_best: there is no domain {match[2]}; {suggest(match[2], config.domains)}"
+    elif match["kind"] == "eval" and match["name"] not in config.domains:
+        yield f"checkpoint.keep_best: there is no domain {match['name']}; {suggest(match['name'], config.domains)}"
 
 
 def _others(config: Config) -> Iterator[str]:

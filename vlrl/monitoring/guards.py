@@ -10,7 +10,7 @@ from vlrl.types import ScoredGroup
 # Mean absolute gaps that rounding alone stays under. GPU kernels may use TF32 in a float32 model.
 _ROUNDING_GAP = {("cpu", "float32"): 1e-3, ("cuda", "float32"): 1e-2}
 _BFLOAT16_GAP = 0.15
-_GAP_PER_LAG_STEP = 0.5  # under lag the gap is the policy's real change; checksums verify the sync
+_GAP_PER_LAG_STEP = 0.5  # Under lag, the gap also holds the policy's real change.
 
 
 class Guards:
@@ -55,7 +55,7 @@ class Guards:
         gap = metrics["logprob_gap"]
         max_gap = self._limits.max_logprob_gap
         if max_gap == "auto":
-            lag_steps = min(metrics["lag_steps"], self._max_lag_steps)  # more means that a sync was lost
+            lag_steps = min(metrics["lag_steps"], self._max_lag_steps)  # More would mean that a sync was lost.
             max_gap = self._rounding_gap + _GAP_PER_LAG_STEP * lag_steps
         if max_gap and gap > max_gap:
             return (

@@ -84,7 +84,8 @@ class LiveReport:
             with self._lock:
                 if self._is_finished:
                     return Diagnosis()
-                child = self._child = Child(__name__, Launch())
+                child = Child(__name__, Launch())
+                self._child = child
         except OSError as error:
             return Diagnosis(failure=str(error))
         try:

@@ -23,10 +23,13 @@ class NoSignalWatch:
         self._warned: set[str] = set()
 
     def observe(self, drawn: Sequence[ScoredGroup]) -> None:
-        for domain in dict.fromkeys(group.prompt.domain for group in drawn if group.prompt.domain not in self._warned):
+        for domain in dict.fromkeys(group.prompt.domain for group in drawn):
+            if domain in self._warned:
+                continue
             groups = [group for group in drawn if group.prompt.domain == domain]
             if any(group.rewards_differ for group in groups):
-                self._steps[domain] = self._groups[domain] = 0
+                self._steps[domain] = 0
+                self._groups[domain] = 0
                 continue
             self._steps[domain] += 1
             self._groups[domain] += len(groups)
@@ -41,8 +44,10 @@ def _explanation(groups: Sequence[ScoredGroup], steps: int) -> str:
     outcome = group.outcomes[0]
     if len(group.outcomes) == 1:
         advice = "A group of one has nothing to compare; raise rollout.completions_per_prompt."
-    elif outcome.error or outcome.masked:
-        advice = f"Its rewards {'failed: ' + _shown(outcome.error) if outcome.error else 'do not apply to these rows'}."
+    elif outcome.error:
+        advice = f"Its rewards failed: {_shown(outcome.error)}."
+    elif outcome.masked:
+        advice = "Its rewards do not apply to these rows."
     elif outcome.correct is None:
         advice = "No reward of this domain grades the answer; add one that does, such as accuracy."
     elif outcome.correct:
@@ -64,7 +69,8 @@ def _explanation(groups: Sequence[ScoredGroup], steps: int) -> str:
 
 
 def _shown(value: object) -> str:
-    """On one line, with control characters escaped so that a response cannot drive the terminal."""
+    """Write it on one line, with control characters escaped so that a response cannot drive the terminal."""
     brief = reprlib.Repr()
-    brief.maxstring = brief.maxother = _SHOWN_CHARS
+    brief.maxstring = _SHOWN_CHARS
+    brief.maxother = _SHOWN_CHARS
     return brief.repr(value)

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,8 @@ class Records:
         except OSError as error:
             log.warning("could not record how the run ended: %s", error)
         try:
-            self.report.finish(has_failed=failure is not None)  # first, since a tracker may wait for the network
+            # The report comes first, since a tracker may wait for the network.
+            self.report.finish(has_failed=failure is not None)
         finally:
             self._trackers.close(failed=failure is not None)
 
@@ -55,28 +57,37 @@ class Records:
     ) -> None:
         """Record a step. A `drawn` group that dynamic sampling dropped is recorded only if it has a reward error."""
         step = int(metrics["step"])
-        wanted = self._config.tracking.rollout_groups_per_step
-        groups = [*groups, *(group for group in drawn if _has_error(group) and group not in groups)]
-        records = []
-        for number in _recording_order(groups)[: None if wanted == "all" else wanted]:
-            pictures = self._thumbnails.save_group(groups[number], TRAINING_SIDE_PIXELS)
-            found = sample_records(groups[number], pictures)
-            for index, record in enumerate(found):
-                advantage = advantages.get((number, index), math.nan)
-                records.append(
-                    {**record, "group": number, "advantage": advantage if math.isfinite(advantage) else None}
-                )
+        dropped_with_error = [group for group in drawn if _has_error(group) and group not in groups]
+        records = self._rollout_records([*groups, *dropped_with_error], advantages)
         if records:
             (self.folder / "rollouts").mkdir(exist_ok=True)
             lines = "".join(json.dumps(record) + "\n" for record in records)
             write_file(self.folder / "rollouts" / f"{step_name(step)}.jsonl", lines)
-        with naming(path := self.folder / "metrics.jsonl"), path.open("a") as file:
-            file.write(
-                json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()}) + "\n"
-            )
-            file.flush()
-            os.fsync(file.fileno())  # on disk before a checkpoint can claim this step
+        self._append_metrics(metrics)
         self._trackers.step(metrics, records)
+
+    def _rollout_records(
+        self, groups: Sequence[ScoredGroup], advantages: Mapping[tuple[int, int], float]
+    ) -> list[dict[str, Any]]:
+        numbers = _recording_order(groups)
+        wanted_count = self._config.tracking.rollout_groups_per_step
+        if wanted_count != "all":
+            numbers = numbers[:wanted_count]
+        records = []
+        for number in numbers:
+            pictures = self._thumbnails.save_group(groups[number], TRAINING_SIDE_PIXELS)
+            for member, record in enumerate(sample_records(groups[number], pictures)):
+                advantage = advantages.get((number, member), math.nan)
+                records.append({**record, "group": number, "advantage": _finite_or_none(advantage)})
+        return records
+
+    def _append_metrics(self, metrics: Mapping[str, float]) -> None:
+        line = json.dumps({key: _finite_or_none(value) for key, value in metrics.items()})
+        path = self.folder / "metrics.jsonl"
+        with naming(path), path.open("a") as file:
+            file.write(line + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # The step must be on disk before a checkpoint can claim it.
 
     def evaluation_folder(self, step: int) -> Path:
         return self.folder / "eval" / step_name(step)
@@ -109,11 +120,21 @@ class Records:
         return summary
 
 
+def _finite_or_none(value: float) -> float | None:
+    """JSON has neither NaN nor infinity."""
+    return value if math.isfinite(value) else None
+
+
 def _has_error(group: ScoredGroup) -> bool:
     return any(outcome.error is not None for outcome in group.outcomes)
 
 
 def _recording_order(groups: Sequence[ScoredGroup]) -> list[int]:
-    """Groups with a reward error, then the others. Within both, the domains take turns."""
-    kinds = [(not _has_error(group), group.prompt.domain) for group in groups]
-    return sorted(range(len(groups)), key=lambda number: (kinds[number][0], kinds[:number].count(kinds[number])))
+    """The groups' numbers, with those that have a reward error first. Within both kinds, the domains take turns."""
+    seen_counts: Counter[tuple[bool, str]] = Counter()
+    sort_keys = []
+    for group in groups:
+        is_healthy = not _has_error(group)
+        sort_keys.append((is_healthy, seen_counts[is_healthy, group.prompt.domain]))
+        seen_counts[is_healthy, group.prompt.domain] += 1
+    return sorted(range(len(groups)), key=lambda number: sort_keys[number])

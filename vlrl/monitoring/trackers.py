@@ -19,9 +19,9 @@ from vlrl.evaluation.summaries import evaluation_numbers
 from vlrl.system.atomic import write_file
 
 log = logging.getLogger("vlrl")
-Completions = Sequence[Mapping[str, Any]]  # the lines of a file in rollouts/
+Completions = Sequence[Mapping[str, Any]]  # These are the lines of a file in rollouts/.
 
-WANDB_TABLE_SECONDS = 30  # each table is an artifact, too costly to send at every short step
+WANDB_TABLE_SECONDS = 30  # Each table is an artifact, which is too costly to send at every short step.
 _WANDB_FINISH_SECONDS = 300
 _COLUMNS = ("domain", "tag", "file", "row", "group", "prompt", "response", "reward", "advantage", "error")
 
@@ -35,7 +35,7 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """Written in the caller's thread, so that a step is on disk before its checkpoint and errors are raised here."""
+    """Writes in the caller's thread, so that a step is on disk before its checkpoint and errors are raised here."""
 
     def __init__(self, folder: Path, finished_steps: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -52,9 +52,8 @@ class TensorBoard:
         values: list[dict[str, Any]] = [{"tag": _utf8(key), "simple_value": value} for key, value in numbers.items()]
         if completions:
             tensor = {"dtype": "DT_STRING", "string_val": [_markdown(completions).encode(errors="replace")]}
-            values.append(
-                {"tag": "completions", "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
-            )
+            metadata = {"plugin_data": {"plugin_name": "text"}}
+            values.append({"tag": "completions", "tensor": tensor, "metadata": metadata})
         self._write(step=step, summary={"value": values})
 
     def close(self, failed: bool) -> None:
@@ -91,7 +90,7 @@ class Wandb:
         target = config.tracking.wandb if isinstance(config.tracking.wandb, WandbConfig) else WandbConfig()
         public = public_values(config)
         settings: dict[str, Any] = {"console": "off", "quiet": True, "login_timeout": 60}
-        if "finish_timeout" in wandb.Settings.model_fields:  # older clients wait for a lost network without end
+        if "finish_timeout" in wandb.Settings.model_fields:  # Older clients wait for a lost network for ever.
             settings["finish_timeout"] = _WANDB_FINISH_SECONDS
         self._run = wandb.init(
             project=target.project,
@@ -99,7 +98,7 @@ class Wandb:
             name=public["name"],
             id=run_id,
             resume="allow",
-            reinit="create_new",  # leaves alone a run of the program that called us
+            reinit="create_new",  # This leaves alone a run of the program that called vlrl.
             dir=folder,
             config=public,
             settings=wandb.Settings(**settings),
@@ -121,7 +120,7 @@ class Wandb:
         try:
             self._send_table()
         finally:
-            self._run.finish(exit_code=int(failed))
+            self._run.finish(exit_code=1 if failed else 0)
 
     def _send_table(self) -> None:
         if self._unsent:
@@ -148,7 +147,7 @@ class Trackers:
         if self._config.tracking.wandb:
             wanted["Weights & Biases"] = lambda: Wandb(self._config, self._folder, self._run_id)
         for name, start in wanted.items():
-            with self._guarded(name), redirect_stdout(sys.stderr):  # keep W&B's login prompt off standard output
+            with self._guarded(name), redirect_stdout(sys.stderr):  # W&B may print a login prompt.
                 self._open[name] = start()
 
     def step(self, metrics: Mapping[str, float], completions: Completions) -> None:
@@ -174,19 +173,21 @@ class Trackers:
             yield
         except Exception as error:
             log.warning("%s failed, and the run goes on without it: %s: %s", name, type(error).__name__, error)
-            if tracker := self._open.pop(name, None):
+            tracker = self._open.pop(name, None)
+            if tracker:
                 with suppress(Exception):
                     tracker.close(failed=True)
 
     def _tensorboard_folder(self) -> Path:
-        if isinstance(shared := self._config.tracking.tensorboard, str):
+        shared = self._config.tracking.tensorboard
+        if isinstance(shared, str):
             # TensorBoard takes the files of one folder for one run, so an evaluation would hide a training's curves.
             return Path(shared).expanduser() / f"{self._folder.name}-{self._run_id}"
         return self._folder / "tensorboard"
 
     @cached_property
     def _run_id(self) -> str:
-        """Kept on resume; new when a run starts over."""
+        """A resumed run keeps its id, and one that starts over gets a new one."""
         path = self._folder / "tracking-id"
         if not (self._finished_steps and path.exists()):
             write_file(path, secrets.token_hex(4))

@@ -9,14 +9,15 @@ from vlrl.grading.marks import answer_part
 from vlrl.rewards.base import BuiltIn
 from vlrl.types import Box, BoxFrame, Sample, Size
 
-_SLACK = 1.02  # published boxes often end a pixel or two past the edge
+_SLACK = 1.02  # Published boxes often end a pixel or two past the edge.
 
 
 @dataclass(frozen=True)
 class BoxReward(BuiltIn):
     """A reward whose truth is one box, unless it overrides `_written_corners` and `_truth`."""
 
-    truth_frame: BoxFrame | None = None  # None: the row's
+    truth_frame: BoxFrame | None = None
+    """The frame in which the true boxes are written. With None, each row says."""
 
     def __post_init__(self) -> None:
         if self.truth_frame not in (None, "pixels", "grid_1000"):
@@ -43,10 +44,7 @@ class BoxReward(BuiltIn):
         width, height = self._truth_size(row)
         if any(x2 < x1 or y2 < y1 for x1, y1, x2, y2 in written):
             yield "a box ends before it starts, so the boxes look like x, y, width, height; write x1, y1, x2, y2"
-        elif any(
-            min(x1, y1) < (1 - _SLACK) * max(width, height) or x2 > _SLACK * width or y2 > _SLACK * height
-            for x1, y1, x2, y2 in written
-        ):
+        elif any(_sticks_out(corners, width, height) for corners in written):
             yield "a box lies outside the image; check truth_frame, and that the image was not resized or turned"
         # The truth is tried in its own frame, where no rounding can fail it.
         as_written = replace(row, box_frame=self._truth_frame(row.row), resized_sizes=row.original_sizes)
@@ -64,6 +62,11 @@ class BoxReward(BuiltIn):
             raise ValueError("it should be x1, y1, x2, y2 with x1 <= x2 and y1 <= y2, not x, y, width, height")
         return [("", (x1, y1, x2, y2))]
 
+    def _true_corners(self, sample: Sample) -> tuple[float, float, float, float]:
+        """The corners of a truth that is one box."""
+        _, corners = self._truth(sample)[0]
+        return corners
+
     def _in_truth_frame(self, predicted: list[Labelled], sample: Sample, truncate: bool = False) -> list[Labelled]:
         truth_size = self._truth_size(sample)
         return convert(predicted, model_frame(sample), truth_size, truncate)
@@ -72,12 +75,20 @@ class BoxReward(BuiltIn):
         normalized = nested(row, "reward_model", "verifier_parm", "det_verifier_normalized")
         if self.truth_frame is None and normalized is None:
             raise ValueError("its frame is not declared; give the reward truth_frame: pixels or truth_frame: grid_1000")
-        return self.truth_frame or ("grid_1000" if normalized else "pixels")
+        if self.truth_frame:
+            return self.truth_frame
+        return "grid_1000" if normalized else "pixels"
 
     def _truth_size(self, sample: Sample) -> Size:
         if not sample.original_sizes:
             raise ValueError("its row has no image for the boxes to lie in")
         return GRID if self._truth_frame(sample.row) == "grid_1000" else sample.original_sizes[0]
+
+
+def _sticks_out(corners: Sequence[float], width: int, height: int) -> bool:
+    x1, y1, x2, y2 = corners
+    starts_outside = min(x1, y1) < (1 - _SLACK) * max(width, height)
+    return starts_outside or x2 > _SLACK * width or y2 > _SLACK * height
 
 
 def nested(value: Any, *keys: str) -> Any:

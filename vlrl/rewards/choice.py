@@ -24,7 +24,8 @@ class Choice(BuiltIn):
         _truths(row.ground_truth, options_of(row.row, row.messages))
 
     def true_response(self, row: Sample) -> str:
-        return ", ".join(sorted(_truths(row.ground_truth, options_of(row.row, row.messages))[0].letters))
+        truths = _truths(row.ground_truth, options_of(row.row, row.messages))
+        return ", ".join(sorted(truths[0].letters))
 
     def warm_up(self) -> None:
         formulas.warm_up()
@@ -43,7 +44,8 @@ def _truth(truth: Any, options: Options) -> Lettered:
     by_index = Lettered(frozenset(LETTERS[int(digits)])) if is_index else None
     if by_index and not isinstance(truth, str):
         return by_index
-    if lettered := true_letters(written, options, insist=True) or by_index:
+    lettered = true_letters(written, options, insist=True) or by_index
+    if lettered:
         return lettered
     if not options:
         raise ValueError("it is no letter, and the row has no `options` or `choices` column or lettered lines")

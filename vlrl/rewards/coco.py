@@ -14,6 +14,7 @@ from vlrl.types import Size
 MAX_PER_LABEL = 100
 CROWD_COLUMN = "crowd_boxes"  # It lists, in pixels, the regions in which a box is neither right nor wrong.
 _FIELDS = 7  # Each box is stored as its image, its rank, whether it is a crowd, x1, y1, x2 and y2.
+_CROWD_FIELD = 2
 
 
 def crowd_regions(row: Mapping[str, Any], original_sizes: Sequence[Size], frame: Size = GRID) -> list[Labelled]:
@@ -26,7 +27,8 @@ def crowd_regions(row: Mapping[str, Any], original_sizes: Sequence[Size], frame:
 class Precision(NamedTuple):
     """COCO's average precision."""
 
-    ap: float  # mean over IoU 0.50, 0.55, …, 0.95
+    ap: float
+    """The mean over the IoU thresholds 0.50, 0.55, …, 0.95."""
     ap50: float
     ap75: float
 
@@ -51,7 +53,7 @@ class CocoBoxes:
     def precision(self) -> Precision:
         """The mean over the labels that have a true box; 0 if none has."""
         # Label by label, since COCOeval visits every pair of image and label, and V3Det has 13,000 labels.
-        labels = [label for label, true in self._true.items() if not all(true[2::_FIELDS])]
+        labels = [label for label, true in self._true.items() if not all(true[_CROWD_FIELD::_FIELDS])]
         if not labels:
             return Precision(0.0, 0.0, 0.0)
         with redirect_stdout(io.StringIO()):

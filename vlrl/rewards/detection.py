@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from vlrl.grading.geometry import (
     CORRECT_IOU,
@@ -24,7 +24,7 @@ from vlrl.rewards.box_reward import BoxReward, nested
 from vlrl.rewards.coco import CocoBoxes, crowd_regions
 from vlrl.types import Sample, Score
 
-COUNT_PENALTY = 0.6  # a factor for each box too many or too few
+COUNT_PENALTY = 0.6  # The score is multiplied by this for each box too many or too few.
 AVERAGED_THRESHOLDS = (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.99)
 EARLY_THRESHOLDS = ((0.1, 0.85), (0.25, 0.95))  # Under `dynamic`, each holds up to that share of the run.
 # The defaults are those of Orsta's detection rows.
@@ -32,7 +32,14 @@ SHARES = {"accuracy_ratio": 1.0, "format_ratio": 0.1}
 WEIGHTS = {"iou_max_label_first": 1.0, "iou_max_iou_first": 0.0, "iou_completeness": 0.3}
 WEIGHTS |= {"map": 0.0, "map50": 0.0, "map75": 0.0}
 
-Pair = tuple[int, int, float, bool]  # truth, prediction, IoU, whether the labels agree
+
+class Pair(NamedTuple):
+    """A true box and a predicted one that overlap, by their indices."""
+
+    truth: int
+    prediction: int
+    iou: float
+    has_same_label: bool
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,8 @@ class Detection(BoxReward):
         if self.iou_threshold not in ("average", "dynamic") and not is_fraction(self.iou_threshold):
             raise ValueError(f"iou_threshold: should be average, dynamic or from 0 to 1, not {self.iou_threshold!r}")
         for name in (*SHARES, *WEIGHTS):
-            if (value := getattr(self, name)) is not None:
+            value = getattr(self, name)
+            if value is not None:
                 require_fraction(name, value)
 
     def __call__(self, sample: Sample) -> Score:
@@ -106,15 +114,21 @@ class Detection(BoxReward):
     def _weights(self, row: Mapping[str, Any]) -> dict[str, float]:
         """An option beats the row, and the row beats the default."""
         weights = row_shares(row) | WEIGHTS
-        if isinstance(given := nested(row, "reward_model", "verifier_parm", "det_reward_ratio"), Mapping):
-            weights |= {name: given[name] if is_fraction(given.get(name)) else 0.0 for name in WEIGHTS}
-        return weights | {name: getattr(self, name) for name in weights if getattr(self, name) is not None}
+        of_row = nested(row, "reward_model", "verifier_parm", "det_reward_ratio")
+        if isinstance(of_row, Mapping):
+            for name in WEIGHTS:
+                weights[name] = of_row[name] if is_fraction(of_row.get(name)) else 0.0
+        options = {name: getattr(self, name) for name in weights if getattr(self, name) is not None}
+        return weights | options
 
     def _thresholds(self, progress: float) -> Sequence[float]:
         if self.iou_threshold == "average":
             return AVERAGED_THRESHOLDS
         if self.iou_threshold == "dynamic":
-            return [next((threshold for until, threshold in EARLY_THRESHOLDS if progress <= until), 0.99)]
+            for until, threshold in EARLY_THRESHOLDS:
+                if progress <= until:
+                    return [threshold]
+            return [0.99]
         return [self.iou_threshold]
 
 
@@ -144,7 +158,8 @@ def _pair_off(true: list[Labelled], predicted: list[Labelled]) -> bool:
     """No model draws exact boxes, so an answer is correct when it finds every true box and nothing else."""
     if not true or len(true) != len(predicted):
         return False
-    pairs = sorted((pair for pair in _pairs(true, predicted, CORRECT_IOU) if pair[3]), key=lambda pair: -pair[2])
+    pairs = [pair for pair in _pairs(true, predicted, CORRECT_IOU) if pair.has_same_label]
+    pairs.sort(key=lambda pair: -pair.iou)
     return len(_match(pairs, CORRECT_IOU)) == len(true)
 
 
@@ -154,7 +169,7 @@ def _pairs(true: list[Labelled], predicted: list[Labelled], threshold: float) ->
         for truth, (true_label, true_corners) in enumerate(true):
             overlap = iou(true_corners, corners)
             if overlap >= threshold:
-                pairs.append((truth, prediction, overlap, true_label == label))
+                pairs.append(Pair(truth, prediction, overlap, true_label == label))
     return pairs
 
 
@@ -187,16 +202,19 @@ def _accuracy(
         total = 0.0
         for threshold in thresholds:
             matches = _match(ordered, threshold)
-            found = (len(matches) / len(true) + len(matches) / len(predicted)) / 2
-            total += (1 - completeness) * sum(matches) / len(true) + completeness * found
+            matched_share = (len(matches) / len(true) + len(matches) / len(predicted)) / 2
+            total += (1 - completeness) * sum(matches) / len(true) + completeness * matched_share
         return total / len(thresholds)
 
     terms = []
-    if weight := weights["iou_max_label_first"]:
-        terms.append((weight, score(sorted((p for p in pairs if p[3]), key=lambda p: (p[0], -p[2])))))
-    if weight := weights["iou_max_iou_first"]:
-        terms.append((weight, score(sorted(pairs, key=lambda p: -p[2]))))
-    if any(ap_weights := [weights["map"], weights["map50"], weights["map75"]]):
+    if weights["iou_max_label_first"]:  # Each true box in turn takes the best free box that has its label.
+        labelled = [pair for pair in pairs if pair.has_same_label]
+        labelled.sort(key=lambda pair: (pair.truth, -pair.iou))
+        terms.append((weights["iou_max_label_first"], score(labelled)))
+    if weights["iou_max_iou_first"]:  # The pairs that overlap most are matched first, whatever their labels.
+        terms.append((weights["iou_max_iou_first"], score(sorted(pairs, key=lambda pair: -pair.iou))))
+    ap_weights = [weights["map"], weights["map50"], weights["map75"]]
+    if any(ap_weights):
         image = CocoBoxes()
         image.add(true, predicted)
         terms += zip(ap_weights, image.precision(), strict=True)

@@ -23,6 +23,7 @@ class Format(BuiltIn):
         if self.strict:
             pieces = _TAG.split(text)
             tags = pieces[1::2]
+            # Only the insides of the two blocks may hold text, and both must.
             filled = [bool(piece.strip()) for piece in pieces[::2]]
             in_order = tags == ["<think>", "</think>", "<answer>", "</answer>"]
             return float(in_order and filled == [False, True, False, True, False])

@@ -13,7 +13,7 @@ from vlrl.rewards.base import BuiltIn
 from vlrl.types import Sample
 
 WINDOW_CHARS = 300
-_OPENS_WITH_A_NUMBER = re.compile(r"[\W_]*(?:boxed\{|[dt]?frac\{)?\W*\d")  # unlike a Markdown heading
+_OPENS_WITH_A_NUMBER = re.compile(r"[\W_]*(?:boxed\{|[dt]?frac\{)?\W*\d")  # A Markdown heading does not.
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,14 @@ class Gsm8k(BuiltIn):
         return float(answer is not None and any(same_value(truth, answer) for truth in truths))
 
     def answer(self, sample: Sample) -> str | None:
-        marked = (after_thinking(sample.response) or "")[-WINDOW_CHARS:].split("####")[1:]
-        for text in reversed(marked):
-            line = without_bold(text.lstrip("#").strip().partition("\n")[0].partition("<")[0])
+        ending = (after_thinking(sample.response) or "")[-WINDOW_CHARS:]
+        _, *after_each_mark = ending.split("####")
+        for text in reversed(after_each_mark):
+            first_line = text.lstrip("#").strip().partition("\n")[0]
+            line = without_bold(first_line.partition("<")[0])  # A closing tag may follow the number.
             line = re.sub(r"\\boxed\{(.*)\}", r"\1", line)
-            if _OPENS_WITH_A_NUMBER.match(line) or (line.partition(" ")[0][-1:] != ":" and _is_a_bare_number(line)):
+            opens_with_a_label = line.partition(" ")[0].endswith(":")
+            if _OPENS_WITH_A_NUMBER.match(line) or (not opens_with_a_label and _is_a_bare_number(line)):
                 return prose.value_in(prose.first_sentence(line), is_conclusion=True)
         return None
 

@@ -29,7 +29,7 @@ from vlrl.types import IMAGE_MARK, Sample, Score
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_CACHED_VERDICTS = 50_000  # in each worker
+MAX_CACHED_VERDICTS = 50_000  # Each worker keeps this many.
 MAX_QUOTED_CHARS = 300
 INSTRUCTION = (
     "You grade an answer to a question. The user sends JSON with the `question`, the `references` (each is an "

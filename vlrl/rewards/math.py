@@ -29,10 +29,13 @@ class Math(BuiltIn):
         return answer.value if answer else None
 
     def _extract(self, response: str) -> Answer | None:
-        if response.count("</think>") > 1 or ("<think>" in response and not response.lstrip().startswith("<think>")):
+        thinks_late = "<think>" in response and not response.lstrip().startswith("<think>")
+        if thinks_late or response.count("</think>") > 1:
             return None
         answer = extract(response, box_first=True)
-        return answer if answer and (answer.is_boxed or not self.require_boxed) else None
+        if answer and self.require_boxed and not answer.is_boxed:
+            return None
+        return answer
 
     def check_truth(self, row: Sample) -> None:
         for written in written_truths(row.ground_truth):
@@ -43,6 +46,7 @@ class Math(BuiltIn):
                 )
             if any(not box.text.strip() for box in last_boxes(truth)):
                 raise ValueError("its box is empty")
+            # Its braces balance if it can be put into a box and taken out whole.
             content = truth.replace(r"\boxed", "") + " "
             if [box.text for box in last_boxes(rf"\boxed{{{content}}}")] != [content]:
                 raise ValueError("its braces do not balance")

@@ -15,10 +15,9 @@ _MATH = Math()
 class OrstaMath(BuiltIn):
     def __call__(self, sample: Sample) -> Score:
         shares = row_shares(sample.row)
-        graded = _MATH(sample)
-        accuracy = graded.value if isinstance(graded, Score) else graded
-        tags_once = sum(sample.response.count(tag) == 1 for tag in _TAGS)
-        parts = {"accuracy": accuracy, "format": tags_once / len(_TAGS)}
+        accuracy = _MATH(sample)
+        tags_once = [tag for tag in _TAGS if sample.response.count(tag) == 1]
+        parts = {"accuracy": accuracy, "format": len(tags_once) / len(_TAGS)}
         total = sum(shares[f"{name}_ratio"] * part for name, part in parts.items())
         return Score(total / (sum(shares.values()) or 1), parts, correct=accuracy == 1)
 

@@ -17,7 +17,7 @@ from vlrl.runs.settings import Settings
 from vlrl.system.atomic import new_folder, remove_folder, write_file
 
 BEST_NAME = "best"
-PROGRESS_FILE = "vlrl.json"  # in a trained model's folder, for rewards that depend on the training progress
+PROGRESS_FILE = "vlrl.json"  # A trained model's folder has it, for rewards that depend on the training progress.
 
 
 def step_name(step: int) -> str:
@@ -26,8 +26,12 @@ def step_name(step: int) -> str:
 
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """A folder's `step-N` entries, in order. A user's copy, such as `step-000100.best`, is not one of them."""
-    named = ((re.fullmatch(rf"step-(\d{{6,}}){re.escape(suffix)}", path.name), path) for path in folder.glob("step-*"))
-    return dict(sorted((int(match[1]), path) for match, path in named if match))
+    paths = {}
+    for path in folder.glob("step-*"):
+        match = re.fullmatch(rf"step-(\d{{6,}}){re.escape(suffix)}", path.name)
+        if match:
+            paths[int(match[1])] = path
+    return dict(sorted(paths.items()))
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,8 @@ class Checkpoint:
     step: int
     settings: Settings
     run_id: str
-    score: dict[str, Any]  # what made it the best: `metric`, `value` and the evaluation's `settings`. Otherwise empty
+    score: dict[str, Any]
+    """For the best checkpoint, its `metric`, its `value` and the evaluation's `settings`. Otherwise it is empty."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -52,25 +57,38 @@ def checkpoints_folder(config: Config) -> Path:
 
 def check_free_space(config: Config, output: Path, weight_count: int, bytes_per_weight: int) -> None:
     """An old checkpoint goes only when the new one is whole, so `keep` + 1 must fit, and then the final model."""
-    saving = config.checkpoint
     folder = checkpoints_folder(config)
     model_bytes = weight_count * bytes_per_weight
-    optimizer_bytes = 0 if config.model.lora else 12 * weight_count  # two moments and the exact weight, in float32
-    each = model_bytes + (optimizer_bytes if saving.optimizer else 0)
-    count = 0 if saving.every_steps == 0 else max(1, saving.keep + 1 - len(by_step(folder)))
-    if saving.keep_best:  # the old best, too, goes only when the new one is whole
-        count = max(count, 1) + (not (folder / BEST_NAME).exists())
-    needs = {output: model_bytes}
+    checkpoint_bytes = model_bytes
+    if config.checkpoint.optimizer and not config.model.lora:
+        checkpoint_bytes += 12 * weight_count  # Each weight has two moments and its exact value, in float32.
+    count = _checkpoints_to_come(config)
+    needed_by_disk = {output: model_bytes}
     if count:
-        where = output if folder.stat().st_dev == output.stat().st_dev else folder
-        needs[where] = needs.get(where, 0) + count * each
-    for where, needed in needs.items():
-        if (free := shutil.disk_usage(where).free) < needed:
+        disk = output if folder.stat().st_dev == output.stat().st_dev else folder
+        needed_by_disk[disk] = needed_by_disk.get(disk, 0) + count * checkpoint_bytes
+    for disk, needed_bytes in needed_by_disk.items():
+        free_bytes = shutil.disk_usage(disk).free
+        if free_bytes < needed_bytes:
             raise UserError(
-                f"{where} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB ({count} checkpoints "
-                f"x {each / 1e9:.3g} GB, and the final model). Free some space, lower checkpoint.keep, set "
-                "checkpoint.optimizer: false, or point checkpoint.dir elsewhere"
+                f"{disk} has {free_bytes / 1e9:.3g} GB free, and this run needs {needed_bytes / 1e9:.3g} GB ({count} "
+                f"checkpoints x {checkpoint_bytes / 1e9:.3g} GB, and the final model). Free some space, lower "
+                "checkpoint.keep, set checkpoint.optimizer: false, or point checkpoint.dir elsewhere"
             )
+
+
+def _checkpoints_to_come(config: Config) -> int:
+    """How many more checkpoints than now the disk must hold at once."""
+    saving = config.checkpoint
+    folder = checkpoints_folder(config)
+    count = 0
+    if saving.every_steps != 0:
+        count = max(1, saving.keep + 1 - len(by_step(folder)))
+    if saving.keep_best:
+        count = max(count, 1)  # The old best, too, goes only when the new one is whole.
+        if not (folder / BEST_NAME).exists():
+            count += 1
+    return count
 
 
 class Saveable(Protocol):
@@ -110,7 +128,8 @@ class Saver:
         folder = checkpoints_folder(self._config)
         if saving.every_steps == 0 or not step:
             return None
-        if not (target := folder / step_name(step)).exists():
+        target = folder / step_name(step)
+        if not target.exists():
             self._save(target, step, {})
         for old in list(by_step(folder).values())[: -saving.keep]:
             remove_folder(old)

@@ -25,7 +25,7 @@ def original_of(place: Path, folder: Path, run_id: str) -> Path | None:
         return None
     if (place / OWNER_FILE).is_file():
         candidates = [Path(os.fsdecode((place / OWNER_FILE).read_bytes()))]
-    else:  # checkpoints from a release that left no mark
+    else:  # An earlier release saved these checkpoints, and left no mark.
         candidates = list(place.parents)
         with suppress(UserError):
             candidates.append(Path(str(read_yaml(folder / "config.yaml").get("output_dir"))).expanduser())
@@ -37,8 +37,9 @@ def claim(places: Iterable[Path], folder: Path, run_id: str) -> None:
     for place in places:
         outside = place.is_dir() and not place.resolve().is_relative_to(folder.resolve())
         if outside and all(_run_id_in(state, "run_id") == run_id for state in place.glob("step-*/state.json")):
-            with suppress(OSError):  # an earlier folder may be read-only by now
-                write_file(place / OWNER_FILE, os.fsencode((original_of(place, folder, run_id) or folder).resolve()))
+            with suppress(OSError):  # An earlier folder may be read-only by now.
+                owner = original_of(place, folder, run_id) or folder
+                write_file(place / OWNER_FILE, os.fsencode(owner.resolve()))
 
 
 def _run_id(folder: Path) -> str | None:

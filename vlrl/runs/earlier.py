@@ -36,7 +36,7 @@ def metric_lines(folder: Path) -> list[tuple[int, str]]:
 
 
 def set_all_aside(folder: Path) -> None:
-    """Before a run or an evaluation starts over. What is moved is itself a folder that `vlrl report` opens."""
+    """Move all records away before a run or an evaluation starts over. `vlrl report` can open their new folder."""
     if not (folder / "metrics.jsonl").exists() and not by_step(folder / "eval"):
         return
     aside = _new_place(folder)
@@ -48,7 +48,7 @@ def set_all_aside(folder: Path) -> None:
 
 
 def set_later_steps_aside(folder: Path, step: int) -> None:
-    """Before a run takes the steps after `step` again."""
+    """Move away the records of the steps after `step`, before a run takes those steps again."""
     lines = metric_lines(folder)
     later_lines = [line for number, line in lines if number > step]
     by_number = [*by_step(folder / "rollouts", ".jsonl").items(), *by_step(folder / "eval").items()]

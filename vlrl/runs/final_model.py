@@ -24,7 +24,9 @@ def require_latest_model(path: Path) -> None:
     if reached <= model_step:
         return
     places = [run / "checkpoints", *map(Path, read_versioned(run / "run.json").get("checkpoint_dirs", []))]
-    checkpoints = {step: folder for place in places for step, folder in by_step(place).items()}
+    checkpoints: dict[int, Path] = {}
+    for place in places:
+        checkpoints |= by_step(place)
     latest = f", or give its latest checkpoint, {checkpoints[max(checkpoints)]}" if checkpoints else ""
     raise UserError(
         f"{run} has not finished: it has reached step {reached}, and its model/ is still that of step {model_step}. "

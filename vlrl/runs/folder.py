@@ -21,8 +21,8 @@ from vlrl.runs.status import STATUS_FILE
 from vlrl.system.atomic import remove_leftovers, write_file
 
 log = logging.getLogger("vlrl")
-RunFile = dict[str, Any]  # what run.json holds
-Comparison = Callable[..., list[str]]  # of stored settings, and the file that holds them, with today's
+RunFile = dict[str, Any]  # This is what run.json holds.
+Comparison = Callable[..., list[str]]  # It takes stored settings and their file, and lists what differs today.
 _KINDS = {"train": "a training run", "eval": "an evaluation", "models": "the evaluations of several models"}
 _ENTRIES = (
     "config.yaml",
@@ -60,7 +60,8 @@ def _locked(*folders: Path) -> Iterator[None]:
 def _owner(folder: Path) -> RunFile | None:
     if (folder / "run.json").exists():
         return read_versioned(folder / "run.json")
-    if taken := [name for name in _ENTRIES if (folder / name).exists()]:
+    taken = [name for name in _ENTRIES if (folder / name).exists()]
+    if taken:
         raise UserError(f"output_dir {folder} holds {taken[0]}, which a run would overwrite; choose another folder")
     return None
 
@@ -96,7 +97,7 @@ def _mark(folder: Path, config: Config, run: RunFile) -> None:
 
 @contextmanager
 def evaluation_folder(config: Config, identity: str | None = None) -> Iterator[Path]:
-    """`identity` stands for all that the results will depend on."""
+    """Claim the folder for an evaluation. `identity` stands for all that its results will depend on."""
     folder = output_folder(config)
     with _locked(folder):
         _require_kind(folder, "eval")
@@ -132,7 +133,7 @@ def _require_kind(folder: Path, kind: str) -> None:
 def training_folder(
     config: Config, settings: Settings, total_steps: int, data_modified: Callable[[], float], restarted: bool = False
 ) -> Iterator[tuple[Path, str, Checkpoint | None]]:
-    """Yields the folder, the run's id, and the checkpoint to continue from."""
+    """Claim the folder for training. This yields the folder, the run's id, and the checkpoint to continue from."""
     folder = output_folder(config)
     saving = config.checkpoint
 
@@ -140,26 +141,26 @@ def training_folder(
         stored = as_read_today(stored, saved, settings, config, data_modified)
         return differences(stored, settings, only_fixed=only_fixed)
 
-    with _locked(folder, *([checkpoints_folder(config)] if saving.saves else [])):
+    written_folders = [folder, checkpoints_folder(config)] if saving.saves else [folder]
+    with _locked(*written_folders):
         run = _owner(folder) or {"kind": "train", "id": secrets.token_hex(8), "checkpoint_dirs": [], "origin": None}
         if run["kind"] != "train":
             raise UserError(f"output_dir {folder} holds {_KINDS[run['kind']]}; choose another folder")
-        if saving.saves and (original := original_of(checkpoints_folder(config), folder, run["id"])):
-            raise UserError(
-                f"checkpoint.dir: {checkpoints_folder(config)} holds the checkpoints of {original}, and {folder} is a "
-                "copy of that run. Set checkpoint.dir to another folder, or to null; the copy then goes on from where "
-                "it was copied, and the original keeps its checkpoints"
-            )
-        start = latest = _latest_checkpoint(config, run)
-        _require_same_run(config, run, latest, changed_since, saving.resume == "never" and not restarted)
+        _require_no_shared_checkpoints(config, run)
+        latest = _latest_checkpoint(config, run)
+        _require_same_run(config, run, latest, changed_since, new_only=saving.resume == "never" and not restarted)
         _require_no_foreign_best(config, run)
+
+        start = latest
         if saving.resume not in ("auto", "never"):
             origin = Path(saving.resume).expanduser().absolute()
-            if not latest or run["origin"] != str(origin):  # a branch that has saved goes on from its own checkpoint
+            has_saved_since_branching = latest is not None and run["origin"] == str(origin)
+            if not has_saved_since_branching:
                 start = _named_checkpoint(origin, latest, changed_since)
                 run["origin"] = str(origin)
         if start and start.step > total_steps:
             raise UserError(f"{start.folder} is at step {start.step}, past train.steps ({total_steps})")
+
         if start:
             log.info("resuming from %s", start.folder)
             set_later_steps_aside(folder, start.step)
@@ -186,23 +187,23 @@ def _latest_checkpoint(config: Config, run: RunFile) -> Checkpoint | None:
     folder = output_folder(config)
     current = checkpoints_folder(config)
     inside = folder / "checkpoints"
-    found: list[Checkpoint] = []
-    borrowed: list[Checkpoint] = []
+    own: list[Checkpoint] = []
+    borrowed: list[Checkpoint] = []  # If this run is a copy, these belong to its original.
     for place in _checkpoint_places(config, run):
         saved = by_step(place)
-        if original_of(place, folder, run["id"]):  # which may have gone on since it was copied
+        if original_of(place, folder, run["id"]):  # The original may have gone on since it was copied.
             reached = max((step for step, _ in metric_lines(folder)), default=0)
             borrowed += [Checkpoint.open(path) for step, path in saved.items() if step <= reached]
         elif saved:
             last = Checkpoint.open(saved[max(saved)])
             if place == inside or last.run_id == run["id"]:
-                found.append(last)
+                own.append(last)
             elif place == current:
                 raise UserError(
                     f"checkpoint.dir: {place} holds the checkpoints of another run; choose another. To continue that "
                     f"run here, also set checkpoint.resume={last.folder}"
                 )
-    return max(found or borrowed, key=lambda checkpoint: checkpoint.step, default=None)
+    return max(own or borrowed, key=lambda checkpoint: checkpoint.step, default=None)
 
 
 def _require_same_run(
@@ -210,19 +211,34 @@ def _require_same_run(
 ) -> None:
     folder = output_folder(config)
     if not latest and not (folder / "metrics.jsonl").exists():
-        return  # a run that failed before its first step left nothing worth keeping
+        return  # A run that failed before its first step left nothing worth keeping.
     if new_only:
         raise UserError(f"{folder} holds a run; choose another output_dir, or set checkpoint.resume: auto")
-    stored, saved = (
-        (latest.settings, latest.folder / "state.json") if latest else (run["settings"], folder / "run.json")
-    )
-    if changed := changed_since(stored, saved):
-        raise UserError(
-            "\n".join([f"{latest.folder if latest else folder} belongs to a run with other settings:", *changed])
-            + "\nRestore them to resume it, or choose another output_dir"
-        )
+    if latest:
+        holder = latest.folder
+        changed = changed_since(latest.settings, holder / "state.json")
+    else:
+        holder = folder
+        changed = changed_since(run["settings"], holder / "run.json")
+    if changed:
+        heading = f"{holder} belongs to a run with other settings:"
+        raise UserError("\n".join([heading, *changed, "Restore them to resume it, or choose another output_dir"]))
     if not latest and (folder / "model").exists():
         raise UserError(f"{folder} holds a finished run with no checkpoint; choose another output_dir")
+
+
+def _require_no_shared_checkpoints(config: Config, run: RunFile) -> None:
+    """A run that was copied must not write into the checkpoint folder of its original."""
+    if not config.checkpoint.saves:
+        return
+    folder = output_folder(config)
+    original = original_of(checkpoints_folder(config), folder, run["id"])
+    if original:
+        raise UserError(
+            f"checkpoint.dir: {checkpoints_folder(config)} holds the checkpoints of {original}, and {folder} is a "
+            "copy of that run. Set checkpoint.dir to another folder, or to null; the copy then goes on from where "
+            "it was copied, and the original keeps its checkpoints"
+        )
 
 
 def _require_no_foreign_best(config: Config, run: RunFile) -> None:
@@ -233,7 +249,8 @@ def _require_no_foreign_best(config: Config, run: RunFile) -> None:
 
 def _named_checkpoint(path: Path, latest: Checkpoint | None, changed_since: Comparison) -> Checkpoint:
     named = Checkpoint.open(path)
-    if changed := changed_since(named.settings, path / "state.json", only_fixed=True):
+    changed = changed_since(named.settings, path / "state.json", only_fixed=True)
+    if changed:
         raise UserError("\n".join([f"checkpoint.resume: these settings change the meaning of {path}:", *changed]))
     if latest and (latest.run_id, latest.step) != (named.run_id, named.step):
         raise UserError(

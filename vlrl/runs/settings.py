@@ -15,8 +15,8 @@ from vlrl.workers.user_code import stable_name
 
 Settings = dict[str, Any]
 # These two are stored with the settings, and are never compared.
-READER_KEY = "data.reader"  # the version of the code that made rows of the files
-EARLIER_DEFAULTS_KEY = "earlier_defaults"  # the defaults that the run began with, where they have changed since
+READER_KEY = "data.reader"  # This is the version of the code that made rows of the files.
+EARLIER_DEFAULTS_KEY = "earlier_defaults"  # These are the run's first defaults, where they have changed since.
 
 # How and where the run executes, and what it writes: a resumed run may change these.
 _FREE = (
@@ -86,7 +86,8 @@ def _is_function_option(path: KeyPath) -> bool:
     """The options of a user's function or class may be secrets, which are not stored and may be renewed."""
     if path[:2] == ("grpo", "loss"):
         return len(path) > 2 and path[2] != "type"
-    return path[2:3] in (("rewards",), ("tools",), ("environment",)) and path[-1] not in ("weight", "only_if_correct")
+    is_within_function = len(path) > 2 and path[2] in ("rewards", "tools", "environment")
+    return is_within_function and path[-1] not in ("weight", "only_if_correct")
 
 
 def loss_setting(loss: Loss) -> dict[str, Any]:
@@ -116,22 +117,23 @@ def run_settings(
         settings["grpo.loss"] = loss_setting(config.grpo.loss)
     for name in config.domains:
         environment = settings[f"domains.{name}.environment"] or {}
-        for key in ("workers", "timeout_seconds"):  # a resumed run may change these
+        for key in ("workers", "timeout_seconds"):  # A resumed run may change these.
             environment.pop(key, None)
     if not config.supervised:
         del settings["data.taught_turns"]
     if earlier_defaults:
         settings[EARLIER_DEFAULTS_KEY] = dict(earlier_defaults)
+    settings["reference.path"] = None
     if config.reference.path:
         settings["reference.path"] = weights_digest(frozen.get("reference", model))
-    else:
-        settings["reference.path"] = None
+    settings["grpo.distill"] = None
+    if config.grpo.distill:
+        settings["grpo.distill"] = [weights_digest(frozen["teacher"]), config.grpo.distill.coef]
     return settings | {
         "model.path": weights_digest(model),
         "model.path's chat template": _digest(json.dumps(tokenizer.chat_template).encode()),
         "model.path's vocabulary": _digest(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()),
         "model.dtype": dtype,
-        "grpo.distill": config.grpo.distill and [weights_digest(frozen["teacher"]), config.grpo.distill.coef],
         "data.train": f"rows {data_fingerprint[:12]}",
         READER_KEY: reader_version,
         "domains": list(config.domains),

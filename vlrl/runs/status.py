@@ -12,7 +12,9 @@ STATUS_FILE = "status.json"
 
 
 def write_status(folder: Path, failure: BaseException | None) -> None:
-    status = {"state": "stopped", "reason": redacted(_reason(failure))} if failure else {"state": "finished"}
+    status = {"state": "finished"}
+    if failure:
+        status = {"state": "stopped", "reason": redacted(_reason(failure))}
     write_file(folder / STATUS_FILE, json.dumps(status) + "\n")
 
 

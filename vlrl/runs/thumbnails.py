@@ -13,7 +13,7 @@ from vlrl.system.atomic import write_file
 from vlrl.types import Group, Media, Prompt
 
 HELD_OUT_SIDE_PIXELS = 1024
-TRAINING_SIDE_PIXELS = 640  # smaller, since every step brings new rows
+TRAINING_SIDE_PIXELS = 640  # These are smaller, since every step brings new rows.
 STRIP_ENDING = ".clip.jpg"  # By this, the report knows a clip's strip of frames from an image.
 _STRIP_FRAMES = 6
 _GAP_PIXELS = 3

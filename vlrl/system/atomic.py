@@ -70,7 +70,7 @@ def new_folder(path: Path) -> Iterator[Path]:
             yield partial
             for written in [*partial.rglob("*"), partial]:
                 _flush(written)
-        old = _hide(path)  # and deleted last, since that can take minutes
+        old = _hide(path)  # It is deleted last, since that can take minutes.
         partial.rename(path)
         _flush(path.parent)
         shutil.rmtree(old, ignore_errors=True)

@@ -50,7 +50,7 @@ def _settle(result: Future[T], compute: Callable[[], Future[T] | T]) -> None:
 def start_on(loop: asyncio.AbstractEventLoop, work: Awaitable[T]) -> Future[T]:
     """Run `work` on another thread's event loop. Cancelling the result cancels it."""
     result: Future[T] = Future()
-    running: list[asyncio.Future[T]] = []  # emptied at the end, which breaks the cycle
+    running: list[asyncio.Future[T]] = []  # It is emptied at the end, which breaks the cycle.
 
     def start() -> None:
         running.append(asyncio.ensure_future(work))
@@ -61,9 +61,13 @@ def start_on(loop: asyncio.AbstractEventLoop, work: Awaitable[T]) -> Future[T]:
         if result.set_running_or_notify_cancel():
             _settle(result, task.result)
 
+    def cancel_task() -> None:
+        if running:
+            running[0].cancel()
+
     def cancel(done: Future[T]) -> None:
         if done.cancelled():
-            loop.call_soon_threadsafe(lambda: running and running[0].cancel())
+            loop.call_soon_threadsafe(cancel_task)
 
     loop.call_soon_threadsafe(start)
     result.add_done_callback(cancel)
@@ -78,7 +82,7 @@ async def awaited(future: Future[T]) -> T:
     done = asyncio.Event()
 
     def wake(_: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(done.set)
 
     future.add_done_callback(wake)

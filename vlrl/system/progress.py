@@ -25,8 +25,10 @@ class LoggedProgress:
         self._total = total
         self._unit = unit
         self._items = items
-        self._done = self._done_at_start = done
-        self._started = self._logged = monotonic()
+        self._done = done
+        self._done_at_start = done
+        self._started = monotonic()
+        self._logged = self._started
 
     def __iter__(self) -> Iterator[Any]:
         for item in self._items:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-# A terminal that closes, and the warnings that Slurm, LSF and Grid Engine give before a limit.
+# These come from a terminal that closes, or are the warnings that Slurm, LSF and Grid Engine give before a limit.
 WARNING_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *WARNING_SIGNALS)
 
@@ -17,7 +17,8 @@ def handling(numbers: Iterable[signal.Signals], handler: Callable[[int, Any], An
     before = {}
     if threading.current_thread() is threading.main_thread():
         for number in numbers:
-            if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
+            is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not is_under_nohup:
                 before[number] = signal.signal(number, handler)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The engine that `vlrl serve` runs elsewhere, reached over HTTP: tokens in, tokens out. Needs no vLLM."""
+"""The engine that `vlrl serve` runs elsewhere, reached over HTTP: tokens in, tokens out. It needs no vLLM."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from vlrl.config import Config
 from vlrl.engines.vllm.clips import image_url, video_url
 from vlrl.engines.vllm.http import Connection, WorkerFault, server_token, server_url
 from vlrl.engines.vllm.settings import (
+    VllmCompletion,
     architecture,
     make_group,
     max_model_tokens,
@@ -29,7 +30,7 @@ from vlrl.weights.checksums import checksum
 from vlrl.weights.routes import Route
 
 T = TypeVar("T")
-_OPEN_REQUESTS = 512  # a socket each, and many systems allow a process 1024 files
+_OPEN_REQUESTS = 512  # Each takes a socket, and many systems allow a process only 1024 files.
 _LABEL_PREFIX = "vlrl-"
 _PAUSE = "/pause?mode=keep&clear_cache=false"  # The caches can stay, since each label of the weights salts them anew.
 
@@ -47,12 +48,13 @@ class VllmServerEngine:
         self._thread.start()
         self._version = 0
         self._last_progress = 0.0
-        self._owed: set[futures.Future[Group]] = set()
+        self._unfinished: set[futures.Future[Group]] = set()
         try:
             self._check_model(config, model, route)
-            # Each replica's count of open requests.
-            self._replica_loads = [0] * (self._count_workers() // self._count_workers(per_replica=True))
-            self._labels: list[str] = [self._control("/weight_info", method="GET")["weight_version"]]  # oldest first
+            replica_count = self._count_workers() // self._count_workers(per_replica=True)
+            self._replica_loads = [0] * replica_count  # Each is that replica's number of open requests.
+            # These are the labels that the server's weights have had during this run, with the oldest first.
+            self._labels: list[str] = [self._control("/weight_info", method="GET")["weight_version"]]
             if route is None:
                 self._check_weights(config, model)
         except BaseException:
@@ -60,29 +62,29 @@ class VllmServerEngine:
             raise
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
-        if not self._owed:
+        if not self._unfinished:
             self._last_progress = time.monotonic()
-        self._owed |= {self._start(self._group(request, sampling)) for request in requests}
+        self._unfinished |= {self._start(self._group(request, sampling)) for request in requests}
 
     def poll(self) -> list[Group]:
-        done = futures.wait(self._owed, POLL_SECONDS, futures.FIRST_COMPLETED).done
-        self._owed -= done
+        done = futures.wait(self._unfinished, POLL_SECONDS, futures.FIRST_COMPLETED).done
+        self._unfinished -= done
         if done:
             self._last_progress = time.monotonic()
-        elif self._owed and time.monotonic() - self._last_progress > self._timeout_seconds:
+        elif self._unfinished and time.monotonic() - self._last_progress > self._timeout_seconds:
             raise self._server.timed_out()
         return [future.result() for future in done]
 
     def abort(self) -> None:
-        while self._owed:
-            self._owed.pop().cancel()  # closes the connection, at which the server drops the request
+        while self._unfinished:
+            self._unfinished.pop().cancel()  # This closes the connection, at which the server drops the request.
 
     def sleep(self) -> None:
         """The server has devices of its own."""
 
     def begin_update(self) -> None:
         self._control(_PAUSE)
-        self._set_label()  # at once, so that no other client trusts the server from here on
+        self._set_label()  # From here on, no other client trusts the server.
         self._in_workers("begin")
 
     def receive(self, bucket_handles: Sequence[BucketHandle]) -> None:
@@ -125,10 +127,14 @@ class VllmServerEngine:
                 )
         if served["dtype"] != model.dtype_name:
             raise UserError(f"{name} runs in {served['dtype']}, and this run in {model.dtype_name}; set model.dtype")
-        if served["max_model_len"] < (needed := max_model_tokens(config, model.prompt_format)):
+        needed = max_model_tokens(config, model.prompt_format)
+        if served["max_model_len"] < needed:
             raise UserError(f"{name} takes {served['max_model_len']} tokens, and this run needs {needed}; {fix}")
+        if route != "nccl":
+            return
         expected = config.engine_role.device_count
-        if route == "nccl" and (workers := self._count_workers()) != expected:
+        workers = self._count_workers()
+        if workers != expected:
             raise UserError(
                 f"{name} has {workers} GPU(s), and rollout.replicas x rollout.parallel.tensor = {expected}; "
                 "NCCL needs these keys as they were for vlrl serve"
@@ -139,7 +145,7 @@ class VllmServerEngine:
 
     def _check_weights(self, config: Config, model: ModelSpec) -> None:
         """With no trainer to send any, the server must already hold the stored weights."""
-        if not str(self._labels[-1]).startswith(_LABEL_PREFIX):  # every fresh server has the same one
+        if not str(self._labels[-1]).startswith(_LABEL_PREFIX):  # Every fresh server has the same label.
             self._set_label()
         try:
             if self._control("/is_paused", method="GET")["is_paused"]:
@@ -180,7 +186,7 @@ class VllmServerEngine:
             }
             # Left to itself, the server spreads a group over its replicas, and each would prefill the prompt.
             replica = self._replica_loads.index(min(self._replica_loads))
-            if request.cache_key is not None:  # later turns go where the earlier ones are cached
+            if request.cache_key is not None:  # Later turns go where the earlier ones are cached.
                 replica = request.cache_key % len(self._replica_loads)
             self._replica_loads[replica] += 1
             try:
@@ -188,17 +194,19 @@ class VllmServerEngine:
                 answer = await self._server.request("/inference/v1/generate", body, headers=headers)
             finally:
                 self._replica_loads[replica] -= 1
-        found = sorted(answer["choices"], key=lambda choice: choice["index"])
-        ours = set(self._labels[first_label:])
-        labels = [{span["version"] for span in choice["weight_versions"]} for choice in found]
-        if any(c["finish_reason"] == "abort" for c in found) or not all(seen and seen <= ours for seen in labels):
+        choices = sorted(answer["choices"], key=lambda choice: choice["index"])
+        completions = [self._completion(choice, set(self._labels[first_label:])) for choice in choices]
+        return make_group(request, sampling, answer["prompt_token_ids"], completions, version)
+
+    def _completion(self, choice: Mapping[str, Any], own_labels: set[str]) -> VllmCompletion:
+        """Read one completion, and require that only this run's weights wrote it."""
+        labels = {span["version"] for span in choice["weight_versions"]}
+        if choice["finish_reason"] == "abort" or not labels or not labels <= own_labels:
             raise RunError(
                 f"{self._server.name} no longer holds this run's weights: it was restarted, or another run uses it"
             )
-        choices = [
-            (c["token_ids"], [t["logprob"] for t in c["logprobs"]["content"]], c["finish_reason"]) for c in found
-        ]
-        return make_group(request, sampling, answer["prompt_token_ids"], choices, version)
+        logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+        return VllmCompletion(choice["token_ids"], logprobs, choice["finish_reason"])
 
     def _content_parts(self, prompt: Prompt) -> list[dict[str, str]]:
         """Their keys still lack the salt, which may change while these are encoded."""

@@ -44,7 +44,8 @@ class VllmEngine:
         self._asleep = False
         self._cache_salt = secrets.token_hex(8)
         self._waiting: deque[tuple[Request, Sampling]] = deque()
-        self._running: dict[int, tuple[Request, Sampling, int]] = {}  # by slot, with the version that it began on
+        # By its slot, this has each running request, its sampling, and the version of the weights that it began on.
+        self._running: dict[int, tuple[Request, Sampling, int]] = {}
         if not route and not reads_experts(model):
             raise UserError(
                 f"model {model.folder}: vLLM takes this family's experts only transposed, as they are published and as "
@@ -56,9 +57,9 @@ class VllmEngine:
         if self._sleep_level and model.device_type == "cuda":
             arguments["enable_sleep_mode"] = True
         defaults = {
-            "VLLM_LOGGING_LEVEL": "ERROR",  # every sync and sleep would log harmless warnings
+            "VLLM_LOGGING_LEVEL": "ERROR",  # Every sync and sleep would log harmless warnings.
             # A GPU should not wait while images and outputs are processed; a CPU gains nothing from more processes.
-            "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(model.device_type == "cuda")),
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "1" if model.device_type == "cuda" else "0",
         }
         launch = Launch(environment=defaults | dict(os.environ) | environment(model.device_type))
         self._child = Child("vlrl.engines.vllm.process", launch)
@@ -85,9 +86,9 @@ class VllmEngine:
             media = vllm_inputs(prompt, self._prompt_format.family, self._cache_salt)
             self._call("add", request.slot, token_ids, media, self._cache_salt, arguments)
         groups = []
-        for slot, seen_ids, choices in self._call("poll"):
+        for slot, seen_ids, completions in self._call("poll"):
             request, sampling, version = self._running.pop(slot)
-            groups.append(make_group(request, sampling, seen_ids, choices, version))
+            groups.append(make_group(request, sampling, seen_ids, completions, version))
         return groups
 
     def abort(self) -> None:
@@ -101,7 +102,8 @@ class VllmEngine:
             self._asleep = True
 
     def begin_update(self) -> None:
-        self.sleep()  # at the start too: the trainer's weights return to the GPU, where the cache leaves no room
+        # Even before the first rollout, the trainer's weights must return to the GPU, where the cache leaves no room.
+        self.sleep()
         if self._asleep:
             self._call("wake", ["weights"])
         else:

@@ -13,7 +13,7 @@ from vlrl.engines.vllm.settings import worker_fault
 from vlrl.errors import RunError, UserError
 
 log = logging.getLogger("vlrl")
-_RETRY_SECONDS = 30  # for a server that has answered before
+_RETRY_SECONDS = 30  # This applies to a server that has answered before.
 
 
 class WorkerFault(RunError):
@@ -43,7 +43,7 @@ class Connection:
     """Every request through it must be safe to repeat."""
 
     def __init__(self, config: Config) -> None:
-        self._own = config.rollout.server
+        self._settings = config.rollout.server
         url = server_url(config)
         token = server_token(config)
         self.name = f"the vLLM server at {url.copy_with(userinfo=b'')}"
@@ -52,14 +52,14 @@ class Connection:
             base_url=url,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             limits=httpx.Limits(max_connections=None),
-            timeout=httpx.Timeout(None, connect=min(10, self._own.timeout_seconds)),  # callers set the deadlines
-            trust_env=False,  # a proxy meant for the internet cannot reach a server inside the cluster
+            timeout=httpx.Timeout(None, connect=min(10, self._settings.timeout_seconds)),  # Callers set deadlines.
+            trust_env=False,  # A proxy that is meant for the internet cannot reach a server inside the cluster.
         )
 
     async def control(self, path: str, body: Any = None, method: str = "POST") -> Any:
         """A request that may take `timeout_seconds`. The first one waits that long for the server to start."""
         try:
-            return await asyncio.wait_for(self.request(path, body, method), self._own.timeout_seconds)
+            return await asyncio.wait_for(self.request(path, body, method), self._settings.timeout_seconds)
         except TimeoutError as error:
             raise self.timed_out() from error
 
@@ -80,15 +80,16 @@ class Connection:
             if first_failure is None:
                 first_failure = time.monotonic()
                 if not self._answered:
-                    log.info("waiting up to %g s for %s (%s)", self._own.timeout_seconds, self.name, failure)
-            if self._answered and time.monotonic() - first_failure > min(_RETRY_SECONDS, self._own.timeout_seconds / 2):
+                    log.info("waiting up to %g s for %s (%s)", self._settings.timeout_seconds, self.name, failure)
+            retry_seconds = min(_RETRY_SECONDS, self._settings.timeout_seconds / 2)
+            if self._answered and time.monotonic() - first_failure > retry_seconds:
                 raise RunError(f"{self.name} has died or keeps failing ({failure}); see its log, and start it again")
             await asyncio.sleep(pause_seconds)
             pause_seconds = min(2.0, 2 * pause_seconds)
 
     def timed_out(self) -> RunError:
         fix = "see its log" if self._answered else "start it with vlrl serve and the same config"
-        seconds = self._own.timeout_seconds
+        seconds = self._settings.timeout_seconds
         return RunError(f"{self.name} gave no answer in {seconds:g} s (rollout.server.timeout_seconds); {fix}")
 
     async def close(self) -> None:
@@ -98,10 +99,11 @@ class Connection:
         """Describes a failure that is worth retrying, and raises for any other."""
         status = response.status_code
         failure = f"HTTP {response.status_code}: {response.text[:500]}"
-        if fault := worker_fault(response.text):
+        fault = worker_fault(response.text)
+        if fault:
             raise WorkerFault(fault)
         if status in (401, 403):
-            raise UserError(f"{self.name} refused the token; set ${self._own.token_env} as it was for vlrl serve")
+            raise UserError(f"{self.name} refused the token; set ${self._settings.token_env} as it was for vlrl serve")
         if status in (404, 405) or "vlrl_call" in response.text:
             raise UserError(f"{self.name} lacks what vlrl needs ({response.url.path}); start it with vlrl serve")
         if status < 500 and status not in (408, 429):

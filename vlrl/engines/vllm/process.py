@@ -31,7 +31,7 @@ class EngineProcess:
         try:
             self._llm = LLM(**arguments)
         except ValidationError as error:
-            reasons = "; ".join(" ".join([*map(str, found["loc"]), found["msg"]]) for found in error.errors())
+            reasons = "; ".join(" ".join([*map(str, problem["loc"]), problem["msg"]]) for problem in error.errors())
             raise UserError(f"rollout.vllm: vLLM refuses its {error.title}: {reasons}") from error
         self._engine = self._llm.llm_engine
         self._unfinished: set[str] = set()
@@ -56,14 +56,20 @@ class EngineProcess:
         self._unfinished.add(str(slot))
 
     def poll(self) -> list[tuple[int, list[int], list[Any]]]:
-        """The slot, expanded prompt and choices of each group that has finished."""
+        """For each group that has finished: its slot, the prompt as vLLM expanded it, and its completions."""
+        from vlrl.engines.vllm.settings import VllmCompletion
+
         deadline = time.monotonic() + POLL_SECONDS
         finished: list[tuple[int, list[int], list[Any]]] = []
         while self._unfinished and not finished and time.monotonic() < deadline:
             for output in self._engine.step():
                 self._unfinished.remove(output.request_id)
-                choices = [(list(c.token_ids), list(c.logprobs.logprobs), c.finish_reason) for c in output.outputs]
-                finished.append((int(output.request_id), output.prompt_token_ids, choices))
+                completions = []
+                for each in output.outputs:
+                    completions.append(
+                        VllmCompletion(list(each.token_ids), list(each.logprobs.logprobs), each.finish_reason)
+                    )
+                finished.append((int(output.request_id), output.prompt_token_ids, completions))
         return finished
 
     def abort(self) -> None:
@@ -93,10 +99,11 @@ def serve(descriptor: int) -> None:
     process = EngineProcess()
     try:
         while True:
-            connection.send(_answer(process, *connection.recv()))
+            method, arguments = connection.recv()
+            connection.send(_answer(process, method, arguments))
     except (EOFError, ConnectionError):
         process.close()
-        os._exit(0)  # vLLM's threads could keep the interpreter from ending
+        os._exit(0)  # vLLM's threads could keep the interpreter from ending.
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -110,7 +117,8 @@ def _answer(process: EngineProcess, method: str, arguments: tuple[Any, ...]) -> 
     except UserError as error:
         return None, error
     except Exception as error:
-        if fault := worker_fault(str(error)):
+        fault = worker_fault(str(error))
+        if fault:
             return None, RunError(fault)
         traceback.print_exc()
         kind = ProcessDied if type(error).__name__ == "EngineDeadError" else RunError

@@ -1,4 +1,4 @@
-"""What vlrl asks of vLLM, as plain data: the same for an engine of its own and for the server. Needs no vLLM."""
+"""What vlrl asks of vLLM, as plain data. Its own engine and the server get the same. This file needs no vLLM."""
 
 import os
 import re
@@ -24,14 +24,15 @@ TRANSFER_BACKEND = "vlrl"
 SERVER_PID_VARIABLE = "VLRL_SERVER_PID"
 _CPU_CACHE_BYTES = 1 << 30
 _CPU_CACHED_SEQUENCES = 256
-_BARRED_BIAS = -1e9  # JSON has no infinity
+_CHANGED_BY_SAVING = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "use_cache")
+_BARRED_BIAS = -1e9  # JSON has no infinity.
 
 
 def environment(device_type: str) -> dict[str, str]:
     """Defaults for vLLM's processes; the user's own variables win."""
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # it is built on first use, which needs the CUDA compiler
-    if device_type == "cpu":  # a rehearsal, which shares its cores with the trainer
+    defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # It is built on first use, which needs the CUDA compiler.
+    if device_type == "cpu":  # This is a rehearsal, which shares its cores with the trainer.
         defaults |= {"TORCH_COMPILE_DISABLE": "1", "OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
@@ -43,8 +44,7 @@ def max_model_tokens(config: Config, prompt_format: PromptFormat) -> int:
 def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
     settings = config.rollout.vllm
     family = model.family
-    pixels = model.prompt_format.pixels
-    if family.recurrent_layers and model.dtype_name == "float32":  # it would start, and then fail an assertion
+    if family.recurrent_layers and model.dtype_name == "float32":  # vLLM would start, and then fail an assertion.
         raise UserError(
             f"vLLM runs {family.config.model_type} models only in bfloat16; set model.dtype: bfloat16, or "
             "rollout.engine: embedded"
@@ -61,39 +61,57 @@ def engine_arguments(config: Config, model: ModelSpec) -> dict[str, Any]:
         "tensor_parallel_size": config.rollout.parallel.tensor,
         "gpu_memory_utilization": settings.gpu_memory_utilization,
         "enable_prefix_caching": settings.prefix_caching,
-        "generation_config": "vllm",  # the model's own would change the sampling
-        "logprobs_mode": "processed_logprobs",  # after the temperature, the barred ids, top-k and top-p
+        "generation_config": "vllm",  # The model's own would change the sampling.
+        "logprobs_mode": "processed_logprobs",  # These follow the temperature, the barred ids, top-k and top-p.
         "worker_extension_cls": "vlrl.engines.vllm.worker_extension.WorkerExtension",
         "weight_transfer_config": {"backend": TRANSFER_BACKEND},
         "use_tqdm_on_load": False,
         **family.vllm_arguments,
     }
     if config.rollout.parallel.tensor > 1:
-        arguments["distributed_executor_backend"] = "mp"  # also inside a Ray actor, which already has the GPUs
-    if isinstance(family, VisionFamily) and pixels:
-        rules = list(model.prompt_format.domain_pixels(config).values())
-        arguments["mm_processor_kwargs"] = family.vllm_processor_args(rules)
-        arguments["limit_mm_per_prompt"] = {"image": max(1, config.max_sequence_images), "video": 0}
-        if family.idle_names:
-            arguments["limit_mm_per_prompt"]["audio"] = 0  # vLLM then leaves out the audio tower, as vlrl does.
-        if family.clip_rule:
-            _allow_clips(arguments, config, family)
-        arguments["mm_processor_cache_gb"] = 0  # an image is sent once for its whole group
-    if model.device_type == "cpu":  # where vLLM would otherwise take most of the machine's memory
-        key_width = sum(layer.key_heads * layer.head_size for layer in family.attention_layers)
-        token_bytes = 2 * key_width * model.dtype.itemsize
-        sequence_bytes = token_bytes * (arguments["max_model_len"] + 256)  # rounded up to whole blocks
-        cache_bytes = max(sequence_bytes, min(_CPU_CACHE_BYTES, _CPU_CACHED_SEQUENCES * sequence_bytes))
-        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
-        arguments["enable_chunked_prefill"] = False  # on a CPU, vLLM crashes when it splits a seeded request's prompt
-        if family.recurrent_layers:  # whose prefixes vLLM caches only with chunked prefill
-            arguments |= {"enable_prefix_caching": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        arguments["distributed_executor_backend"] = "mp"  # This holds inside a Ray actor too, which has the GPUs.
+    if isinstance(family, VisionFamily) and model.prompt_format.pixels:
+        arguments |= _vision_arguments(config, model.prompt_format, family)
+    if model.device_type == "cpu":
+        arguments |= _cpu_arguments(model, arguments["max_model_len"])
     if not reads_experts(model):
-        arguments["load_format"] = "dummy"  # a trainer's first sync brings every weight
-    for written, value in settings.args.items():
-        name = written.replace("-", "_")
-        merges = isinstance(value, dict) and isinstance(arguments.get(name), dict)
-        arguments[name] = arguments[name] | value if merges else value
+        arguments["load_format"] = "dummy"  # The trainer's first sync brings every weight.
+    for written_name, value in settings.args.items():
+        name = written_name.replace("-", "_")
+        if isinstance(value, dict) and isinstance(arguments.get(name), dict):
+            value = arguments[name] | value
+        arguments[name] = value
+    return arguments
+
+
+def _vision_arguments(config: Config, prompt_format: PromptFormat, family: VisionFamily) -> dict[str, Any]:
+    rules = list(prompt_format.domain_pixels(config).values())
+    arguments: dict[str, Any] = {
+        "mm_processor_kwargs": family.vllm_processor_args(rules),
+        "limit_mm_per_prompt": {"image": max(1, config.max_sequence_images), "video": 0},
+        "mm_processor_cache_gb": 0,  # An image is sent only once for its whole group.
+    }
+    if family.idle_names:
+        arguments["limit_mm_per_prompt"]["audio"] = 0  # vLLM then leaves out the audio tower, as vlrl does.
+    if family.clip_rule:
+        _allow_clips(arguments, config, family)
+    return arguments
+
+
+def _cpu_arguments(model: ModelSpec, max_tokens: int) -> dict[str, Any]:
+    """Left to itself, vLLM would take most of the machine's memory for its cache."""
+    family = model.family
+    key_width = sum(layer.key_heads * layer.head_size for layer in family.attention_layers)
+    token_bytes = 2 * key_width * model.dtype.itemsize
+    sequence_bytes = token_bytes * (max_tokens + 256)  # A sequence is rounded up to whole blocks.
+    cache_bytes = max(sequence_bytes, min(_CPU_CACHE_BYTES, _CPU_CACHED_SEQUENCES * sequence_bytes))
+    arguments = {
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": cache_bytes,
+        "enable_chunked_prefill": False,  # On a CPU, vLLM crashes when it splits a seeded request's prompt.
+    }
+    if family.recurrent_layers:  # vLLM caches such a model's prefixes only with chunked prefill.
+        arguments |= {"enable_prefix_caching": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
     return arguments
 
 
@@ -124,7 +142,9 @@ def check_installed_vllm(arguments: Mapping[str, Any], device_type: str) -> None
     from vllm.platforms import current_platform
 
     known = EngineArgs.__dataclass_fields__
-    for name in arguments.keys() - known.keys():
+    unknown_names = [name for name in arguments if name not in known]
+    if unknown_names:
+        name = unknown_names[0]
         raise UserError(f"rollout.vllm.args.{name}: vLLM has no such engine argument; {suggest(name, known)}")
     if current_platform.device_type != device_type:
         raise UserError(
@@ -135,41 +155,46 @@ def check_installed_vllm(arguments: Mapping[str, Any], device_type: str) -> None
 
 def architecture(folder: Path) -> dict[str, Any]:
     """A model's config.json, flattened, without what saving the model again would change."""
+    return _flattened(read_json(folder / "config.json"), prefix="")
 
-    def flat(section: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in section.items():
-            if key not in ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "use_cache"):
-                found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        return found
 
-    return flat(read_json(folder / "config.json"), "")
+def _flattened(section: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in section.items():
+        if key in _CHANGED_BY_SAVING:
+            continue
+        if isinstance(value, dict):
+            values |= _flattened(value, f"{prefix}{key}.")
+        else:
+            values[prefix + key] = value
+    return values
 
 
 def worker_fault(text: str) -> str | None:
     """What vlrl's code in a worker complained of, out of the layers that vLLM wraps around it."""
-    found = re.search(r"\[\[vlrl: (?:ValueError: )?(.*?)\]\]", text, re.DOTALL)
-    return found[1] if found else None
+    match = re.search(r"\[\[vlrl: (?:ValueError: )?(.*?)\]\]", text, re.DOTALL)
+    return match[1] if match else None
 
 
 def sampling_arguments(prompt_format: PromptFormat, request: Request, sampling: Sampling) -> dict[str, Any]:
     return {
-        "n": sampling.completions_per_prompt if sampling.temperature else 1,  # vLLM refuses several greedy ones
-        "seed": request.seed ^ request.seed >> 32,  # a CPU reads only 32 bits; vLLM adds each completion's index
+        "n": sampling.completions_per_prompt if sampling.temperature else 1,  # vLLM refuses several greedy ones.
+        # A CPU's generator reads only the low 32 bits. vLLM adds each completion's index to the seed.
+        "seed": request.seed ^ (request.seed >> 32),
         "max_tokens": sampling.max_completion_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k or 0,
         "logit_bias": dict.fromkeys(prompt_format.barred_ids, _BARRED_BIAS) or None,
         "stop_token_ids": list(prompt_format.stop_ids),
-        "ignore_eos": True,  # so that these are the only stop tokens
-        "logprobs": 0,  # the sampled token's alone
+        "ignore_eos": True,  # The stop tokens above are then the only ones.
+        "logprobs": 0,  # This asks only for the sampled token's.
         "detokenize": False,
     }
 
 
 def whole_prompt(request: Request) -> Prompt:
-    """With the episode so far at its end. vLLM's prefix cache finds the tokens that it has computed."""
+    """The prompt, followed by the episode so far. vLLM's prefix cache finds the tokens that it has computed."""
     prompt = request.prompt
     history = request.history
     if not history:
@@ -205,11 +230,16 @@ def vllm_inputs(prompt: Prompt, family: Family, cache_salt: str) -> list[VllmInp
     return inputs
 
 
-Choice = tuple[Sequence[int], Sequence[float], str]  # token ids, their log-probs, and vLLM's finish reason
+class VllmCompletion(NamedTuple):
+    """One completion, as vLLM reports it."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+    finish_reason: str
 
 
 def make_group(
-    request: Request, sampling: Sampling, seen_ids: Sequence[int], choices: Sequence[Choice], version: int
+    request: Request, sampling: Sampling, seen_ids: Sequence[int], reported: Sequence[VllmCompletion], version: int
 ) -> Group:
     """`seen_ids` is the prompt as vLLM expanded it."""
     prompt = whole_prompt(request)
@@ -220,7 +250,7 @@ def make_group(
             "mm_processor_kwargs in rollout.vllm.args"
         )
     completions = []
-    for token_ids, logprobs, reason in choices:
+    for token_ids, logprobs, reason in reported:
         if reason not in ("stop", "length"):
             raise RunError(f"{prompt.file} row {prompt.row}: vLLM ended a completion early ({reason})")
         completions.append(
@@ -231,5 +261,6 @@ def make_group(
                 weights_version=version,
             )
         )
-    copies = 1 if sampling.temperature else sampling.completions_per_prompt
-    return Group(slot=request.slot, prompt=request.prompt, completions=tuple(completions) * copies)
+    if not sampling.temperature:  # Only one greedy completion was asked for, since all would be the same.
+        completions *= sampling.completions_per_prompt
+    return Group(slot=request.slot, prompt=request.prompt, completions=tuple(completions))

@@ -4,7 +4,7 @@ import hmac
 import os
 from typing import Any
 
-TOKEN_VARIABLE = "VLRL_REQUIRED_TOKEN"  # how the token reaches the guard, which vLLM builds
+TOKEN_VARIABLE = "VLRL_REQUIRED_TOKEN"  # vLLM builds the guard, so the token reaches it through this variable.
 
 
 class TokenGuard:

@@ -15,9 +15,12 @@ class Action:
 
     text: str
     last_token_id: int
-    was_cut: bool  # by a length limit
-    is_last: bool  # the episode has no turn left after this one
-    room_tokens: int  # the most that a reply may take
+    was_cut: bool
+    """Whether a length limit cut the turn short."""
+    is_last: bool
+    """Whether the episode has no turn left after this one."""
+    room_tokens: int
+    """The most tokens that a reply may take."""
     images_so_far: int
 
 
@@ -27,7 +30,8 @@ class Reaction:
 
     turn: Turn
     ending: Ending | None = None
-    token_ids: NDArray[Any] | None = None  # the reply, with the chat template around it
+    token_ids: NDArray[Any] | None = None
+    """The reply, with the chat template around it."""
     media: tuple[Media, ...] = ()
     error: str | None = None
 
@@ -35,7 +39,8 @@ class Reaction:
 class Session(Protocol):
     """One episode's side of an environment."""
 
-    error: str | None  # set if its reset failed
+    error: str | None
+    """Why its reset failed, if it did."""
 
     async def step(self, action: Action) -> Reaction: ...
 
@@ -47,17 +52,18 @@ class Session(Protocol):
 
 
 class Environment(Protocol):
-    """One domain's. Its coroutines run on the collector's event loop."""
+    """One domain's environment. Its coroutines run on the collector's event loop."""
 
-    needs_reset: bool  # if not, a row's prompt is complete, and can go to an engine at once
+    needs_reset: bool
+    """If it is false, a row's prompt is complete, and can go to an engine at once."""
 
     def sessions(self, prompt: Prompt, count: int) -> Sequence[Session]:
-        """One for each episode of a group. Empty if this row has only one turn."""
+        """Make one session for each episode of a group, or none if this row has only one turn."""
 
     async def reset(self, prompt: Prompt, sessions: Sequence[Any]) -> Prompt:
         """Start the group's sessions, and return the prompt with their first observation."""
 
     def wait_ready(self) -> None:
-        """Block until the workers have loaded the user's code; UserError if they cannot."""
+        """Block until the workers have loaded the user's code. If they cannot, raise a UserError."""
 
     def close(self) -> None: ...

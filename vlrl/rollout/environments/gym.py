@@ -14,7 +14,7 @@ from vlrl.grading.marks import answer_part
 from vlrl.rollout.environments.hosted import AdaptedStep
 
 for name, value in {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}.items():
-    os.environ.setdefault(name, value)  # a worker has no screen
+    os.environ.setdefault(name, value)  # A worker has no screen.
 
 # Most of Gymnasium's games draw with pygame, whose state is global, and closing one of them shuts it down for all.
 _DRAWING = threading.Lock()
@@ -88,7 +88,8 @@ class GymnasiumEnvironment:
         """The one action that the answer names. Longer names go first, so that `up left` is not also `up`."""
         names = [action.casefold() for action in self._actions]
         longest_first = sorted(names, key=len, reverse=True)
-        pattern = rf"(?<![a-z0-9])(?:{'|'.join(map(re.escape, longest_first))})(?![a-z0-9])"
+        any_name = "|".join(map(re.escape, longest_first))
+        pattern = rf"(?<![a-z0-9])(?:{any_name})(?![a-z0-9])"
         named = set(re.findall(pattern, (answer_part(text) or "").casefold()))
         return names.index(named.pop()) if len(named) == 1 else None
 
@@ -97,5 +98,5 @@ class GymnasiumEnvironment:
         for key in ("is_success", "success"):
             if key in info:
                 return bool(info[key])
-        threshold = self._game.spec and self._game.spec.reward_threshold
+        threshold = self._game.spec.reward_threshold if self._game.spec else None
         return None if threshold is None else self._total_reward >= threshold

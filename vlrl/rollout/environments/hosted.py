@@ -35,21 +35,25 @@ MAX_FIRST_CHARS = 1_000_000
 class AdaptedStep(Step):
     """What the built-in environments can say besides."""
 
-    is_truncated: bool = False  # the game's own limit on steps was reached
-    calls: tuple[tuple[ToolCall, Any], ...] = ()  # each with the observation that answers it
+    is_truncated: bool = False
+    """Whether the game's own limit on steps was reached."""
+    calls: tuple[tuple[ToolCall, Any], ...] = ()
+    """The turn's tool calls, each with the observation that answers it."""
 
 
-class Limits(NamedTuple):
+class ObservationLimits(NamedTuple):
     """What an observation may hold."""
 
     pixels: PixelRule | None
-    token_cap: int  # for each image; at 0 there is none
+    token_cap: int
+    """The most tokens that one image may take. At 0 there is no cap."""
     max_images: int
     max_chars: int
 
 
 class FirstObservation(NamedTuple):
-    parts: tuple[str | bytes, ...]  # texts, and images as PNG at their own size
+    parts: tuple[str | bytes, ...]
+    """The texts, and the images as PNG at their own size."""
     tools: list[dict[str, Any]]
 
 
@@ -62,7 +66,7 @@ class StepResult(NamedTuple):
     calls: tuple[tuple[ToolCall, Content], ...]
 
 
-class Farewell(NamedTuple):
+class FinalReport(NamedTuple):
     """What an environment knows only at its end."""
 
     reward: float = 0.0
@@ -108,22 +112,23 @@ class Hosted:
         self._first = _items(finished(self._environment.reset(row, seed)), "reset")
         digest = hashlib.sha256(json.dumps(self._tools).encode())
         for item in self._first:
-            digest.update(repr(item).encode() if isinstance(item, str) else repr(item.size).encode() + item.tobytes())
+            if isinstance(item, str):
+                digest.update(repr(item).encode())
+            else:
+                digest.update(repr(item.size).encode() + item.tobytes())
         return digest.digest()
 
     def first_observation(self) -> FirstObservation:
         parts = tuple(item[:MAX_FIRST_CHARS] if isinstance(item, str) else _png(item) for item in self._first)
         return FirstObservation(parts, self._tools)
 
-    def step(self, text: str, limits: Limits) -> StepResult:
+    def step(self, text: str, limits: ObservationLimits) -> StepResult:
         self._first = []
         step = finished(self._environment.step(text))
         if not isinstance(step, Step):
             raise UserError(f"step returned {reprlib.repr(step)}, and should return a vlrl.Step")
         for name, value in (("done", step.done), ("success", step.success)):
-            if not (
-                isinstance(value, bool | np.bool_) or value is None or (isinstance(value, int) and value in (0, 1))
-            ):
+            if value is not None and not _is_truth_value(value):
                 raise UserError(f"step returned a Step whose `{name}` is {reprlib.repr(value)}, not True or False")
         adapted = step if isinstance(step, AdaptedStep) else AdaptedStep()
         return StepResult(
@@ -135,14 +140,14 @@ class Hosted:
             calls=tuple((call, _parts(reply, limits)) for call, reply in adapted.calls),
         )
 
-    def close(self, is_whole: bool) -> Farewell:
+    def close(self, is_whole: bool) -> FinalReport:
         """`is_whole` is false after an error, and when the run stops."""
         environment = self._environment
         try:
-            if is_whole and hasattr(environment, "_farewell"):
-                reward, state = environment._farewell()
-                return Farewell(_reward(reward), state)
-            return Farewell()
+            if is_whole and hasattr(environment, "_final_report"):
+                reward, state = environment._final_report()
+                return FinalReport(_reward(reward), state)
+            return FinalReport()
         finally:
             if hasattr(environment, "close"):
                 finished(environment.close())
@@ -175,6 +180,10 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+def _is_truth_value(value: Any) -> bool:
+    return isinstance(value, bool | np.bool_) or (isinstance(value, int) and value in (0, 1))
+
+
 def _reward(value: Any) -> float:
     try:
         return finite(value, "its reward is")
@@ -187,11 +196,12 @@ def _items(observation: Any, method: str) -> list[str | Image]:
     if observation is None:
         return []
     items: list[str | Image] = []
-    for item in observation if isinstance(observation, list | tuple) else [observation]:
+    given = observation if isinstance(observation, list | tuple) else [observation]
+    for item in given:
         if isinstance(item, Image) and item.width and item.height:
             items.append(as_rgb(item))
         elif isinstance(item, str):
-            text = item.encode(errors="replace").decode()  # a tokenizer cannot take lone surrogates
+            text = item.encode(errors="replace").decode()  # A tokenizer cannot take lone surrogates.
             follows_text = items and isinstance(items[-1], str)
             items.append(f"\n{text}" if follows_text else text)
         else:
@@ -202,7 +212,7 @@ def _items(observation: Any, method: str) -> list[str | Image]:
     return items
 
 
-def _parts(observation: Any, limits: Limits) -> Content:
+def _parts(observation: Any, limits: ObservationLimits) -> Content:
     items = _items(observation, "step")
     image_count = sum(not isinstance(item, str) for item in items)
     if image_count > limits.max_images:

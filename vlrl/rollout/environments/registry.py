@@ -29,7 +29,8 @@ def _check(kind: str, options: dict[str, object]) -> None:
     if kind == "gymnasium":
         if "id" not in options or "actions" not in options:
             raise ValueError("give the game's `id` and a name for each of its `actions`, as in [left, down, right, up]")
-        if message := missing_extra("gymnasium", "gymnasium", "type: gymnasium"):
+        message = missing_extra("gymnasium", "gymnasium", "type: gymnasium")
+        if message:
             raise ValueError(message)
     elif kind == "trl":
         if not isinstance(options.get("factory"), str):

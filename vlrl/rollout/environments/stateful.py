@@ -16,7 +16,13 @@ from vlrl.config import Config
 from vlrl.errors import UserError
 from vlrl.processing.prompts import PromptFormat
 from vlrl.rollout.environments.base import Action, Reaction
-from vlrl.rollout.environments.hosted import EnvironmentFactory, Farewell, FirstObservation, Limits, StepResult
+from vlrl.rollout.environments.hosted import (
+    EnvironmentFactory,
+    FinalReport,
+    FirstObservation,
+    ObservationLimits,
+    StepResult,
+)
 from vlrl.rollout.tools.toolbox import MAX_CHARS_PER_TOKEN
 from vlrl.system.futures import awaited
 from vlrl.system.literals import whole_number
@@ -160,13 +166,14 @@ class StatefulSession:
         """Every turn is played, also a last one and one that was cut short, so that no turn can dodge its reward."""
         environment = self._environment
         max_chars = max(action.room_tokens, 1) * MAX_CHARS_PER_TOKEN
-        limits = Limits(environment.pixels, self.token_cap, environment.domain.max_tool_images, max_chars)
+        limits = ObservationLimits(environment.pixels, self.token_cap, environment.domain.max_tool_images, max_chars)
         result: StepResult | None = await self.call("step", action.text, limits)
         if result is None:
             return Reaction(Turn(text=action.text), "error", error=self.error)
 
         turn = Turn(text=action.text, reward=result.reward, done=result.done, success=result.success)
-        if ending := _ending(result, action):
+        ending = _ending(result, action)
+        if ending:
             calls = tuple(replace(call, image_count=0) for call, _ in result.calls)
             texts = [part for part in result.observation if isinstance(part, str)]
             return Reaction(replace(turn, calls=calls, observation=_marked_text(texts) or None), ending)
@@ -188,14 +195,14 @@ class StatefulSession:
 
     async def close(self, episode: Completion) -> Completion:
         if self.error:
-            self.abandon()  # its worker may be stuck, so the episode does not wait for it
+            self.abandon()  # Its worker may be stuck, so the episode does not wait for it.
             return episode
-        farewell: Farewell | None = await self.call(CLOSE, True)
-        if farewell is None:
+        report: FinalReport | None = await self.call(CLOSE, True)
+        if report is None:
             return replace(episode, ending="error", error=self.error)
         *earlier, last = episode.turns
-        last = replace(last, reward=last.reward + farewell.reward)
-        return replace(episode, turns=(*earlier, last), environment_state=farewell.state)
+        last = replace(last, reward=last.reward + report.reward)
+        return replace(episode, turns=(*earlier, last), environment_state=report.state)
 
     def abandon(self) -> None:
         if self._is_open:
@@ -208,7 +215,7 @@ def seed_of(prompt: Prompt) -> int:
     seed = whole_number(prompt.columns.get("seed"))  # The data check has refused any other value.
     if seed is None:
         content = json.dumps([prompt.row, prompt.messages, prompt.columns], sort_keys=True, default=repr)
-        return zlib.crc32(content.encode()) >> 1
+        return zlib.crc32(content.encode()) >> 1  # It then fits a signed 32-bit integer.
     return seed
 
 

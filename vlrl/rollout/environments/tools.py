@@ -16,7 +16,8 @@ from vlrl.types import Completion, Prompt, Turn
 @dataclass(frozen=True)
 class ToolEnvironment:
     domain: DomainConfig
-    toolbox: Toolbox  # shared by all domains, so that those with the same tools share workers
+    toolbox: Toolbox
+    """All domains have the same one, so that those with the same tools share workers."""
     prompt_format: PromptFormat
     template_args: dict[str, Any]
     needs_reset = False

@@ -68,16 +68,18 @@ class TrlEnvironment:
         if hasattr(self._instance, "close"):
             finished(self._instance.close())
 
-    def _farewell(self) -> tuple[float, dict[str, Any]]:
+    def _final_report(self) -> tuple[float, dict[str, Any]]:
         """The reward, and the attributes that reward functions find under `environments`."""
         reward = finished(self._instance.get_reward()) if hasattr(self._instance, "get_reward") else 0.0
         state = {}
         for name in dir(self._instance):
-            try:
-                text = "" if name.startswith("__") else json.dumps(getattr(self._instance, name), default=_as_list)
-            except Exception:  # a method, a connection, or a property that raises
+            if name.startswith("__"):
                 continue
-            if 0 < len(text) <= _MAX_STATE_CHARS:
+            try:
+                text = json.dumps(getattr(self._instance, name), default=_as_list)
+            except Exception:  # It is a method, a connection, or a property that raises.
+                continue
+            if len(text) <= _MAX_STATE_CHARS:
                 state[name] = json.loads(text)
         return reward, state
 
@@ -96,7 +98,8 @@ class TrlEnvironment:
             reason = redacted(str(error))
             return replace(call, reply=f"Error: {reason}", error=reason), f"Error: {reason}"
         text = "".join(IMAGE_MARK if isinstance(part, Image) else part for part in reply)
-        return replace(call, reply=text, image_count=sum(isinstance(part, Image) for part in reply)), reply
+        images = [part for part in reply if isinstance(part, Image)]
+        return replace(call, reply=text, image_count=len(images)), reply
 
 
 @functools.cache

@@ -17,13 +17,14 @@ class ToolContext:
     """The row's images and their sizes. It never holds the ground truth."""
 
     original_sizes: tuple[Size, ...] = ()
-    resized_sizes: tuple[Size, ...] = ()  # as the model sees them
+    resized_sizes: tuple[Size, ...] = ()
+    """The sizes at which the model sees the images."""
     box_frame: BoxFrame | None = "pixels"
     _load_images: Callable[[], list[Image]] = field(default=list, repr=False, compare=False)
 
     @cached_property
     def images(self) -> list[Image]:
-        """Upright RGB at their original size, read on first use."""
+        """The row's images, as upright RGB at their original size. They are read on first use."""
         return self._load_images()
 
     def to_original(self, box: Sequence[float], image: int = 0) -> tuple[int, int, int, int]:
@@ -36,5 +37,6 @@ class ToolContext:
         x1, y1, x2, y2 = (min(max(value, 0), frame[axis % 2]) for axis, value in enumerate(box))
         if x2 <= x1 or y2 <= y1:
             raise UserError(f"a box needs x1 < x2 and y1 < y2, inside the image of {frame[0]} x {frame[1]}")
-        ((_, (x1, y1, x2, y2)),) = convert([("", (x1, y1, x2, y2))], frame, self.original_sizes[image])
+        _, corners = convert([("", (x1, y1, x2, y2))], frame, self.original_sizes[image])[0]
+        x1, y1, x2, y2 = corners
         return round(x1), round(y1), round(x2), round(y2)

@@ -18,11 +18,12 @@ _CLOSE = "</tool_call>"
 def written_calls(text: str) -> list[str]:
     """The text after each opening tag. A call inside the thinking is none, and a turn that answers has none."""
     said = text.rpartition("</think>")[2]
-    return [] if "</answer>" in said.partition("<answer>")[2] else said.split(_OPEN)[1:]
+    has_answered = "</answer>" in said.partition("<answer>")[2]
+    return [] if has_answered else said.split(_OPEN)[1:]
 
 
 def parse_call(written: str, schemas: Mapping[str, Schema]) -> tuple[str, dict[str, Any]]:
-    """The tool's name and the arguments. UserError, in words for the model, if they cannot be read."""
+    """Read the tool's name and the arguments. If that fails, raise a UserError in words that are for the model."""
     body, closed, _ = written.rpartition(_CLOSE)
     if not closed:
         raise UserError("the call has no closing tag")
@@ -32,7 +33,8 @@ def parse_call(written: str, schemas: Mapping[str, Schema]) -> tuple[str, dict[s
     try:
         call = _json(body)
         arguments = call.get("arguments", {}) if isinstance(call, dict) else None
-        arguments = _json(arguments) if isinstance(arguments, str) else arguments  # as OpenAI's API nests it
+        if isinstance(arguments, str):  # OpenAI's API nests them as JSON text.
+            arguments = _json(arguments)
     except ValueError as error:
         raise UserError(f"the call is not valid JSON: {error}") from error
     if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
@@ -41,11 +43,11 @@ def parse_call(written: str, schemas: Mapping[str, Schema]) -> tuple[str, dict[s
 
 
 def _json(text: str) -> Any:
-    return from_json(text, allow_inf_nan=False)  # unlike the json module, it bounds the nesting
+    return from_json(text, allow_inf_nan=False)  # Unlike the json module, it bounds the nesting.
 
 
 def _from_tags(body: str, schemas: Mapping[str, Schema]) -> tuple[str, dict[str, Any]]:
-    """`name><parameter=key>value</parameter></function>`, where only the schema tells the text 12 from the number."""
+    """Read `name><parameter=key>value</parameter></function>`. Only the schema tells the text 12 from the number."""
     name, _, rest = body.partition(">")
     properties = schemas[name]["function"]["parameters"]["properties"] if name in schemas else {}
     arguments: dict[str, Any] = {}

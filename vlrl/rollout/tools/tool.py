@@ -34,7 +34,8 @@ class ToolRequest(NamedTuple):
 
     arguments: Mapping[str, Any]
     context: ToolContext
-    pickled_loader: bytes  # of the row's images
+    pickled_loader: bytes
+    """The function that loads the row's images."""
     pixels: PixelRule | None
     max_images: int
     max_chars: int
@@ -80,14 +81,15 @@ class Tool:
         return run_async if inspect.iscoroutinefunction(function) else run
 
     def result(self, loaded: Any, request: ToolRequest, returned: Any) -> Reply | str:
-        several = isinstance(returned, list | tuple) and any(isinstance(item, str | Image) for item in returned)
-        items = list(returned) if several else [returned]
-        given = returned if isinstance(returned, list | tuple) else items
-        if (count := sum(isinstance(item, Image) for item in items)) and not request.pixels:
+        elements = list(returned) if isinstance(returned, list | tuple) else [returned]
+        # A list with texts or images in it is shown item by item. Any other list is one piece of JSON data.
+        items = elements if any(isinstance(element, str | Image) for element in elements) else [returned]
+        images = [item for item in items if isinstance(item, Image)]
+        if images and not request.pixels:
             return "returned an image, but the model reads only text"
-        if count > request.max_images:
+        if len(images) > request.max_images:
             return Reply(error="no more images can be shown; answer with what you have seen")
-        if any(isinstance(item, np.ndarray) and item.ndim > 1 and item.dtype == np.uint8 for item in given):
+        if any(_is_pixel_array(element) for element in elements):
             return "returned an array of pixels; to show an image, return PIL.Image.fromarray(array)"
         try:
             return Reply(_on_their_own_lines([_part(item, request) for item in items]))
@@ -100,6 +102,10 @@ class Tool:
         return Reply(error=str(error)) if isinstance(error, UserError) else describe(error)
 
 
+def _is_pixel_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 1 and value.dtype == np.uint8
+
+
 def _part(item: Any, request: ToolRequest) -> str | Media:
     if not isinstance(item, Image):
         text = str(item) if isinstance(item, str) else json.dumps(item, ensure_ascii=False, default=_listed)
@@ -109,16 +115,18 @@ def _part(item: Any, request: ToolRequest) -> str | Media:
         raise UserError("the image is empty")
     try:
         return request.pixels.media(as_rgb(item))
-    except ValueError as error:  # its shape most likely follows from the model's box
+    except ValueError as error:  # Its shape most likely follows from the model's box.
         raise UserError(str(error)) from error
 
 
 def _on_their_own_lines(parts: list[str | Media]) -> tuple[str | Media, ...]:
     """Texts that follow one another, such as the words that OCR found, must not run together."""
-    return tuple(
-        f"\n{part}" if index and isinstance(part, str) and isinstance(parts[index - 1], str) else part
-        for index, part in enumerate(parts)
-    )
+    separated: list[str | Media] = []
+    for part in parts:
+        if isinstance(part, str) and separated and isinstance(separated[-1], str):
+            part = f"\n{part}"
+        separated.append(part)
+    return tuple(separated)
 
 
 def _listed(value: Any) -> Any:

@@ -19,8 +19,8 @@ from vlrl.workers.supervisor import Supervisor
 
 MAX_CALLS_PER_TURN = 8
 _MAX_ERROR_CHARS = 500
-MAX_CHARS_PER_TOKEN = 32  # a longer reply cannot fit, and is not worth sending or tokenising
-_DEEPEYES_ZOOM = "image_zoom_in_tool"  # the name in the system prompts of DeepEyes' rows
+MAX_CHARS_PER_TOKEN = 32  # A longer reply cannot fit, and is not worth sending or tokenising.
+_DEEPEYES_ZOOM = "image_zoom_in_tool"  # The system prompts of DeepEyes' rows call the tool by this name.
 
 
 class Toolbox:
@@ -46,8 +46,9 @@ class Toolbox:
         """Each call's record, and what the model is shown for it. One runs after another, as they are written."""
         done = []
         for text in written[:MAX_CALLS_PER_TURN]:
-            done.append(await self._call(prompt, text, max_images, max_tokens * MAX_CHARS_PER_TOKEN))
-            max_images -= done[-1][0].image_count
+            call, shown = await self._call(prompt, text, max_images, max_tokens * MAX_CHARS_PER_TOKEN)
+            done.append((call, shown))
+            max_images -= call.image_count
         if len(written) > MAX_CALLS_PER_TURN:
             done.append(_refused(ToolCall(), f"only the first {MAX_CALLS_PER_TURN} calls of a turn are run"))
         return done
@@ -71,15 +72,17 @@ class Toolbox:
         loader = pickle.dumps(prompt.load_images)
         pixels = self._pixels.get(prompt.domain)
         request = ToolRequest(arguments, context, loader, pixels, max_images, max_chars)
-        ((reply,),) = await awaited(self.workers.submit(prompt.domain, [(indices[name], request)]))
-        if not isinstance(reply, Reply):  # the traceback is for the user: it may hold paths or secrets
+        results_by_call = await awaited(self.workers.submit(prompt.domain, [(indices[name], request)]))
+        (reply,) = results_by_call[0]
+        if not isinstance(reply, Reply):  # Only the user sees the traceback, since it may hold paths or secrets.
             call, shown = _refused(call, "the tool failed")
             return replace(call, error=reply, tool_failed=True), shown
         if reply.error is not None:
             return _refused(call, redacted(reply.error))
         parts = [_valid(part) if isinstance(part, str) else part for part in reply.parts]
         text = "".join(part if isinstance(part, str) else IMAGE_MARK for part in parts)
-        return replace(call, reply=text, image_count=sum(not isinstance(part, str) for part in parts)), parts
+        images = [part for part in parts if not isinstance(part, str)]
+        return replace(call, reply=text, image_count=len(images)), parts
 
 
 def _indices_by_name(domain: DomainConfig) -> dict[str, int]:

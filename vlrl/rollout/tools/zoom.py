@@ -17,7 +17,8 @@ def zoom(context: ToolContext, bbox_2d: list[float], label: str = "") -> Image:
         bbox_2d: The region, as [x1, y1, x2, y2]: its top left corner, then its bottom right corner.
         label: What the region holds.
     """
-    x1, y1, x2, y2 = box = context.to_original(bbox_2d)
+    box = context.to_original(bbox_2d)
+    x1, y1, x2, y2 = box
     short_side, long_side = sorted((x2 - x1, y2 - y1))
     if short_side < MIN_SIDE_PIXELS:
         raise UserError("the region is too small; give a larger box")
