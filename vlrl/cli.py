@@ -18,6 +18,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 import vlrl
 from vlrl.config import load_config
 from vlrl.errors import RunError, UserError
+from vlrl.system.garbage import collect_less_often
 from vlrl.system.progress import is_watched
 from vlrl.system.secrets import redacted
 from vlrl.system.signals import STOP_SIGNALS, handling
@@ -244,7 +245,7 @@ def _print_failure(error: BaseException, with_traceback: bool) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     outlive_readers()
-    gc.set_threshold(50_000)  # At the default of 700, a quarter of importing torch is spent looking for garbage.
+    collect_less_often()
     atexit.register(gc.freeze)  # Otherwise exiting spends seconds looking for garbage among torch's objects.
     if not is_watched():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

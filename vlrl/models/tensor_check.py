@@ -15,7 +15,7 @@ from vlrl.models.network import stored_buffers
 
 _NAMES_SHOWN = 5
 _ROWS_PER_COMPARISON = 8192
-_RECOMPUTED = r"rotary\w*\.inv_freq$|\.position_ids$"  # older releases of transformers saved these buffers
+_RECOMPUTED = r"rotary\w*\.inv_freq$|\.position_ids$"  # Older releases of transformers saved these buffers.
 
 
 class TensorFindings(NamedTuple):
@@ -28,7 +28,8 @@ def check_tensors(family: Family, folder: Path) -> TensorFindings:
     if has_adapter(folder):
         read_settings(folder)
     index = read_json(folder / INDEX_NAME).get("weight_map", {})
-    on_disk = all((folder / shard).is_file() for shard in {*index.values()} or {"model.safetensors"})
+    shards = set(index.values()) or {"model.safetensors"}
+    on_disk = all((folder / shard).is_file() for shard in shards)
     weights = StoredWeights(folder, family.module_name) if on_disk else None
     stored = set(weights) if weights else set(map(family.module_name, index))
     if not stored:
@@ -36,7 +37,8 @@ def check_tensors(family: Family, folder: Path) -> TensorFindings:
     model = family.empty_model(torch.float32)
     tensors = dict(model.named_parameters()) | stored_buffers(model)
     needed = {name: list(tensor.shape) for name, tensor in tensors.items()}
-    ignored = re.compile("|".join([_RECOMPUTED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]))
+    ignored_by_model = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ignored = re.compile("|".join([_RECOMPUTED, *ignored_by_model]))
     dropped = {
         name for name in stored - model.state_dict().keys() if not (ignored.search(name) or family.is_idle(name))
     }

@@ -19,6 +19,7 @@ from vlrl.placement.local import Host
 from vlrl.protocols import Handle
 from vlrl.rewards import Router
 from vlrl.system.futures import awaited
+from vlrl.system.garbage import collect_less_often
 from vlrl.system.loopback import listening_store
 from vlrl.types import Outcome, Prompt, Sample
 
@@ -100,6 +101,7 @@ class HostActor:
 
     def __init__(self, environment: DriverEnvironment, gpus: str, starts_vllm: bool) -> None:
         environment.enter()
+        collect_less_often()
         use_address(ray.util.get_node_ip_address(), starts_vllm)
         # Ray cannot set this, since several roles share a GPU that it counts once.
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus

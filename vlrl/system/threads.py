@@ -10,5 +10,6 @@ def release_compute_threads() -> None:
 
     With two pools there are more threads than cores, and OpenMP then puts them to sleep after every operator.
     """
-    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    if pause:
         pause(_SOFT_PAUSE)

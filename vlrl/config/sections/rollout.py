@@ -6,7 +6,7 @@ from pydantic import Field
 
 from vlrl.config.sections.base import Auto, CompletionTokens, Count, NonNegative, Positive, Section, Share, Text, Whole
 
-EngineName = Literal["embedded", "vllm", "vllm_server", "openai"]  # config/engines.py describes each of them
+EngineName = Literal["embedded", "vllm", "vllm_server", "openai"]  # config/engines.py describes each of them.
 
 
 class EngineParallel(Section):

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from vlrl.errors import ProcessDied, RunError, UserError
 from vlrl.protocols import POLL_SECONDS
+from vlrl.system.garbage import collect_less_often
 
 if TYPE_CHECKING:
     from vlrl.engines.vllm.settings import VllmInput
@@ -95,6 +96,7 @@ class EngineProcess:
 
 
 def serve(descriptor: int) -> None:
+    collect_less_often()
     connection = Connection(descriptor)
     process = EngineProcess()
     try:

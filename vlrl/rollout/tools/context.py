@@ -34,9 +34,11 @@ class ToolContext:
         if len(box) != 4 or not all(map(math.isfinite, box)):
             raise UserError("a box is four numbers: x1, y1, x2, y2")
         frame = self.resized_sizes[image] if self.box_frame == "pixels" else GRID
-        x1, y1, x2, y2 = (min(max(value, 0), frame[axis % 2]) for axis, value in enumerate(box))
+        width, height = frame
+        x1, x2 = (min(max(x, 0), width) for x in box[::2])
+        y1, y2 = (min(max(y, 0), height) for y in box[1::2])
         if x2 <= x1 or y2 <= y1:
-            raise UserError(f"a box needs x1 < x2 and y1 < y2, inside the image of {frame[0]} x {frame[1]}")
+            raise UserError(f"a box needs x1 < x2 and y1 < y2, inside the image of {width} x {height}")
         _, corners = convert([("", (x1, y1, x2, y2))], frame, self.original_sizes[image])[0]
         x1, y1, x2, y2 = corners
         return round(x1), round(y1), round(x2), round(y2)
