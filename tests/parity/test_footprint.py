@@ -95,6 +95,23 @@ def test_an_updates_peak_is_predicted(tiny_model, family, overrides, lengths, de
     assert 0.9 < predicted / measured < 1.25
 
 
+@pytest.mark.parametrize(("recompute", "most_ratio"), [("none", 1.25), ("full", 1.5)])
+def test_the_peak_with_a_held_prompt_is_predicted(tiny_model, recompute, most_ratio, monkeypatch):
+    """The model recomputes a layer for the prompt and a piece at once. They really take turns, so it errs upwards."""
+    monkeypatch.setitem(head.CHUNK_CELLS, "cpu", 1 << 14)
+    folder = tiny_model("qwen3", **PROPORTIONS)
+    work = work_of(folder, 1, 400, 8, 100)
+    prompt_tokens = len(work[0].prompt.token_ids)
+    piece = Work(work[0].prompt, work[0].trajectories[:2]).size
+    backend = make_backend(folder, f"train.recompute={recompute}", f"train.max_tokens_per_pack={piece.tokens}")
+    update(backend, work)
+    measured = peak_bytes_of(lambda: update(backend, work))
+    footprint = backend.footprint
+    predicted = footprint.activation_bytes(piece, True) + footprint.workspace_bytes(True, piece.tokens)
+    predicted += footprint.held_prompt_bytes(prompt_tokens, True)
+    assert 0.9 < predicted / measured < most_ratio
+
+
 @pytest.mark.parametrize("learning", [False, True])
 def test_the_peak_of_a_wide_vocabulary_is_predicted(tiny_model, learning):
     folder = tiny_model("qwen3", vocab_size=30_000)
@@ -145,6 +162,15 @@ def test_a_pack_that_runs_out_of_memory_is_split_and_the_gradient_is_whole(tiny_
     assert worst_gradient_error(gradients, expected) < 1e-4
     assert 0 < failed == len(failures), "the size that fits should be remembered"
     assert "a pack ran out of memory" in caplog.text
+
+
+def test_a_prompt_is_repeated_if_there_is_no_memory_to_hold_it(tiny_vl, caplog):
+    backend = make_backend(tiny_vl, *GRADIENT_PROBE, "train.max_tokens_per_pack=1")
+    work = make_work(tiny_vl)
+    run_out_of_memory(backend, "backward", above_tokens=0, times=1)
+    gradients, _ = probed_gradients(backend, work)
+    assert worst_gradient_error(gradients, plain_pass(tiny_vl, work)[1]) < 1e-4
+    assert "a long prompt repeated for each completion" in caplog.text
 
 
 def test_a_sequence_that_cannot_fit_ends_the_run_with_advice(tiny_vl):

@@ -80,6 +80,16 @@ class _Sequence:
         """Its completion row holds all but the last token, which the next step feeds in."""
         return self.history_tokens + len(self.tokens) - 1
 
+    @property
+    def step_inputs(self) -> Sequences:
+        """Its own value for each field of the next token step."""
+        return Sequences(
+            last_tokens=self.tokens[-1],
+            positions=self.first_position + len(self.tokens) - 1,
+            cached_tokens=self.cached_tokens,
+            prompt_rows=self.job.prompt.row,
+        )
+
 
 class Batch:
     """`prompts[i]` has prompt row i and `sequences[i]` has completion row i, so that the rows in use have no gaps."""
@@ -158,15 +168,9 @@ class Batch:
 
     def advance(self) -> list[Group]:
         """Give every sequence one more token. Returns the groups that this completes."""
-        running = self.sequences
-        sequences = Sequences(
-            last_tokens=np.array([sequence.tokens[-1] for sequence in running]),
-            positions=np.array([sequence.first_position + len(sequence.tokens) - 1 for sequence in running]),
-            cached_tokens=np.array([sequence.cached_tokens for sequence in running]),
-            prompt_rows=np.array([sequence.job.prompt.row for sequence in running]),
-        )
+        sequences = Sequences(*np.array([sequence.step_inputs for sequence in self.sequences]).T)
         prompt_lengths = np.array([prompt.tokens for prompt in self.prompts])
-        picked = self._decoder.advance(self.cache, sequences, prompt_lengths, _settings(running), self._stages())
+        picked = self._decoder.advance(self.cache, sequences, prompt_lengths, _settings(self.sequences), self._stages())
         return self._extend(0, picked)
 
     def _add_sequence(self, job: Job) -> int:
@@ -182,20 +186,22 @@ class Batch:
     def _restore(self, job: Job, history: Completion, row: int) -> Resumed:
         """Put back into the row whatever is left of the episode's earlier turns."""
         prompt = job.prompt
-        paused = None
-        if prompt.key:
-            paused = self._paused.take(prompt.key._replace(member=job.request.member))
-        if paused:
-            self.cache.completions.write(row, paused.row)
-        return Resumed(
+        resumed = Resumed(
             history=history,
             row=row,
-            cached_tokens=paused.row.tokens if paused else 0,
-            cached_images=paused.image_count if paused else 0,
+            cached_tokens=0,
+            cached_images=0,
             prompt_row=prompt.row,
             prompt_tokens=prompt.tokens,
             first_position=prompt.next_position,
         )
+        if prompt.key is None:
+            return resumed
+        paused = self._paused.take(prompt.key._replace(member=job.request.member))
+        if paused is None:
+            return resumed
+        self.cache.completions.write(row, paused.row)
+        return resumed._replace(cached_tokens=paused.row.tokens, cached_images=paused.image_count)
 
     def _pause(self, row: int, prompt_key: PausedKey) -> None:
         """Keep what the episode needs to go on, if its turn proves to hold a call."""
