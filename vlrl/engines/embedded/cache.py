@@ -20,8 +20,9 @@ FREE_MEMORY_SHARE = 0.6
 """The share of a GPU's free memory that the cache may take. The rest is for prefill and logits."""
 
 
-def cache_bytes_per_token(family: Family, dtype: torch.dtype) -> int:
-    return 2 * dtype.itemsize * sum(layer.key_heads * layer.head_size for layer in family.attention_layers)
+def cache_bytes_per_token(model: Family | Network, dtype: torch.dtype) -> int:
+    """A family knows its layers' shapes from the config, and a network from the layers themselves."""
+    return 2 * dtype.itemsize * sum(layer.key_heads * layer.head_size for layer in model.attention_layers)
 
 
 def state_tokens(family: Family, dtype: torch.dtype) -> int:

@@ -45,7 +45,7 @@ class EmbeddedEngine:
             self._network.frozen_features = FeatureCache(vision_cache_bytes)
         self._decoder = Decoder(self._network, spec.barred_flags())
         self._stop_ids = frozenset(spec.prompt_format.stop_ids)
-        self._token_bytes = cache_bytes_per_token(spec.family, spec.dtype)
+        self._token_bytes = cache_bytes_per_token(self._network, spec.dtype)
         self._on_gpu = spec.device_type == "cuda"
         self._state_tokens = state_tokens(spec.family, spec.dtype)
         self._waiting: deque[Job] = deque()
