@@ -81,7 +81,9 @@ class Plan:
         if trains and config.model.lora:
             family = prompt_format.family
             target_layers(family.empty_model(torch.float32), family, config.model.lora, config.model.freeze_vision)
-        return cls(config, prompt_format, layout)
+        plan = cls(config, prompt_format, layout)
+        require_box_frame(config, plan.box_frame)
+        return plan
 
     @property
     def box_frame(self) -> BoxFrame | None:

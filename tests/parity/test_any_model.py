@@ -8,15 +8,16 @@ import transformers
 from PIL import Image, ImageDraw
 
 from tests.support.backends import make_backend, make_config, make_work, on_policy_loss, prompt_format_of, weights_of
-from tests.support.embedded import make_engine
 from tests.support.engines import generate, requests_for
 from tests.support.parity import assert_parity
 from tests.support.tiny import Plain, make_prompt, noise_image, write_model
 from vlrl.build import Plan
+from vlrl.engines.embedded.engine import EmbeddedEngine
 from vlrl.engines.vllm.settings import engine_arguments
 from vlrl.errors import UserError
 from vlrl.models.families import general
 from vlrl.models.folders import model_folder
+from vlrl.models.layers import LayerRunner
 from vlrl.processing.prompts import PromptFormat
 from vlrl.processing.spec import ModelSpec
 from vlrl.types import MediaShape
@@ -214,11 +215,11 @@ def test_vllm_on_a_cpu_is_refused_for_images_that_see_themselves_whole(tiny_mode
         engine_arguments(make_config(folder, "rollout.engine=vllm"), model)
 
 
-def test_a_box_reward_asks_how_a_model_writes_boxes_where_that_is_unknown(tiny_model):
-    options = ["domains.d.rewards=[detection]"]
-    with pytest.raises(UserError, match="Set model.box_frame"):
-        Plan.make(make_config(tiny_model("gemma3"), *options), trains=True)
-    assert Plan.make(make_config(tiny_model("internvl"), *options), trains=True).box_frame == "grid_1000"
+@pytest.mark.parametrize("option", ["domains.d.rewards=[detection]", "domains.d.tools=[zoom]"])
+def test_what_reads_boxes_asks_how_a_model_writes_them_where_that_is_unknown(tiny_model, option):
+    with pytest.raises(UserError, match=r"Set model\.box_frame"):
+        Plan.make(make_config(tiny_model("gemma3"), option), trains=True)
+    assert Plan.make(make_config(tiny_model("internvl"), option), trains=True).box_frame == "grid_1000"
 
 
 @pytest.mark.slow
@@ -227,7 +228,8 @@ def test_pretrained_smolvlm_gives_transformers_greedy_answer_on_an_image_of_seve
     image = Image.new("RGB", (1600, 380), "white")
     ImageDraw.Draw(image).text((60, 140), "Tea 2.50     Cake 6.50     TOTAL 9.00", fill="black", font_size=70)
     prompt = make_prompt(prompt_format_of(folder), "<image>What is the total?", [image])
-    (group,) = generate(make_engine(folder), requests_for([prompt]), completions=1, temperature=0)
+    engine = EmbeddedEngine(ModelSpec(folder, prompt_format_of(folder), "cpu", "float32"), LayerRunner())
+    (group,) = generate(engine, requests_for([prompt]), completions=1, temperature=0)
     plain = Plain(folder)
     inputs = plain.inputs(prompt)
     expected = plain.model.generate(**inputs, max_new_tokens=8, do_sample=False)[0].tolist()

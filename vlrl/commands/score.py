@@ -74,9 +74,12 @@ def _prompt_format(config: Config) -> PromptFormat:
     if config.model.path != NO_MODEL and config.engine_role.kind.needs_model:
         try:
             folder = configured_folder(config.model, weights=False)
-            return PromptFormat.for_config(folder, config)
+            prompt_format = PromptFormat.for_config(folder, config)
         except UserError as error:
             log.warning("scoring without the model, so every response counts as 0 tokens: %s", error)
+        else:
+            require_box_frame(config, config.model.box_frame or prompt_format.box_frame)
+            return prompt_format
     require_box_frame(config, config.model.box_frame)
     return NoModelFormat(config)
 

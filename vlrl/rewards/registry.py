@@ -103,14 +103,17 @@ def check_rewards(config: Config) -> None:
 
 
 def require_box_frame(config: Config, box_frame: BoxFrame | None) -> None:
-    """Refuse a built-in box reward if it is not known how the model writes boxes."""
+    """Refuse a built-in reward or tool that reads boxes, if it is not known how the model writes them."""
+    if box_frame is not None:
+        return
     for name, domain in config.domains.items():
-        for kind, reward in built_ins(domain):
-            if box_frame is None and isinstance(reward, BoxReward):
-                raise UserError(
-                    f"domains.{name}.rewards: the {kind} reward must know how the model writes boxes. Set "
-                    "model.box_frame to pixels (of the image as the model sees it) or to grid_1000"
-                )
+        readers = [f"rewards: the {kind} reward" for kind, reward in built_ins(domain) if isinstance(reward, BoxReward)]
+        readers += ["tools: the zoom tool" for tool in domain.tools if tool.type == "zoom"]
+        if readers:
+            raise UserError(
+                f"domains.{name}.{readers[0]} must know how the model writes boxes. Set model.box_frame to pixels "
+                "(of the image as the model sees it) or to grid_1000"
+            )
 
 
 def truth_problem(domain: DomainConfig, row: Sample) -> str | None:

@@ -152,10 +152,10 @@ class GeneralVision(GeneralText, VisionFamily):
 
     @cached_property
     def placeholder_tokens(self) -> tuple[str, ...]:  # type: ignore[override]
-        """The placeholder, the slots of each kind of media, and the other added tokens that an image is written with."""
+        """The placeholder, the slots of each kind of media, and the other marks that an image is written with."""
         sample_ids = self.image_tokens(MediaShape(self.processor.SAMPLE_SIZE)).ids
         slot_ids = [getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
-        marks = {*sample_ids, *slot_ids} & self.processor.mark_ids
+        marks = self.processor.mark_ids.intersection([*sample_ids, *slot_ids])
         return self.image_placeholder, *self.processor.tokenizer.convert_ids_to_tokens(sorted(marks))
 
     @cached_property

@@ -33,6 +33,8 @@ class ToolContext:
             raise UserError(f"there is no image {image}; the question has {counted(len(self.original_sizes), 'image')}")
         if len(box) != 4 or not all(map(math.isfinite, box)):
             raise UserError("a box is four numbers: x1, y1, x2, y2")
+        if self.box_frame is None:  # This is the config's fault, so it is not sent to the model as its mistake.
+            raise ValueError("it is not known how the model writes boxes; set model.box_frame")
         frame = self.resized_sizes[image] if self.box_frame == "pixels" else GRID
         width, height = frame
         x1, x2 = (min(max(x, 0), width) for x in box[::2])
