@@ -81,7 +81,7 @@ class Media:
     original_size: Size
     """The upright size, before any resizing."""
     processed_size: Size | None = None
-    """The size that the model's processor will give the frames, where that is known and has yet to happen."""
+    """The size that the model's processor will give the frames, where vlrl has not resized them itself."""
     timing: Timing | None = None
     """An image has none."""
 

@@ -24,7 +24,6 @@ RULES = {
     "window of one": AttentionRule(window=1),
     "whole images": AttentionRule(sees_whole_image=True),
     "window that cuts images": AttentionRule(window=20, sees_whole_image=True),
-    "window that spares images": AttentionRule(window=20, sees_whole_image=True, window_cuts_images=False),
 }
 
 
@@ -80,8 +79,6 @@ def seen_keys(segments, rule):
         visible = (distance >= 0) & (distance < (rule.window or tokens))
         if rule.sees_whole_image:
             visible |= same_image & (distance < 0)
-        if not rule.window_cuts_images:
-            visible |= same_image & (distance >= 0)
         own = slice(len(segment.prefix), None)
         seen[sequence[own, None], sequence] = visible[own]
     return seen

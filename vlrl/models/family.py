@@ -189,16 +189,6 @@ class Family:
         return self.text.max_position_embeddings
 
     @property
-    def logit_scale(self) -> float:
-        """What the logits are multiplied by. Cohere's configs name a factor, and Granite's a divisor."""
-        return (getattr(self.text, "logit_scale", None) or 1.0) / (getattr(self.text, "logits_scaling", None) or 1.0)
-
-    @property
-    def logit_cap(self) -> float | None:
-        """Gemma squeezes its logits to within this, with a tanh."""
-        return getattr(self.text, "final_logit_softcapping", None)
-
-    @property
     def clip_rule(self) -> ClipRule | None:
         """None for a model that takes no video."""
         return None
@@ -259,6 +249,10 @@ class VisionFamily(Family, ABC):
     def slot_ids(self) -> list[int]:
         """The tokens whose embeddings the tower's features replace."""
         return [self.config.image_token_id]
+
+    @property
+    def takes_several_images(self) -> bool:
+        return True
 
     def tower_pixels(self, item: Media) -> int:
         """How many pixels the tower works through for an image or a clip. Frames that it merges count once."""

@@ -29,6 +29,8 @@ class DecoderPass(Protocol):
     """A way to run a decoder over a flat run of tokens: through transformers' own forward pass, or through vlrl's."""
 
     attention_layers: list[AttentionLayer]
+    logit_cap: float | None
+    """Gemma squeezes its logits to within this, with a tanh."""
 
     def prepare(self) -> None:
         """Called once the weights are loaded. Raises UserError if the model cannot be run this way."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from vlrl.models.attention import AttentionLayer, AttentionPlan, AttentionRule, attend
-from vlrl.models.attention_probe import SharingRefused
 from vlrl.models.cpu_linear import CpuLinears
 from vlrl.models.experts import ExpertLoad
 from vlrl.models.family import Family, VisionFamily
@@ -18,6 +17,7 @@ from vlrl.models.layers import LayerRunner, layer_stack
 from vlrl.models.mixing import DecoderPass, Mixing, SlotFeatures
 from vlrl.models.own_pass import OwnLayers, OwnPass
 from vlrl.models.pack import Pack
+from vlrl.models.probe import SharingRefused
 from vlrl.models.recurrence import recur
 from vlrl.models.recurrence_plan import RecurrencePlan
 from vlrl.models.sharing_check import check_sharing
@@ -136,7 +136,7 @@ class Network(nn.Module):
         """Score a pack's targets. Unless `mixing` says otherwise, its tokens see only what the pack holds."""
         states = self.packed_states(pack, mixing or self._mixing_within(pack))
         head_inputs = self._pass.head_inputs(states.index_select(0, pack.sources))
-        head = replace(head, logit_cap=self.family.logit_cap)
+        head = replace(head, logit_cap=self._pass.logit_cap)
         return head(head_inputs, self.model.lm_head.weight, pack.targets)
 
     def packed_states(self, pack: Pack, mixing: Mixing) -> Tensor:
@@ -152,7 +152,7 @@ class Network(nn.Module):
         return self._pass.states(token_ids, positions, mixing, None)
 
     def logits(self, states: Tensor) -> Tensor:
-        return capped(self.model.lm_head(self._pass.head_inputs(states)), self.family.logit_cap)
+        return capped(self.model.lm_head(self._pass.head_inputs(states)), self._pass.logit_cap)
 
     def _pack_logits(self, pack: Pack) -> Tensor:
         states = self.packed_states(pack, self._mixing_within(pack))

@@ -46,6 +46,7 @@ class OwnPass:
         self._family = family
         self._decoder = model.get_submodule(family.decoder_name)
         self.attention_layers = family.attention_layers
+        self.logit_cap: float | None = None
         for layer in self._decoder.layers:
             # Each layer is still called as a module, so that FSDP's hooks fire.
             layer.forward = runner.decoder_forward(layer, family.mixer(layer), family.mlp(layer))

@@ -13,10 +13,14 @@ from vlrl.types import Media, Size
 MAX_ASPECT_RATIO = 200
 
 
+def _require_usual_shape(size: Size) -> None:
+    if max(size) > MAX_ASPECT_RATIO * min(size):
+        raise ValueError(f"a {size[0]}x{size[1]} image is beyond the aspect-ratio limit of {MAX_ASPECT_RATIO}")
+
+
 def smart_resize(height: int, width: int, factor: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
     """Apply Qwen's rule: the sides become multiples of `factor`, never 0, with an area inside the limits."""
-    if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
-        raise ValueError(f"a {width}x{height} image is beyond the aspect-ratio limit of {MAX_ASPECT_RATIO}")
+    _require_usual_shape((width, height))
     rows = max(1, round(height / factor))
     columns = max(1, round(width / factor))
     if rows * columns * factor**2 > max_pixels:
@@ -102,6 +106,8 @@ class UnresizedRule(PixelRule):
     """The size at which the model sees every image, if there is one such size."""
 
     def resized_size(self, size: Size, token_cap: int = 0) -> Size:
+        if not self.fixed_size:  # A processor that keeps the aspect ratio could round a side to nothing.
+            _require_usual_shape(size)
         return self.fixed_size or size
 
     def fitting_cap(self, sizes: Sequence[Size], token_budget: int) -> int:
@@ -109,7 +115,7 @@ class UnresizedRule(PixelRule):
         return 0
 
     def media(self, image: Image.Image, token_cap: int = 0) -> Media:
-        return replace(Media.of_image(image), processed_size=self.fixed_size)
+        return replace(Media.of_image(image), processed_size=self.resized_size(image.size))
 
 
 def as_rgb(image: Image.Image) -> Image.Image:

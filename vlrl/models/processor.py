@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from PIL import Image
 from torch import Tensor
 
 from vlrl.errors import UserError, suggest
@@ -84,7 +85,7 @@ class Processor:
 
     def model_inputs(self, media: Sequence[Media], dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
         """The model's inputs for a prompt that holds just these images."""
-        images = [torch.tensor(item.frames[0]).permute(2, 0, 1) for item in media]
+        images = [Image.fromarray(item.frames[0]) for item in media]
         return dict(self._process(images).to(device=device, dtype=dtype))
 
     def clip_text(self, timing: Timing) -> str:
@@ -107,57 +108,65 @@ class Processor:
             if shape not in self._layouts:
                 if len(self._layouts) >= _MAX_KEPT_LAYOUTS:
                     del self._layouts[next(iter(self._layouts))]
-                self._layouts[shape] = self._measure(shape.size, self._measuring_device)
+                self._layouts[shape] = self._measure(shape.size, self._needs_pixels)
             return self._layouts[shape]
 
     @cached_property
-    def _measuring_device(self) -> str:
-        """Tensors on the meta device have a shape and no values, so resizing them is free.
+    def _needs_pixels(self) -> bool:
+        """A tensor on the meta device has a shape and no values, so resizing it is free.
 
-        For SmolVLM that takes 8 ms in place of 140. A processor that looks at the pixels needs real ones.
+        For SmolVLM that takes 8 ms in place of 140. A few processors look at the pixels, or take no tensors.
         """
         try:
-            self._measure(self.SAMPLE_SIZE, "meta")
+            self._measure(self.SAMPLE_SIZE, with_pixels=False)
         except (NotImplementedError, RuntimeError, TypeError, ValueError):
-            return "cpu"
-        return "meta"
+            return True
+        return False
 
-    def _measure(self, size: Size, device: str) -> ImageLayout:
+    def _measure(self, size: Size, with_pixels: bool) -> ImageLayout:
         width, height = size
-        blank = torch.zeros(3, height, width, dtype=torch.uint8, device=device)
+        blank: Image.Image | Tensor
+        if with_pixels:
+            blank = Image.new("RGB", size)
+        else:
+            blank = torch.zeros(3, height, width, dtype=torch.uint8, device="meta")
         with _without_warnings():  # On the meta device, transformers would warn that it resizes with another filter.
-            inputs = self._process([blank], return_text_replacement_offsets=True)
-        replacement = inputs["text_replacement_offsets"][0][0]["replacement"]
+            inputs = self._process([blank])
         pixel_shape = tuple(inputs["pixel_values"].shape)
         grids = {name: value for name, value in inputs.items() if "grid" in name or "size" in name}
-        return ImageLayout(self._as_tokens(replacement), pixel_shape, grids)
+        return ImageLayout(self._as_tokens(inputs["input_ids"][0].tolist()), pixel_shape, grids)
 
-    def _as_tokens(self, text: str) -> ImageTokens:
-        """Cut the text at its first and its last special token, since no token reaches across those."""
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids = encoded["input_ids"]
+    def _as_tokens(self, ids: list[int]) -> ImageTokens:
+        """Cut the ids at their first and their last mark, since no token reaches across those."""
         marks = [place for place, token in enumerate(ids) if token in self.mark_ids]
-        start, _ = encoded["offset_mapping"][marks[0]]
-        _, stop = encoded["offset_mapping"][marks[-1]]
-        return ImageTokens(text[:start], ids[marks[0] : marks[-1] + 1], text[stop:])
+        start = marks[0]
+        stop = marks[-1] + 1
+        return ImageTokens(self._text_of(ids[:start]), ids[start:stop], self._text_of(ids[stop:]))
+
+    def _text_of(self, ids: list[int]) -> str:
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def writes_images_alike(self) -> bool:
+        """Whether an image gets the same tokens beside another as alone. Some processors number or join images."""
+        blank = Image.new("RGB", (56, 56))
+        one, two = (self._process(images, separator="")["input_ids"][0].tolist() for images in ([blank], [blank] * 2))
+        return self._text_of(two) == self._text_of(one) * 2
 
     @cached_property
     def mark_ids(self) -> set[int]:
         """The added tokens, but for runs of whitespace, which Gemma's vocabulary has among them."""
         return {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.content.strip()}
 
-    def _process(self, images: Sequence[Tensor], **options: Any) -> Any:
-        text = " ".join([self.image_placeholder] * len(images))
-        # The layout is named, since an image with a side of 3 pixels would be ambiguous.
-        images_kwargs = {**self.arguments, "input_data_format": "channels_first"}
+    def _process(self, images: Sequence[Image.Image | Tensor], separator: str = " ") -> Any:
+        text = separator.join([self.image_placeholder] * len(images))
         with _LOCK:
             return self.own(
                 text=[text],
                 images=list(images),
                 add_special_tokens=False,
                 return_tensors="pt",
-                images_kwargs=images_kwargs,
-                **options,
+                images_kwargs=self.arguments,
             )
 
 

@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlrl.models.attention_probe import SharingRefused
 from vlrl.models.families.general import GeneralVision
 from vlrl.models.family import Family
 from vlrl.models.pack import Pack, build_pack
+from vlrl.models.probe import SharingRefused
 from vlrl.models.stock_pass import StockPass
 from vlrl.types import Completion, Media, Prompt
 

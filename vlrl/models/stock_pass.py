@@ -14,10 +14,10 @@ import transformers
 from torch import Tensor, nn
 
 from vlrl.models.attention import AttentionLayer
-from vlrl.models.attention_probe import PROBE, ProbedLayer, probe_attention
 from vlrl.models.family import Family
 from vlrl.models.layers import LayerRunner, layer_stack
 from vlrl.models.mixing import Mixing, SlotFeatures
+from vlrl.models.probe import PROBE, ProbedLayer, probe
 
 # No mask function is registered under this name, so transformers builds no masks.
 _PACKED = "vlrl"
@@ -43,12 +43,17 @@ class StockPass:
         self._decoder = model.get_submodule(family.decoder_name)
         self._layers: dict[nn.Module, ProbedLayer] = {}
         self.attention_layers: list[AttentionLayer] = family.attention_layers
+        self.logit_cap: float | None = None
+        self._logit_scale = 1.0
         for layer in layer_stack(self._decoder):
             runner.adopt(layer)
 
     def prepare(self) -> None:
         with self.attention_named(PROBE):
-            self._layers = probe_attention(self._family, self._model)
+            probed = probe(self._family, self._model)
+        self._layers = probed.layers
+        self._logit_scale = probed.logit_scale
+        self.logit_cap = probed.logit_cap
         self.attention_layers = [layer.shape for layer in self._layers.values()]
         self._decoder.config._attn_implementation = _PACKED
 
@@ -75,8 +80,9 @@ class StockPass:
 
     def head_inputs(self, states: Tensor) -> Tensor:
         """The model has applied its final norm. Scaling the head's inputs scales its logits."""
-        scale = self._family.logit_scale
-        return states if scale == 1 else states * scale
+        if self._logit_scale == 1:
+            return states
+        return states * self._logit_scale
 
     @contextmanager
     def _features_placed(self, images: SlotFeatures | None) -> Iterator[None]:

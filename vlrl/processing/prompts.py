@@ -319,7 +319,10 @@ class PromptFormat:
     def _image_tokens(self, shapes: Sequence[MediaShape]) -> list[ImageTokens]:
         if not isinstance(self.family, VisionFamily):
             return []
-        return [self.family.image_tokens(shape) for shape in shapes if not shape.is_clip]
+        images = [shape for shape in shapes if not shape.is_clip]
+        if len(images) > 1 and not self.family.takes_several_images:
+            raise ValueError("has several images, which this model's processor writes in a way that vlrl cannot follow")
+        return [self.family.image_tokens(shape) for shape in images]
 
     def image_token_count(self, size: Size) -> int:
         """How many tokens of a prompt an image takes, given its size after its pixel rule."""

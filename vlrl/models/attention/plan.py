@@ -31,8 +31,6 @@ class AttentionRule:
     """A query sees only keys fewer than this many tokens before it, counted along its prompt and its completion."""
     sees_whole_image: bool = False
     """Whether an image's tokens also see the later tokens of that image, as in Gemma."""
-    window_cuts_images: bool = True
-    """If false, an image's tokens see all the earlier tokens of that image, even beyond the window."""
 
 
 class AttentionLayer(NamedTuple):
@@ -136,10 +134,6 @@ def _earliest_seen(queries: _Queries, rule: AttentionRule) -> Indices:
     if rule.window is None:
         return np.full(len(queries.tokens), -len(segment.prefix))
     earliest = queries.tokens - rule.window + 1
-    if not rule.window_cuts_images:
-        for image in segment.images:
-            in_image = (queries.tokens >= image.start) & (queries.tokens < image.stop)
-            earliest[in_image] = np.minimum(earliest[in_image], image.start)
     return np.maximum(earliest - segment.tokens.start, -len(segment.prefix))
 
 

@@ -15,12 +15,12 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.models.auto import modeling_auto
 
 from vlrl.errors import UserError
-from vlrl.models.attention_probe import SharingRefused
 from vlrl.models.expert_layouts import fused_name
 from vlrl.models.family import Family, ImageTokens, ProcessorOptions, VisionFamily
 from vlrl.models.layers import LayerRunner, layer_stack
 from vlrl.models.pixel_limits import arguments_for_limits, arguments_for_rule, measured_rule
 from vlrl.models.pixels import PixelRule
+from vlrl.models.probe import SharingRefused
 from vlrl.models.processor import Processor
 from vlrl.types import BoxFrame, Media, MediaShape
 
@@ -73,6 +73,8 @@ class GeneralText(Family):
         head = getattr(model, "lm_head", None)
         if not isinstance(head, nn.Linear) or head.bias is not None:
             raise SharingRefused(self, "their head is not one linear layer without a bias")
+        if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
+            raise SharingRefused(self, "they have attention sinks")
         self.decoder_name = _name_of(model.get_decoder(), model)
         self.embedding_name = _name_of(model.get_input_embeddings(), model).removeprefix(f"{self.decoder_name}.")
         self.rotates_by_axis = hasattr(model.base_model, "get_rope_index")
@@ -162,6 +164,11 @@ class GeneralVision(GeneralText, VisionFamily):
     def token_side(self) -> int:
         sample = MediaShape(self.processor.SAMPLE_SIZE)
         return round(math.sqrt(self.processor.layout(sample).pixel_count / self.slot_count(sample)))
+
+    @property
+    def takes_several_images(self) -> bool:
+        """vlrl asks the processor about one image at a time."""
+        return self.is_tested or self.processor.writes_images_alike
 
     def image_tokens(self, shape: MediaShape) -> ImageTokens:
         return self.processor.layout(shape).tokens

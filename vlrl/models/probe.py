@@ -1,6 +1,6 @@
-"""Finds out how each of a model's layers attends, by watching one short pass through it.
+"""Finds out how a model's layers attend, and what it does to its logits, by watching one short pass through it.
 
-No config says this in a common way, but every model tells its attention function and its mask function.
+No two configs say these things in the same way, but every model shows them when it runs.
 """
 
 import inspect
@@ -20,6 +20,8 @@ from vlrl.models.family import Family, VisionFamily
 PROBE = "vlrl_probe"
 _TOKEN_COUNT = 8
 _IMAGE = slice(2, 6)  # These tokens of the pass are marked as one image.
+_SMALL_LOGIT = 2.0**-14
+_HUGE_LOGIT = 2.0**30
 _TOKEN_TYPE_ARGUMENTS = ("token_type_ids", "mm_token_type_ids")
 # A model that passes one of these to its attention function computes something that the fused kernels do not.
 _UNSUPPORTED_ARGUMENTS = {
@@ -36,6 +38,16 @@ class ProbedLayer(NamedTuple):
     number: int
     shape: AttentionLayer
     rule: AttentionRule
+
+
+class ProbedModel(NamedTuple):
+    """What the pass showed."""
+
+    layers: dict[nn.Module, ProbedLayer]
+    """The decoder's attention modules, in the order in which they run."""
+    logit_scale: float
+    """Cohere's and Granite's models multiply their logits by a constant."""
+    logit_cap: float | None
 
 
 class SharingRefused(UserError):
@@ -101,8 +113,8 @@ AttentionMaskInterface.register(PROBE, _probe_mask)
 transformers.AttentionInterface.register(PROBE, _probe_attention)
 
 
-def probe_attention(family: Family, model: Any) -> dict[nn.Module, ProbedLayer]:
-    """The decoder's attention modules, in the order in which they run. Its attention must be set to `PROBE`."""
+def probe(family: Family, model: Any) -> ProbedModel:
+    """The decoder's attention must be set to `PROBE`."""
     token_ids = torch.zeros(1, _TOKEN_COUNT, dtype=torch.long, device=model.lm_head.weight.device)
     positions = torch.arange(_TOKEN_COUNT, device=token_ids.device)[None]
     inputs = {"input_ids": token_ids, "position_ids": positions, "attention_mask": torch.ones_like(token_ids)}
@@ -114,12 +126,24 @@ def probe_attention(family: Family, model: Any) -> dict[nn.Module, ProbedLayer]:
     watcher = _Watcher(family)
     token = _watcher.set(watcher)
     try:
-        model.base_model(**inputs, use_cache=False)
+        with model.lm_head.register_forward_hook(_trial_logits):
+            logits = model(**inputs, use_cache=False).logits
     finally:
         _watcher.reset(token)
     if not watcher.layers:
         raise SharingRefused(family, "they do not use transformers' attention interface")
-    return watcher.layers
+    after_small, after_huge = logits[0, 0, :2].tolist()
+    scale = round(after_small / _SMALL_LOGIT, 6)
+    is_capped = after_huge < scale * _HUGE_LOGIT / 2
+    return ProbedModel(watcher.layers, scale, after_huge if is_capped else None)
+
+
+def _trial_logits(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+    """Take the place of the head's output. A small logit shows the scale, and a huge one the cap."""
+    logits = torch.zeros_like(output, dtype=torch.float32)
+    logits[..., 0] = _SMALL_LOGIT
+    logits[..., 1] = _HUGE_LOGIT
+    return logits
 
 
 def _expected_mask(rule: AttentionRule) -> Tensor:
