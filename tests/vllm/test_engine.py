@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 from contextlib import closing
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -46,7 +45,7 @@ ON_VLLM = ["rollout.engine=vllm", *SHARED_DEVICE, *FEW_STEPS]
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "smolvlm", "qwen3_moe", "qwen3_vl_moe"])
-def test_a_family_matches_transformers_before_and_after_a_sync(model_type, tiny_model, tmp_path):
+def test_a_family_matches_transformers_before_and_after_a_sync(model_type, tiny_model, tmp_path, monkeypatch):
     # vLLM starts with random weights, so all that it computes with must come from the sync or from the model's config.
     overrides = ["rollout.engine=vllm", "rollout.vllm.args.load_format=dummy", "data.max_prompt_tokens=700"]
     with closing(Rig(tiny_model(model_type), tmp_path / "weights", overrides)) as rig:
@@ -60,11 +59,10 @@ def test_a_family_matches_transformers_before_and_after_a_sync(model_type, tiny_
             with_clips = generate(rig.engine, requests_for(clip_prompts(rig.prompt_format)))
             assert gap_to_trainer(rig.backend, with_clips) < TOLERANCE
 
-        if not (prompt := requests[1].prompt).media:
-            return
-        longer = prompt.token_ids.repeat(1 + (prompt.token_ids == rig.model.family.config.image_token_id))
+        collapsed = rig.prompt_format.collapsed
+        monkeypatch.setattr(rig.prompt_format, "collapsed", lambda *prompt: [*collapsed(*prompt), 0])
         with pytest.raises(RunError, match=r"memory row 1: vLLM expanded the prompt to other tokens"):
-            generate(rig.engine, requests_for([replace(prompt, token_ids=longer)]))
+            generate(rig.engine, requests[1:2])
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
@@ -222,7 +220,9 @@ def test_two_replicas_on_devices_of_their_own_train_with_lag_in_bfloat16(demo_co
 
 
 @pytest.mark.parametrize("model_type", ["internvl", "gemma4", "glm4v", "qwen2_vl", "llava_onevision"])
-def test_a_model_with_no_code_of_its_own_matches_transformers_after_a_sync(model_type, tiny_model, tmp_path):
+def test_a_model_with_no_code_of_its_own_matches_transformers_after_a_sync(
+    model_type, tiny_model, tmp_path, monkeypatch
+):
     """Gemma 4 is set up as its small models are, whose images are causal."""
     shape = {"use_bidirectional_attention": None} if model_type == "gemma4" else {}
     with closing(Rig(tiny_model(model_type, **shape), tmp_path / "weights", ["rollout.engine=vllm"])) as rig:

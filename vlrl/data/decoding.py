@@ -71,25 +71,18 @@ def examine(file: BinaryIO) -> tuple[Timeline, Size]:
                 size = _upright(frame, _turns(frame)).size
             stamps.append(frame.pts)
         timeline = Timeline.of(stamps, stream)
-        is_indexed = _is_indexed(stream)
-    if is_indexed:  # `read_frames` goes by the packets of such a file, so the check must do the same.
-        with _opened(file) as stream:
-            packets = _Packets.of(stream)
-            if packets.stamps[-1] > max(stamps):
-                raise BadRow("is damaged at its last frames")
-            timeline = Timeline.of(packets.stamps, stream)
-    return timeline, size
+    packets = _Packets.of(file)
+    if not packets:
+        return timeline, size
+    if packets.stamps[-1] > max(stamps):
+        raise BadRow("is damaged at its last frames")
+    return packets.timeline, size  # `read_frames` goes by the packets of such a file, so the check must too.
 
 
 def read_frames(file: BinaryIO, indices: Sequence[int]) -> Iterator[tuple[Image.Image, float]]:
     """Yield the upright frame for each of these rising indices, and the second at which it appears."""
-    with _opened(file) as stream:
-        if _is_indexed(stream):
-            packets = _Packets.of(stream)
-            timeline = Timeline.of(packets.stamps, stream)
-        else:
-            packets = None
-            timeline = Timeline.of([frame.pts for frame in reporting(stream.container.decode(stream))], stream)
+    packets = _Packets.of(file)
+    timeline = packets.timeline if packets else _decoded_timeline(file)
     numbers = timeline.on_screen(indices)
     with _opened(file) as stream:
         distinct = sorted(set(numbers))
@@ -106,40 +99,56 @@ def read_frames(file: BinaryIO, indices: Sequence[int]) -> Iterator[tuple[Image.
                 yield image, float(timeline.seconds[number])
 
 
+def _decoded_timeline(file: BinaryIO) -> Timeline:
+    with _opened(file) as stream:
+        return Timeline.of([frame.pts for frame in reporting(stream.container.decode(stream))], stream)
+
+
 @dataclass(frozen=True)
 class _Packets:
     """The times of a video's frames and of its key frames, in order. Finding them needs no decoding."""
 
     stamps: list[int]
     key_stamps: list[int]
+    timeline: Timeline
 
     @classmethod
-    def of(cls, stream: Any) -> _Packets:
-        container = stream.container
-        stamps = []
-        key_stamps = []
-        end_seconds = 0.0
-        for packet in reporting(container.demux()):
-            if packet.pts is None:
-                continue
-            end_seconds = max(end_seconds, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-            if packet.stream.index != stream.index:
-                continue
-            if packet.is_corrupt:
-                raise BadRow("is damaged, or was cut short")
-            if packet.is_keyframe:
-                key_stamps.append(packet.pts)
-            if not packet.is_discard:  # A trimmed video keeps some frames only so that others can be decoded.
-                stamps.append(packet.pts)
-        if not stamps:
-            raise BadRow("has no frames")
-        stamps.sort()
-        # The last frame may not say how long it lasts, so it is allowed as long as the longest of the others.
-        longest_seconds = float(np.diff(stamps).max(initial=0) * stream.time_base)
-        stated_seconds = (container.duration or 0) / 1e6
-        if end_seconds + max(_MAX_MISSING_SECONDS, longest_seconds) < stated_seconds:
-            raise BadRow(f"was cut short: it ends after {end_seconds:.1f} of its {stated_seconds:.1f} s")
-        return cls(stamps, sorted(key_stamps))
+    def of(cls, file: BinaryIO) -> _Packets | None:
+        """None for a file that does not give every frame's time in this way."""
+        with _opened(file) as stream:
+            if not stream.container.format.name.startswith(_INDEXED_CONTAINERS):
+                return None
+            stamps = []
+            key_stamps = []
+            end_seconds = 0.0
+            for packet in reporting(stream.container.demux()):
+                is_video = packet.stream.index == stream.index
+                if packet.pts is None:
+                    if is_video and packet.size:
+                        return None
+                    continue
+                end_seconds = max(end_seconds, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+                if is_video and packet.is_corrupt:
+                    raise BadRow("is damaged, or was cut short")
+                if is_video and packet.is_keyframe:
+                    key_stamps.append(packet.pts)
+                # A trimmed video keeps some frames only so that others can be decoded.
+                if is_video and not packet.is_discard:
+                    stamps.append(packet.pts)
+            timeline = Timeline.of(stamps, stream)
+            _require_stated_length(stream, timeline, end_seconds)
+            return cls(sorted(stamps), sorted(key_stamps), timeline)
+
+
+def _require_stated_length(stream: Any, timeline: Timeline, end_seconds: float) -> None:
+    """Matroska states only the whole file's length, so `end_seconds` is where the last of all its streams ends."""
+    stated_seconds = (stream.container.duration or 0) / 1e6
+    if stream.duration:
+        stated_seconds = min(stated_seconds, float(stream.duration * stream.time_base))
+    # The last frame may not say how long it lasts, so it is allowed as long as the longest of the others.
+    allowed_seconds = np.diff(timeline.seconds).max(initial=_MAX_MISSING_SECONDS)
+    if end_seconds + allowed_seconds < stated_seconds:
+        raise BadRow(f"was cut short: it ends after {end_seconds:.1f} of its {stated_seconds:.1f} s")
 
 
 def _seek_frames(stream: Any, numbers: Sequence[int], packets: _Packets) -> Iterator[Any]:
@@ -164,10 +173,6 @@ def _count_frames(stream: Any, numbers: Sequence[int]) -> Iterator[Any]:
     for number, frame in enumerate(reporting(stream.container.decode(stream))):
         if number in wanted:
             yield frame
-
-
-def _is_indexed(stream: Any) -> bool:
-    return stream.container.format.name.startswith(_INDEXED_CONTAINERS)
 
 
 def _turns(frame: Any) -> list[Image.Transpose]:
