@@ -16,8 +16,9 @@ def model_card(config: Config, prompt_format: PromptFormat) -> ModelCard:
     is_on_hub = not base.exists()
     domains = Routing(_with_references(config)).domains.values()
     trained_first = sorted(domains, key=lambda domain: domain.config.probability == 0)
+    base_name = config.model.path if is_on_hub else base.resolve().name
     return ModelCard(
-        base_name=config.model.path if is_on_hub else base.resolve().name,
+        base_name=base_name,
         base_is_on_hub=is_on_hub,
         method="supervised fine-tuning" if config.supervised else "reinforcement learning",
         domains=[_usage(domain, config, prompt_format) for domain in trained_first],

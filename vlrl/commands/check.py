@@ -109,7 +109,7 @@ def _record(prompt: Prompt, prompt_format: PromptFormat) -> dict[str, Any]:
     videos = []
     for item in prompt.media:
         if item.timing:
-            tokens = prompt_format.clip_tokens(item.shape) if has_tokens else None
+            tokens = prompt_format.media_token_count(item.shape) if has_tokens else None
             seconds = [round(second, 3) for second in item.timing.seconds]
             videos.append({"size": item.original_size, "resized": item.size, "seconds": seconds, "tokens": tokens})
     return {

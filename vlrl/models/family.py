@@ -317,8 +317,8 @@ class VisionFamily(Family, ABC):
     def image_tokens(self, shape: MediaShape) -> ImageTokens: ...
 
     @abstractmethod
-    def pixel_rule(self, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
-        """How images are sized under these limits. Raises UserError for a limit that the model cannot keep to."""
+    def pixel_rule(self, min_pixels: int | None, max_pixels: int | None, section: str = "data") -> PixelRule:
+        """How images are sized under these limits. A limit that cannot be kept to is refused as a key of `section`."""
 
     @abstractmethod
     def processor_args(self, rule: PixelRule) -> dict[str, Any]:

@@ -42,22 +42,22 @@ def arguments_for_rule(processor: Processor, rule: PixelRule) -> dict[str, Any]:
     return _with_area_limits(processor, _size_argument(processor, rule.min_pixels, rule.max_pixels)).arguments
 
 
-def measured_rule(processor: Processor, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
+def measured_rule(processor: Processor, min_pixels: int | None, max_pixels: int | None, section: str) -> PixelRule:
     """Raises UserError if the processor shows the model more or fewer pixels than the limits allow."""
     factor = _grid_factor(processor)
     if factor:
-        return _grid_rule(processor, factor, min_pixels, max_pixels)
+        return _grid_rule(processor, factor, min_pixels, max_pixels, section)
     counts = _pixel_counts(processor)
     if max_pixels and max(counts) > max_pixels:
-        raise _refusal("max_pixels", max_pixels, f"up to {max(counts)}")
+        raise _refusal(f"{section}.max_pixels", max_pixels, f"up to {max(counts)}")
     if min_pixels and min(counts) < min_pixels:
-        raise _refusal("min_pixels", min_pixels, f"as few as {min(counts)}")
+        raise _refusal(f"{section}.min_pixels", min_pixels, f"as few as {min(counts)}")
     return UnresizedRule(factor=1, min_pixels=min(counts), max_pixels=max(counts), fixed_size=_fixed_size(processor))
 
 
 def _refusal(key: str, limit: int, amount: str) -> UserError:
     return UserError(
-        f"data.{key} ({limit}) cannot be kept to, since this model's processor makes {amount} pixels of an image. "
+        f"{key} ({limit}) cannot be kept to, since this model's processor makes {amount} pixels of an image. "
         "Remove the limit, or change the processor for the whole run with model.processor_args"
     )
 
@@ -129,17 +129,21 @@ def _with_area_limits(processor: Processor, size: dict[str, int]) -> Processor:
     return Processor(processor.own, others | {"size": size})
 
 
-def _grid_rule(processor: Processor, factor: int, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
+def _grid_rule(
+    processor: Processor, factor: int, min_pixels: int | None, max_pixels: int | None, section: str
+) -> PixelRule:
     """A domain may narrow the processor's limits, since vlrl then resizes first. It cannot go outside them."""
     own_least, own_most = _own_limits(processor)
     most = max_pixels or own_most
     least = min_pixels or min(own_least, most)
     if most < max(least, factor**2):
-        raise UserError(f"data.max_pixels ({most}) must be at least data.min_pixels ({least}) and one token's pixels")
+        raise UserError(
+            f"{section}.max_pixels ({most}) must be at least {section}.min_pixels ({least}) and one token's pixels"
+        )
     if most < own_least:
-        raise _refusal("max_pixels", most, f"at least {own_least}")
+        raise _refusal(f"{section}.max_pixels", most, f"at least {own_least}")
     if least > own_most:
-        raise _refusal("min_pixels", least, f"at most {own_most}")
+        raise _refusal(f"{section}.min_pixels", least, f"at most {own_most}")
     own_rule = PixelRule(factor=factor, min_pixels=own_least, max_pixels=own_most)
     return ProcessorGridRule(
         factor=factor, min_pixels=max(least, own_least), max_pixels=min(most, own_most), processor_rule=own_rule

@@ -10,7 +10,7 @@ from vlrl.config import Config
 from vlrl.models.clips import ClipRule
 from vlrl.models.pixels import PixelRule
 from vlrl.processing.prompts import PromptFormat
-from vlrl.types import BoxFrame, MediaShape, Prompt, Size
+from vlrl.types import BoxFrame, MediaShape, Prompt
 
 _NO_LIMIT = 1 << 40
 # A model that writes pixels means those of the image as it resized it. Qwen2.5-VL leaves multiples of 28 as they are.
@@ -55,10 +55,7 @@ class NoModelFormat(PromptFormat):
     def encode(self, *_: Any, **__: Any) -> NDArray[Any]:
         return np.zeros(0, np.int32)
 
-    def image_token_count(self, size: Size) -> int:
-        return 0
-
-    def clip_tokens(self, clip: MediaShape) -> int:
+    def media_token_count(self, shape: MediaShape) -> int:
         return 0
 
     def tokenize(self, text: str) -> NDArray[Any]:

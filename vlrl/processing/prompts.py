@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import re
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,25 +16,20 @@ from vlrl.config.schema import Config
 from vlrl.errors import UserError
 from vlrl.models.clips import ClipRule
 from vlrl.models.families import load_family
-from vlrl.models.family import Family, ImageTokens, ProcessorOptions, VisionFamily
+from vlrl.models.family import Family, ProcessorOptions, VisionFamily
 from vlrl.models.files import read_json
 from vlrl.models.folders import model_folder
 from vlrl.models.pixels import PixelRule
-from vlrl.processing import image_tokens
+from vlrl.processing.escaping import BREAK, Escaper
+from vlrl.processing.media_tokens import MediaTokens
 from vlrl.processing.template import SAMPLE_REPLY, ChatTemplate
 from vlrl.processing.tool_prompt import REPLY_CLOSING, REPLY_OPENING, as_episode_turns, lists_tools, with_tool_section
 from vlrl.types import BoxFrame, Content, Media, MediaShape, Message, Prompt, Size, shapes_of, split_at_marks
 
-# This stands in for special-token text while the template is rendered. Lone surrogates occur in no valid text.
-_ESCAPE = "\ud800{}\udfff"
-_IMAGE = "image"  # An escape with this in place of a number stands for an image's tokens.
-_ESCAPED = re.compile(_ESCAPE.format(rf"(\d*|{_IMAGE})"))
-_BREAK = _ESCAPE.format("")  # The text on its two sides is tokenised apart.
 _REPLY_TAG = re.compile(r"<(?=/?(?:tool_call|tool_response|think)>)")  # Qwen has ordinary added tokens for these.
 _VISION_MARK = re.compile(r"<\|(?:image|video|vision)_\w+\|>")  # Qwen's text models have them too, and may sample them.
 _OPEN_THOUGHT = re.compile(r"<think>\s*$")
 _EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
-_TOKENIZER_LOCK = threading.Lock()  # `split_special_tokens` changes the tokenizer, which several threads use.
 _OPENING_TOKENS = 32  # This is enough for an empty thought and its newlines, byte by byte.
 _OBSERVATION = "vlrl.observation"  # This field of a message holds the parts that follow its content.
 
@@ -76,9 +70,11 @@ class PromptFormat:
             self.pixels = family.pixel_rule(family.options.min_pixels, family.options.max_pixels)
         self.tokenizer = _load_tokenizer(family.folder)
         self.template = ChatTemplate(self.tokenizer, takes_parts=bool(self.pixels))
-        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = sorted(special, key=lambda text: (-len(text), text))
-        self._special_text = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+        self._placeholders = family.placeholder_tokens if isinstance(family, VisionFamily) else ()
+        self._escaper = Escaper(self.tokenizer, self._placeholders)
+        self._media: MediaTokens | None = None
+        if isinstance(family, VisionFamily):
+            self._media = MediaTokens(family, self.tokenizer, self._escaper)
 
     @classmethod
     def load(
@@ -100,10 +96,7 @@ class PromptFormat:
         for name, domain in config.domains.items():
             max_pixels = domain.max_pixels or max(self.pixels.max_pixels, domain.min_pixels or 0)
             min_pixels = domain.min_pixels or min(self.pixels.min_pixels, max_pixels)
-            try:
-                rules[name] = self.family.pixel_rule(min_pixels, max_pixels)
-            except UserError as error:
-                raise UserError(str(error).replace("data.", f"domains.{name}.")) from error
+            rules[name] = self.family.pixel_rule(min_pixels, max_pixels, section=f"domains.{name}")
         return rules
 
     @property
@@ -129,7 +122,8 @@ class PromptFormat:
     @cached_property
     def fingerprint(self) -> str:
         described = f"{self.tokenizer.backend_tokenizer.to_str()}{self.tokenizer.chat_template}{self.pixels}"
-        described += repr(self.family.options.arguments)
+        if isinstance(self.family, VisionFamily):  # The number of an image's tokens follows from these.
+            described += repr((self.family.image_settings, self.family.options.arguments))
         return hashlib.sha256(described.encode()).hexdigest()
 
     @cached_property
@@ -151,18 +145,17 @@ class PromptFormat:
     def _unwritten_ids(self) -> frozenset[int]:
         """Special tokens that frame a chat. The others, such as `<answer>` or `<|box_start|>`, are the model's text."""
         tokenizer = self.tokenizer
-        framing = set(self._special_text.findall(self.template.sample_chat))
+        framing = set(self._escaper.special_pattern.findall(self.template.sample_chat))
         framing -= {"<think>", "</think>", "<answer>", "</answer>"}
         framing |= {tokenizer.bos_token, tokenizer.pad_token, tokenizer.unk_token}
-        framing |= set(filter(_VISION_MARK.fullmatch, self._special))
+        framing |= set(filter(_VISION_MARK.fullmatch, self._escaper.special_tokens))
         return frozenset({*self.stop_ids, *(tokenizer.convert_tokens_to_ids(token) for token in framing if token)})
 
     @cached_property
     def barred_ids(self) -> tuple[int, ...]:
         """The ids that are never sampled: vision placeholders, and rows of the head past the tokenizer's vocabulary."""
-        names = self.family.placeholder_tokens if isinstance(self.family, VisionFamily) else ()
         vocabulary = self.tokenizer.get_vocab()
-        placeholders = {vocabulary[name] for name in names if name in vocabulary}
+        placeholders = {vocabulary[name] for name in self._placeholders if name in vocabulary}
         return (*sorted(placeholders), *range(len(self.tokenizer), self.family.text.vocab_size))
 
     def encode(
@@ -190,7 +183,7 @@ class PromptFormat:
             messages = as_episode_turns(messages)
         if tools and not lists_tools(messages):
             if has_usable_form and template.tool_section:
-                template_args = {**template_args, "tools": self._escaped_value(list(tools))}
+                template_args = {**template_args, "tools": self._escaper.escaped_value(list(tools))}
             else:
                 messages = with_tool_section(messages, tools)
         marks = {shape.mark for shape in shapes[: len(shapes) - observation.count(None)]}
@@ -218,7 +211,7 @@ class PromptFormat:
     def encode_response(self, prompt_ids: NDArray[Any], response: str) -> NDArray[Any]:
         """The ids that the model would sample to give this response, with the end of its turn."""
         response.encode()  # This raises a ValueError for lone surrogates.
-        text = self._special_text.sub(self._escaped_if_framing, self._continuation(prompt_ids, response))
+        text = self._escaper.special_pattern.sub(self._escaped_if_framing, self._continuation(prompt_ids, response))
         after_reply = self.template.sample_chat.partition(SAMPLE_REPLY)[2]
         ends = [token for token in self._token_ids(after_reply, []).tolist() if token in self.stop_ids]
         return np.append(self._token_ids(text, []), np.int32((ends or self.stop_ids)[0]))
@@ -246,7 +239,7 @@ class PromptFormat:
     def _escaped_if_framing(self, special: re.Match[str]) -> str:
         token = self.tokenizer.convert_tokens_to_ids(special[0])
         is_framing = token in self._unwritten_ids or token in self.barred_ids
-        return self._escaped(special[0]) if is_framing else special[0]
+        return self._escaper.escaped(special[0]) if is_framing else special[0]
 
     def tool_turn(self, replies: Sequence[Content], stop_id: int, template_args: Mapping[str, Any]) -> NDArray[Any]:
         """The ids between a turn that ended in `stop_id` and the next, when the turn's tool calls are answered."""
@@ -280,7 +273,7 @@ class PromptFormat:
             if index:
                 pieces[-1] += "\n"
             # A break keeps a special token that is split over two parts from becoming that token.
-            first, *later = self._pieces(reply, after_text=_BREAK if len(reply) > 1 else "")
+            first, *later = self._pieces(reply, after_text=BREAK if len(reply) > 1 else "")
             pieces[-1] += REPLY_OPENING + first
             pieces += later
             pieces[-1] += REPLY_CLOSING
@@ -291,57 +284,21 @@ class PromptFormat:
         pieces = [""]
         for part in parts:
             if isinstance(part, str):
-                pieces[-1] += _REPLY_TAG.sub(f"<{_BREAK}", self._escaped(part)) + after_text
+                pieces[-1] += _REPLY_TAG.sub(f"<{BREAK}", self._escaper.escaped(part)) + after_text
             else:
                 pieces.append("")
         return pieces
 
     def _token_ids(self, text: str, shapes: Sequence[MediaShape]) -> NDArray[Any]:
-        images = self._image_tokens(shapes)
-        if isinstance(self.family, VisionFamily):
-            text = image_tokens.with_surrounding_text(text, self.family.image_placeholder, images)
-            # A clip may be written with the images' placeholder, so until it is, those are set apart.
-            text = text.replace(self.family.image_placeholder, _ESCAPE.format(_IMAGE))
-        text = self._with_clips(text, [shape for shape in shapes if shape.is_clip])
-        remaining_images = iter(images)
-        ids: list[int] = []
-        with _TOKENIZER_LOCK:
-            for index, piece in enumerate(_ESCAPED.split(text)):
-                if index % 2 == 0:
-                    ids += self.tokenizer.encode(piece, add_special_tokens=False, verbose=False)
-                elif piece == _IMAGE:
-                    ids += next(remaining_images).ids
-                elif piece:
-                    special = self._special[int(piece)]
-                    ids += self.tokenizer.encode(special, add_special_tokens=False, split_special_tokens=True)
+        ids = self._media.expanded(text, shapes) if self._media else self._escaper.token_ids(text)
         return np.array(ids, np.int32)
 
-    def _image_tokens(self, shapes: Sequence[MediaShape]) -> list[ImageTokens]:
-        if not isinstance(self.family, VisionFamily):
-            return []
-        images = [shape for shape in shapes if not shape.is_clip]
-        if len(images) > 1 and not self.family.takes_several_images:
-            raise ValueError("has several images, which this model's processor writes in a way that vlrl cannot follow")
-        return [self.family.image_tokens(shape) for shape in images]
+    def media_token_count(self, shape: MediaShape) -> int:
+        """How many tokens of a prompt an image takes, or a clip with its timestamps."""
+        return self._media.token_count(shape) if self._media else 0
 
     def image_token_count(self, size: Size) -> int:
-        """How many tokens of a prompt an image takes, given its size after its pixel rule."""
-        return sum(len(image.ids) for image in self._image_tokens([MediaShape(size)]))
-
-    def _with_clips(self, text: str, clips: Sequence[MediaShape]) -> str:
-        """Write each clip's tokens in the place of its placeholder."""
-        if not clips:
-            return text
-        assert isinstance(self.family, VisionFamily)
-        first, *later = text.split(self.family.clip_placeholder)
-        if len(later) != len(clips):
-            raise ValueError(f"the chat template placed {len(later)} of {len(clips)} videos")
-        # Where vLLM expands a clip itself, it tokenises the first timestamp apart from the text before it.
-        opening = "" if self.family.frame_tokens else _BREAK
-        pieces = [first]
-        for clip, after in zip(clips, later, strict=True):
-            pieces += [opening, self.family.clip_text(clip), after]
-        return "".join(pieces)
+        return self.media_token_count(MediaShape(size))
 
     def decode(self, token_ids: NDArray[Any]) -> str:
         ids = [token for token in token_ids.tolist() if token not in self._unwritten_ids]
@@ -369,74 +326,21 @@ class PromptFormat:
 
     def collapsed(self, token_ids: NDArray[Any], media: Sequence[Media]) -> list[int]:
         """The ids with one bare placeholder per image and clip, for engines that expand them themselves."""
-        if not isinstance(self.family, VisionFamily):
+        if not self._media:
             return token_ids.tolist()
-        shapes = shapes_of(media)
-        ids = token_ids.tolist()
-        frame_tokens = self.family.frame_tokens
-        if frame_tokens:  # Each frame then keeps a placeholder of its own.
-            images = []
-            for shape in shapes:
-                images += [frame_tokens] * shape.frame_count if shape.is_clip else [self.family.image_tokens(shape)]
-        else:
-            images = self._image_tokens(shapes)
-            ids = self._without_clips(ids, [shape for shape in shapes if shape.is_clip])
-        placeholder_id = self.tokenizer.convert_tokens_to_ids(self.family.image_placeholder)
-        with _TOKENIZER_LOCK:
-            return image_tokens.collapsed(ids, placeholder_id, images, self.tokenizer)
-
-    def clip_tokens(self, clip: MediaShape) -> int:
-        """How many tokens of a prompt a clip takes, with its timestamps."""
-        return len(self._clip_ids(clip))
-
-    def _clip_ids(self, clip: MediaShape) -> list[int]:
-        assert isinstance(self.family, VisionFamily)
-        return self._token_ids(self.family.clip_placeholder, [clip]).tolist()
-
-    def _without_clips(self, ids: list[int], clips: Sequence[MediaShape]) -> list[int]:
-        searched = 0
-        for clip in clips:
-            placeholder = self.family.config.video_token_id
-            clip_ids = self._clip_ids(clip)
-            start = ids.index(placeholder, searched) - clip_ids.index(placeholder)
-            ids[start : start + len(clip_ids)] = [placeholder]
-            searched = start + 1
-        return ids
+        return self._media.collapsed(token_ids.tolist(), shapes_of(media))
 
     def _for_template(self, message: Message, marks: Collection[str]) -> dict[str, Any]:
         """The whole message, with its special-token text escaped and its images as parts."""
         text = message["content"]
         others = {name: value for name, value in message.items() if name not in ("content", _OBSERVATION)}
-        fields = {name: self._escaped_value(value) for name, value in others.items()}
+        fields = {name: self._escaper.escaped_value(value) for name, value in others.items()}
         if not text and "tool_calls" in message:  # Templates start a new line for a call after any list of parts.
             return fields | {"content": ""}
         texts, placed_marks = split_at_marks(text, marks)
-        pieces = [self._escaped_value(piece) for piece in texts]
+        pieces = [self._escaper.escaped_value(piece) for piece in texts]
         if _OBSERVATION in message:
             first, *later = self._pieces(message[_OBSERVATION])
             pieces[-1] += first
             pieces += later
         return fields | {"content": self.template.content(pieces, placed_marks)}
-
-    def _escaped_value(self, value: Any) -> Any:
-        if isinstance(value, str):
-            value.encode()  # This raises a ValueError for lone surrogates, which the tokenizer cannot take.
-            return self._escaped(value)
-        if isinstance(value, Mapping):
-            return {self._escaped_value(key): self._escaped_value(inner) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._escaped_value(item) for item in value]
-        return value
-
-    def _escaped(self, text: str) -> str:
-        text = self._special_text.sub(lambda special: _ESCAPE.format(self._special.index(special[0])), text)
-        for token in self._ordinary_placeholders:
-            text = text.replace(token, token[0] + _BREAK + token[1:])
-        return text
-
-    @cached_property
-    def _ordinary_placeholders(self) -> list[str]:
-        """A tokenizer can be told to split only its special tokens, and GLM's placeholders are not among those."""
-        names = self.family.placeholder_tokens if isinstance(self.family, VisionFamily) else ()
-        added = self.tokenizer.get_added_vocab()
-        return [name for name in names if name in added and name not in self._special]

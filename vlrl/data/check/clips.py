@@ -39,7 +39,7 @@ def fit_clips(row: Inspection, loader: Loader) -> Fit:
         highest_fitting = bisect.bisect_right(caps, limit, key=lambda cap: prompt_tokens(shapes_under(cap)))
         token_cap = max(1, highest_fitting)
     shapes = shapes_under(token_cap)
-    clips = [SampledClip(shape, loader.prompt_format.clip_tokens(shape)) for shape in shapes if shape.is_clip]
+    clips = [SampledClip(shape, loader.prompt_format.media_token_count(shape)) for shape in shapes if shape.is_clip]
     return Fit(prompt_tokens(shapes), token_cap, clips)
 
 

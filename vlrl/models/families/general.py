@@ -187,8 +187,8 @@ class GeneralVision(GeneralText, VisionFamily):
         positions, _ = rope_index(**{name: value for name, value in inputs.items() if name in accepted})
         return [positions[:, 0].numpy()]
 
-    def pixel_rule(self, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
-        return measured_rule(self.processor, min_pixels, max_pixels)
+    def pixel_rule(self, min_pixels: int | None, max_pixels: int | None, section: str = "data") -> PixelRule:
+        return measured_rule(self.processor, min_pixels, max_pixels, section)
 
     def processor_args(self, rule: PixelRule) -> dict[str, Any]:
         return arguments_for_rule(self.processor, rule)

@@ -101,14 +101,14 @@ class Qwen25VL(OwnLayers, VisionFamily):
         name = re.sub(r"^model\.(?!visual\.|language_model\.)", "model.language_model.", name)
         return re.sub(r"^visual\.", "model.visual.", name)
 
-    def pixel_rule(self, min_pixels: int | None, max_pixels: int | None) -> PixelRule:
+    def pixel_rule(self, min_pixels: int | None, max_pixels: int | None, section: str = "data") -> PixelRule:
         published = self.settings
         size = published.get("size") or {}
         most = max_pixels or published.get("max_pixels") or size["longest_edge"]
         least = min_pixels or min(most, published.get("min_pixels") or size["shortest_edge"])
         if most < max(least, self.token_side**2):
             raise UserError(
-                f"data.max_pixels ({most}) must be at least data.min_pixels ({least}) "
+                f"{section}.max_pixels ({most}) must be at least {section}.min_pixels ({least}) "
                 f"and one token's {self.token_side**2} pixels"
             )
         return PixelRule(factor=self.token_side, min_pixels=least, max_pixels=most)
