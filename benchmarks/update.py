@@ -1,7 +1,7 @@
-"""Forward and backward of a GRPO update, per group, with the optimizer's state in memory.
+"""Times the forward and backward passes of a GRPO update, per group, with the optimizer's state in memory.
 
-Three ways, each at its best batch size: vlrl; "unshared", which is vlrl given groups of one; and "stock", a padded
-transformers forward pass. They take turns.
+Three ways take turns, each at its best batch size. "shared" is vlrl, "unshared" is vlrl given groups of one, and
+"stock" is a padded forward pass of transformers.
 """
 
 import gc
@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -50,19 +50,21 @@ from vlrl.training.work import Trajectory, Work
 from vlrl.types import Completion, Media
 
 GROUPS = 4 if ON_GPU else 1
-BATCHES = (1, 2, 4, 8, 16)  # completions in a pass
+BATCHES = (1, 2, 4, 8, 16)  # The batch sizes to try, in completions.
 _MEDIA_INPUTS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
 _MAX_CPU_BATCH_TOKENS = 8192  # A CPU gains nothing from a larger batch, and trying one can take minutes.
-_PAST_THE_BEST = 1.1  # once a batch size takes this much longer than the best, larger ones are not tried
+_PAST_THE_BEST = 1.1  # Once a batch size takes this much longer than the best, larger ones are not tried.
 
 
 def make_episode(workload: Workload, prompt_format: PromptFormat, tokens: int, chance: Any) -> Completion:
     """`tokens` sampled tokens in equal turns, with a tool's reply that holds a crop between each two."""
     sampled = chance.integers(0, 1000, tokens)
     ids, *later_turns = np.array_split(sampled, 1 + len(workload.crop_sizes))
-    crops, replies = [], []
+    crops = []
+    replies = []
     for size, turn in zip(workload.crop_sizes, later_turns, strict=True):
-        crops.append(Media.of_image(noise_image(chance.integers(1 << 30), on_grid(size, prompt_format))))
+        image = noise_image(chance.integers(1 << 30), on_grid(size, prompt_format))
+        crops.append(Media.of_image(image))
         reply = prompt_format.tool_turn([crops[-1:]], -1, {})
         replies.append(range(len(ids), len(ids) + len(reply)))
         ids = np.concatenate([ids, reply, turn])
@@ -72,38 +74,62 @@ def make_episode(workload: Workload, prompt_format: PromptFormat, tokens: int, c
 
 
 def make_work(workload: Workload, prompt_format: PromptFormat, uneven: bool) -> list[Work]:
-    chance, work = np.random.default_rng(0), []
+    chance = np.random.default_rng(0)
+    work = []
     for row in range(GROUPS):
         prompt = make_prompt(workload, prompt_format, row)
         size = workload.group_size
         spread = chance.permutation(np.linspace(0.25, 1.75, size)) if uneven else np.ones(size)
         lengths = (spread * workload.completion_tokens).round().astype(int)
-        completions = (make_episode(workload, prompt_format, tokens, chance) for tokens in lengths)
-        work.append(
-            Work(prompt, tuple(Trajectory((row, i), c, chance.normal(), 1e-3) for i, c in enumerate(completions)))
-        )
+        trajectories = []
+        for member, tokens in enumerate(lengths):
+            completion = make_episode(workload, prompt_format, tokens, chance)
+            advantage = chance.normal()
+            trajectories.append(Trajectory((row, member), completion, advantage, 1e-3))
+        work.append(Work(prompt, tuple(trajectories)))
     return work
 
 
-Run = Callable[[Any], object]  # one pass over the work, at a batch size
+Run = Callable[[Any], object]  # It makes one pass over the work, at the batch size that it is given.
+
+
+class Way(NamedTuple):
+    """One way to make an update, and the batch sizes at which to try it."""
+
+    run: Run
+    sizes: list[int]
+
+
+class StockRow(NamedTuple):
+    """One completion behind its own copy of the prompt, as transformers takes it."""
+
+    prompt_ids: Any
+    completion_ids: Any
+    media_inputs: dict[str, torch.Tensor]
 
 
 def best_size(label: str, sizes: Sequence[int], run: Run) -> int | None:
-    """The fastest of rising batch sizes; None if none fits."""
+    """Try the batch sizes in rising order, and return the fastest. It is None if none fits."""
     if len(sizes) == 1 and not ON_GPU:
         return sizes[0]
-    found = []
+    attempts = 2 if ON_GPU else 1  # On a GPU the first attempt compiles.
+    timings = []
     for size in sizes:
         try:
-            found.append((min(seconds_of(partial(run, size)) for _ in range(1 + ON_GPU)), size))  # the first compiles
+            seconds = min(seconds_of(partial(run, size)) for _ in range(attempts))
         except torch.OutOfMemoryError:
             break
-        print(f"  {label} at {size}: {1000 * found[-1][0] / GROUPS:.0f} ms per group", file=sys.stderr, flush=True)
-        if found[-1][0] > _PAST_THE_BEST * min(found)[0]:
+        timings.append((seconds, size))
+        print(f"  {label} at {size}: {1000 * seconds / GROUPS:.0f} ms per group", file=sys.stderr, flush=True)
+        best_seconds, _ = min(timings)
+        if seconds > _PAST_THE_BEST * best_seconds:
             break
     gc.collect()
     torch.cuda.empty_cache()
-    return min(found)[1] if found else None
+    if not timings:
+        return None
+    _, fastest_size = min(timings)
+    return fastest_size
 
 
 def product_pass(backend: Any, work: list[Work], pack_tokens: int | str) -> None:
@@ -121,11 +147,12 @@ def token_types(config: Any, ids: torch.Tensor) -> dict[str, torch.Tensor]:
     is_image = ids == config.image_token_id
     if config.model_type == "gemma3":
         return {"token_type_ids": is_image.long()}
-    return {"mm_token_type_ids": is_image + 2 * (ids == config.video_token_id)}
+    is_clip = ids == config.video_token_id
+    return {"mm_token_type_ids": is_image.long() + 2 * is_clip.long()}
 
 
 def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
-    """Its inputs are made beforehand, which favours it."""
+    """Prepare the padded pass of transformers. Its inputs are made beforehand, which favours it."""
     processor = transformers.AutoProcessor.from_pretrained(folder)
 
     def patches(media: Sequence[Media]) -> Any:
@@ -136,45 +163,68 @@ def stock_pass(model: Any, folder: Path, work: list[Work]) -> Run:
             inputs = processor.image_processor([item.frames[0].copy() for item in media], return_tensors="pt")
         return {key: inputs[key].to(DEVICE) for key in _MEDIA_INPUTS if key in inputs}
 
-    rows = [(g.prompt, patches(g.prompt.media + r.completion.media), r) for g in work for r in g.trajectories]
+    rows = []
+    for group in work:
+        for trajectory in group.trajectories:
+            completion = trajectory.completion
+            media_inputs = patches(group.prompt.media + completion.media)
+            rows.append(StockRow(group.prompt.token_ids, completion.token_ids, media_inputs))
 
     def run(size: int) -> None:
         model.zero_grad()
-        for batch in (rows[start : start + size] for start in range(0, len(rows), size)):
-            sequences = [torch.tensor(np.concatenate([p.token_ids, r.completion.token_ids])) for p, _, r in batch]
-            padded = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=-1).to(DEVICE)
-            ids, mask = padded.clamp(min=0), padded >= 0
-            answer = max(len(r.completion.token_ids) for _, _, r in batch)
-            logits = model(
-                input_ids=ids,
-                attention_mask=mask.long(),
-                **token_types(model.config, ids),
-                logits_to_keep=answer + 1,
-                use_cache=False,
-                **{key: torch.cat([p[key] for _, p, _ in batch]) for key in batch[0][1]},
-            ).logits[:, :-1]
-            (logits.log_softmax(-1).gather(2, ids[:, -answer:, None])[..., 0] * mask[:, -answer:]).mean().backward()
+        for start in range(0, len(rows), size):
+            stock_backward(model, rows[start : start + size])
         model.zero_grad()
 
     return run
 
 
-def measure(
-    name: str, backend: Any, stock_model: Any, work: list[Work], rounds: int, pack_tokens: int | None
-) -> dict[str, Any]:
-    alone = [Work(group.prompt, (response,)) for group in work for response in group.trajectories]
-    group_tokens, sequence_tokens = (max(piece.token_count for piece in pieces) for pieces in (work, alone))
+def stock_backward(model: Any, batch: list[StockRow]) -> None:
+    """Run one padded batch forward and backward, with logits for the completions only."""
+    sequences = [torch.tensor(np.concatenate([row.prompt_ids, row.completion_ids])) for row in batch]
+    padded = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=-1).to(DEVICE)
+    ids = padded.clamp(min=0)
+    mask = padded >= 0
+    completion_tokens = max(len(row.completion_ids) for row in batch)
+    media_inputs = {key: torch.cat([row.media_inputs[key] for row in batch]) for key in batch[0].media_inputs}
+    logits = model(
+        input_ids=ids,
+        attention_mask=mask.long(),
+        **token_types(model.config, ids),
+        logits_to_keep=completion_tokens + 1,
+        use_cache=False,
+        **media_inputs,
+    ).logits[:, :-1]
+    logprobs = logits.log_softmax(-1).gather(2, ids[:, -completion_tokens:, None])[..., 0]
+    loss = (logprobs * mask[:, -completion_tokens:]).mean()
+    loss.backward()
+
+
+def make_ways(backend: Any, stock_model: Any, work: list[Work]) -> dict[str, Way]:
+    """vlrl's batch sizes are in tokens per pack, and those of transformers are in completions."""
+    alone = [Work(group.prompt, (trajectory,)) for group in work for trajectory in group.trajectories]
+    group_tokens = max(piece.token_count for piece in work)
+    sequence_tokens = max(piece.token_count for piece in alone)
     # The prompt with half of its completions may be all that fits.
-    half = (group_tokens + len(work[0].prompt.token_ids)) // 2 + 1
+    half_group_tokens = (group_tokens + len(work[0].prompt.token_ids)) // 2 + 1
+    shared_sizes = [half_group_tokens]
+    shared_sizes += [groups * group_tokens for groups in (1, 2, 4) if groups <= GROUPS]
     batches = [size for size in BATCHES if size <= len(alone)]
     if not ON_GPU:
         batches = [size for size in batches if size == 1 or size * sequence_tokens <= _MAX_CPU_BATCH_TOKENS]
-    ways: dict[str, tuple[Run, list[int]]] = {
-        "shared": (partial(product_pass, backend, work), [half, *(group_tokens * n for n in (1, 2, 4) if n <= GROUPS)]),
-        "unshared": (partial(product_pass, backend, alone), [n * sequence_tokens for n in batches]),
+    ways = {
+        "shared": Way(partial(product_pass, backend, work), shared_sizes),
+        "unshared": Way(partial(product_pass, backend, alone), [size * sequence_tokens for size in batches]),
     }
     if stock_model:
-        ways["stock"] = stock_pass(stock_model, backend.spec.model.folder, work), batches
+        ways["stock"] = Way(stock_pass(stock_model, backend.spec.model.folder, work), batches)
+    return ways
+
+
+def measure(
+    name: str, backend: Any, stock_model: Any, work: list[Work], rounds: int, pack_tokens: int | None
+) -> dict[str, Any]:
+    ways = make_ways(backend, stock_model, work)
 
     def with_room(way: str, job: Callable[[], Any]) -> Any:
         """On a GPU, the other side's tensors wait in host RAM."""
@@ -188,13 +238,21 @@ def measure(
             backend._restore()
         return job()
 
-    sizes = {way: with_room(way, partial(best_size, f"{name} {way}", tried, run)) for way, (run, tried) in ways.items()}
-    passes = {way: partial(ways[way][0], size) for way, size in sizes.items() if size}
-    passes["auto_pack"] = partial(ways["shared"][0], "auto")  # what a run gets by default
+    passes = {}
+    for way, (run, sizes) in ways.items():
+        size = with_room(way, partial(best_size, f"{name} {way}", sizes, run))
+        if size:
+            passes[way] = partial(run, size)
+    passes["auto_pack"] = partial(ways["shared"].run, "auto")  # This is what a run gets by default.
     if pack_tokens:
-        passes["given_pack"] = partial(ways["shared"][0], pack_tokens)
-    seconds = alternate({way: partial(with_room, way, partial(seconds_of, run)) for way, run in passes.items()}, rounds)
-    result = {f"{way}_ms_per_group": 1000 * statistics.median(found) / GROUPS for way, found in seconds.items()}
+        passes["given_pack"] = partial(ways["shared"].run, pack_tokens)
+    timers = {way: partial(with_room, way, partial(seconds_of, run)) for way, run in passes.items()}
+    return figures(alternate(timers, rounds))
+
+
+def figures(seconds: dict[str, list[float]]) -> dict[str, Any]:
+    """Turn each way's seconds, one number for each round, into the figures that are printed."""
+    result = {f"{way}_ms_per_group": 1000 * statistics.median(times) / GROUPS for way, times in seconds.items()}
     result["ms_per_group"] = result.pop("shared_ms_per_group")
     for way in ("unshared", "stock"):
         result |= paired_ratio(f"vs_{way}", seconds.get(way, [math.nan]), seconds["shared"])
@@ -205,20 +263,40 @@ def measure(
 
 
 def flops_per_group(model: ModelSpec, work: list[Work]) -> float:
-    """Of the shared pass: 6 per weight and token, and attention at 12 per query, key and channel. No recomputation."""
-    text, vision = model.family.text, model.family.config.vision_config
-    pack = build_pack(
-        model.family, [(g.prompt, [r.completion for r in g.trajectories]) for g in work], torch.device("cpu")
-    )
+    """Count the shared pass's operations for Qwen2.5-VL, without recomputation.
+
+    A weight costs 6 for each token, and attention costs 12 for each query, key and channel.
+    """
+    text = model.family.text
+    groups = [(group.prompt, [trajectory.completion for trajectory in group.trajectories]) for group in work]
+    pack = build_pack(model.family, groups, torch.device("cpu"))
     pairs = sum(len(part.tokens) * (len(part.prefix) + (len(part.tokens) + 1) / 2) for part in pack.segments)
-    width, patches = text.hidden_size, np.prod(work[0].prompt.resized_sizes[0]) / 14**2
-    layer = width * (2 * width + 2 * text.num_key_value_heads * model.family.head_size + 3 * text.intermediate_size)
-    decoder = text.num_hidden_layers * (6 * layer * len(pack.token_ids) + 12 * pairs * width)
+    width = text.hidden_size
+    key_width = text.num_key_value_heads * model.family.head_size
+    layer_weights = width * (2 * width + 2 * key_width + 3 * text.intermediate_size)
+    decoder = text.num_hidden_layers * (6 * layer_weights * len(pack.token_ids) + 12 * pairs * width)
     head = 6 * width * text.vocab_size * len(pack.targets)
-    side, whole = vision.hidden_size, len(vision.fullatt_block_indexes)
-    per_patch = vision.depth * side * (4 * side + 3 * vision.intermediate_size) + side * (1176 + 4 * side + width)
-    tower = 6 * per_patch * patches + 12 * side * patches * (whole * patches + (vision.depth - whole) * 64)
-    return (decoder + head) / len(work) + float(tower)
+    tower = tower_flops(model.family.config.vision_config, work[0].prompt.resized_sizes[0], width)
+    return (decoder + head) / len(work) + tower
+
+
+def tower_flops(vision: Any, image_size: tuple[int, int], decoder_width: int) -> float:
+    """Count the operations of Qwen2.5-VL's tower for one image. A patch has 1176 values, and a window 64 patches."""
+    patches = np.prod(image_size) / 14**2
+    width = vision.hidden_size
+    block_weights = vision.depth * width * (4 * width + 3 * vision.intermediate_size)
+    embedding_and_merger_weights = width * (1176 + 4 * width + decoder_width)
+    full_attention_blocks = len(vision.fullatt_block_indexes)
+    keys_per_patch = full_attention_blocks * patches + (vision.depth - full_attention_blocks) * 64
+    return float(6 * (block_weights + embedding_and_merger_weights) * patches + 12 * width * patches * keys_per_patch)
+
+
+def matrix_ceiling_tflops() -> float:
+    """Measure the speed of one large matrix product, which no update can beat."""
+    side = 8192 if ON_GPU else 2048
+    matrix = torch.randn(side, side, device=DEVICE, dtype=getattr(torch, DTYPE))
+    seconds = [seconds_of(partial(linear, matrix, matrix)) for _ in range(9)]
+    return 2 * side**3 / statistics.median(seconds) / 1e12
 
 
 def main() -> None:
@@ -229,23 +307,23 @@ def main() -> None:
     parser.add_argument("--pack-tokens", type=int, help="also time vlrl with packs of this size")
     parser.add_argument("--family", choices=FAMILIES, default="qwen2_5_vl")
     arguments = parser.parse_args()
-    side = 8192 if ON_GPU else 2048
-    matrix = torch.randn(side, side, device=DEVICE, dtype=getattr(torch, DTYPE))
-    ceiling = 2 * side**3 / statistics.median(seconds_of(lambda: linear(matrix, matrix)) for _ in range(9)) / 1e12
+    ceiling = matrix_ceiling_tflops()
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_model(arguments.model or Path(scratch), arguments.family)
         outline = {"model": {"path": str(folder)}, "domains": {"none": {"rewards": ["format"]}}}
         model = ModelSpec(folder, PromptFormat.load(folder), DEVICE, DTYPE)
         backend = make_backend({}, BackendSpec(load_config(outline, arguments.overrides), model, trains=True))
-        load_stock = transformers.AutoModelForImageTextToText.from_pretrained
-        stock_model = None if arguments.no_stock else load_stock(folder, dtype=model.dtype)
+        stock_model = None
+        if not arguments.no_stock:
+            stock_model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=model.dtype)
         for name, workload in chosen_workloads(arguments).items():
             work = make_work(workload, model.prompt_format, arguments.uneven)
-            results[name] = result = measure(name, backend, stock_model, work, arguments.rounds, arguments.pack_tokens)
+            result = measure(name, backend, stock_model, work, arguments.rounds, arguments.pack_tokens)
             if model.family.config.model_type == "qwen2_5_vl" and not (workload.crop_sizes or workload.frame_count):
                 tflops = flops_per_group(model, work) / result["ms_per_group"] / 1e9
                 result |= {"tflops": tflops, "share_of_matrix_ceiling": tflops / ceiling}
+            results[name] = result
     print_results(results, arguments.json)
 
 

@@ -23,10 +23,11 @@ from vlrl.types import Group, Media, Prompt, Request, Sampling, Size, Timing
 
 T = TypeVar("T")
 ON_GPU = torch.cuda.is_available()
-DEVICE, DTYPE = ("cuda", "bfloat16") if ON_GPU else ("cpu", "float32")
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPE = "bfloat16" if ON_GPU else "float32"
 GROUP_SIZE = 8
 CPU_LAYERS = 4
-_TEMPLATE_TOKENS = 7  # what the chat template adds around one image and its text
+_TEMPLATE_TOKENS = 7  # The chat template adds these around one image and its text.
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,15 @@ class Workload:
     """The sizes of one group. Image sizes are in pixels of Qwen2.5-VL, which has 28 x 28 to a token."""
 
     image_size: Size
-    text_tokens: int  # of the prompt, besides the image's
-    completion_tokens: int  # those that the model samples
+    text_tokens: int
+    """How many tokens the prompt has besides the image's."""
+    completion_tokens: int
+    """How many tokens the model samples for each completion."""
     group_size: int = GROUP_SIZE
-    crop_sizes: tuple[Size, ...] = ()  # a tool returns these to each episode, one per call
-    frame_count: int = 0  # if it is above 0, the prompt has a clip of so many frames in place of the image
+    crop_sizes: tuple[Size, ...] = ()
+    """A tool returns images of these sizes to each episode, one per call."""
+    frame_count: int = 0
+    """If it is above 0, the prompt has a clip of so many frames in place of the image."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -49,9 +54,8 @@ class Workload:
         return noise_image(seed, self.image_size)
 
     def question(self, seed: int) -> str:
-        return " ".join(
-            f"w{i}" for i in np.random.default_rng(seed).integers(1, 1000, self.text_tokens - _TEMPLATE_TOKENS)
-        )
+        numbers = np.random.default_rng(seed).integers(1, 1000, self.text_tokens - _TEMPLATE_TOKENS)
+        return " ".join(f"w{number}" for number in numbers)
 
 
 WORKLOADS = {
@@ -67,14 +71,17 @@ ONE_TURN = ["clevr", "detection", "math"]
 
 
 def noise_image(seed: int, size: Size) -> Image.Image:
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (24, 32, 3), np.uint8)).resize(size)
+    pixels = np.random.default_rng(seed).integers(0, 256, (24, 32, 3), np.uint8)
+    return Image.fromarray(pixels).resize(size)
 
 
 def on_grid(size: Size, prompt_format: PromptFormat) -> Size:
     """The size at which this family has as many image tokens as Qwen2.5-VL has at `size`."""
     if isinstance(prompt_format.pixels, UnresizedRule):  # Its processor decides how many tokens an image gets.
         return size
-    return size[0] // 28 * prompt_format.pixels.factor, size[1] // 28 * prompt_format.pixels.factor
+    width, height = size
+    token_side = prompt_format.pixels.factor
+    return width // 28 * token_side, height // 28 * token_side
 
 
 class ModelShape(NamedTuple):
@@ -182,7 +189,7 @@ def _word_tokenizer(vocabulary_size: int, family: str) -> Any:
 
 
 def write_model(folder: Path, family: str = "qwen2_5_vl") -> Path:
-    """It has no stop token, so every completion has the full length."""
+    """Write a random model, unless the folder has one. It has no stop token, so completions have the full length."""
     if (folder / "preprocessor_config.json").exists():
         return folder
     shape = FAMILIES[family](1 if ON_GPU else 8)
@@ -264,12 +271,14 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def alternate(sides: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
-    """Each side once per round, in an order that flips, so that a machine's drift falls on all alike."""
-    found: dict[str, list[T]] = {name: [] for name in sides}
-    for number in range(rounds):
-        for name in list(sides)[:: -1 if number % 2 else 1]:
-            found[name].append(sides[name]())
-    return found
+    """Run each side once per round, in an order that flips, so that a machine's drift falls on all alike."""
+    results: dict[str, list[T]] = {name: [] for name in sides}
+    order = list(sides)
+    for _ in range(rounds):
+        for name in order:
+            results[name].append(sides[name]())
+        order.reverse()
+    return results
 
 
 def paired_ratio(name: str, numerators: Sequence[float], denominators: Sequence[float]) -> dict[str, float]:
@@ -285,6 +294,7 @@ def print_results(results: dict[str, dict[str, float | None]], as_json: bool) ->
     hardware = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} {platform.machine()} threads"
     print(f"{hardware}, {DTYPE}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(" " * 28 + "".join(f"{name:>12}" for name in results))
-    for key in dict.fromkeys(key for column in results.values() for key in column):
+    keys = dict.fromkeys(key for column in results.values() for key in column)
+    for key in keys:
         cells = ("-" if column.get(key) is None else f"{column[key]:.4g}" for column in results.values())
         print(f"{key:28}" + "".join(f"{cell:>12}" for cell in cells))
