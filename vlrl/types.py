@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
 
-Size = tuple[int, int]  # width, height
+Size = tuple[int, int]  # The width comes first.
 Message = dict[str, Any]  # A role, text content with a mark for each image or clip, and fields like `tool_calls`.
 FinishReason = Literal["stop", "length"]
-Ending = Literal["done", "max_turns", "length", "error"]  # how an episode with tools or an environment ended
+Ending = Literal["done", "max_turns", "length", "error"]  # It says how an episode of several turns ended.
 BoxFrame = Literal["pixels", "grid_1000"]
 
 IMAGE_MARK = "<image>"
@@ -158,17 +158,27 @@ class Prompt:
     row: int
     tag: str
     domain: str
-    token_ids: NDArray[Any]  # one placeholder per image token
-    media: tuple[Media, ...] = ()  # in the order of their marks
-    messages: tuple[Message, ...] = ()  # system prompt and suffix included
-    text_prompt: tuple[str, str] | None = None  # the column and its text, where the row's prompt is not messages
+    token_ids: NDArray[Any]
+    """The prompt's tokens, with one placeholder for each image token."""
+    media: tuple[Media, ...] = ()
+    """The images and clips, in the order of their marks."""
+    messages: tuple[Message, ...] = ()
+    """The conversation, with the system prompt and the suffix in it."""
+    text_prompt: tuple[str, str] | None = None
+    """The column's name and its text, if the row's prompt is plain text and not messages."""
     ground_truth: Any = None
-    columns: Mapping[str, Any] = field(default_factory=dict)  # all but the prompt and the media
-    tools: Sequence[Mapping[str, Any]] = ()  # the JSON schemas that the prompt offers
-    demonstration: Group | None = None  # what `vlrl sft` teaches: the opening of the conversation, and its episode
-    load_images: Callable[[], list[Image]] = list  # the upright originals; small when pickled
-    load_videos: Callable[[], list[Video]] = list  # decodes the clips again; small when pickled
-    original: Prompt | None = None  # under `eval.blind`, the row with its own images, which rewards are given
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The row's columns, except for the prompt and the media."""
+    tools: Sequence[Mapping[str, Any]] = ()
+    """The JSON schemas of the tools that the prompt offers."""
+    demonstration: Group | None = None
+    """What `vlrl sft` teaches: the opening of the conversation, and the episode that follows it."""
+    load_images: Callable[[], list[Image]] = list
+    """Reads the upright originals. A function is much smaller than its images when it is pickled."""
+    load_videos: Callable[[], list[Video]] = list
+    """Decodes the clips again, for the same reason."""
+    original: Prompt | None = None
+    """Under `eval.blind`, this is the row with its own images, which the rewards are given."""
 
     @property
     def original_sizes(self) -> tuple[Size, ...]:
@@ -184,12 +194,15 @@ class Prompt:
 class ToolCall:
     """One call that the model wrote, and what came of it."""
 
-    name: str = ""  # empty if the call could not be read
+    name: str = ""
+    """The tool's name. It is empty if the call could not be read."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    reply: str = ""  # as the model was shown it, with `<image>` for each image
+    reply: str = ""
+    """The reply as the model was shown it, with `<image>` for each image."""
     image_count: int = 0
     error: str | None = None
-    tool_failed: bool = False  # the tool crashed or hung; any other error is the model's mistake
+    tool_failed: bool = False
+    """Whether the tool crashed or hung. Any other error is the model's mistake."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,7 +211,8 @@ class Turn:
 
     text: str
     calls: tuple[ToolCall, ...] = ()
-    observation: str | None = None  # with `<image>` for each image that the model was shown
+    observation: str | None = None
+    """What the environment showed the model next, with `<image>` for each image."""
     image_count: int = 0
     reward: float = 0.0
     done: bool = False
@@ -227,18 +241,28 @@ class Step:
 class Completion:
     """An episode: all that follows the prompt. With no environment it is one turn, and every token is sampled."""
 
-    token_ids: NDArray[Any]  # stop tokens included
-    logprobs: NDArray[Any]  # of the sampled tokens, under the distribution that the engine drew them from
+    token_ids: NDArray[Any]
+    """The sampled tokens and the replies between them, with the stop tokens."""
+    logprobs: NDArray[Any]
+    """One for each sampled token, under the distribution that the engine drew it from."""
     finish_reason: FinishReason
-    weights_version: int = 0  # training steps that the engine's weights had taken
-    replies: tuple[range, ...] = ()  # where in `token_ids` the environment's replies stand
-    media: tuple[Media, ...] = ()  # of the replies
+    weights_version: int = 0
+    """How many training steps the engine's weights had taken."""
+    replies: tuple[range, ...] = ()
+    """Where in `token_ids` the environment's replies stand."""
+    media: tuple[Media, ...] = ()
+    """The images and clips in the replies."""
     turns: tuple[Turn, ...] = ()
-    token_weights: NDArray[Any] | None = None  # of a demonstration's sampled tokens, where they are not all 1
-    text: str | None = None  # from an endpoint, which gives text in place of token ids
-    error: str | None = None  # why its endpoint or its environment failed
-    ending: Ending | None = None  # None with no tools and no environment
-    environment_state: Mapping[str, Any] | None = None  # the last attributes of an environment of TRL's
+    token_weights: NDArray[Any] | None = None
+    """The weight in the loss of each token that a demonstration teaches. It is None if they are all 1."""
+    text: str | None = None
+    """Only an endpoint sets this, since it gives text in place of token ids."""
+    error: str | None = None
+    """Why its endpoint or its environment failed."""
+    ending: Ending | None = None
+    """How the episode ended. It is None if there are no tools and no environment."""
+    environment_state: Mapping[str, Any] | None = None
+    """The attributes that an environment written for TRL had when the episode ended."""
 
     @classmethod
     def failed(cls, error: str) -> Completion:
@@ -266,7 +290,8 @@ class Completion:
 class Group:
     """One prompt and its completions: the set whose rewards GRPO compares."""
 
-    slot: int  # the prompt's place in its step or evaluation
+    slot: int
+    """The prompt's place in its step or evaluation."""
     prompt: Prompt
     completions: tuple[Completion, ...]
 
@@ -290,23 +315,29 @@ def tool_counts(groups: Sequence[Group]) -> dict[str, int]:
 class Sample:
     """One response, as a reward sees it."""
 
-    response: str  # the last turn's text
+    response: str
+    """The text of the last turn."""
     turns: tuple[Turn, ...] = ()
     ground_truth: Any = None
     messages: tuple[Message, ...] = ()
-    row: Mapping[str, Any] = field(default_factory=dict)  # the data row's other columns
+    row: Mapping[str, Any] = field(default_factory=dict)
+    """The row's columns, except for the prompt and the media."""
     tag: str = ""
     original_sizes: tuple[Size, ...] = ()
     resized_sizes: tuple[Size, ...] = ()
-    box_frame: BoxFrame | None = "pixels"  # how the model writes boxes, if known; pixels are of the resized image
-    token_count: int = 0  # sampled tokens, over all turns
+    box_frame: BoxFrame | None = "pixels"
+    """How the model writes boxes, or None if that is unknown. Pixels are those of the resized image."""
+    token_count: int = 0
+    """How many tokens the model sampled, over all turns."""
     finish_reason: FinishReason = "stop"
     ending: Ending | None = None
-    progress: float = 0.0  # finished steps / total steps
+    progress: float = 0.0
+    """The share of the run's steps that are finished."""
     _load_images: Callable[[], list[Image]] = field(default=list, repr=False, compare=False)
     _load_videos: Callable[[], list[Video]] = field(default=list, repr=False, compare=False)
-    _error: str | None = field(default=None, repr=False, compare=False)  # why there is no response to score
-    # What other frameworks' reward functions are given besides.
+    _error: str | None = field(default=None, repr=False, compare=False)
+    """Why there is no response to score."""
+    # The rest are for the adapters, since other frameworks give these to their reward functions.
     _token_ids: Sequence[int] = field(default=(), repr=False, compare=False)
     _environment_state: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     _total_steps: int = field(default=1, repr=False, compare=False)
@@ -332,7 +363,8 @@ class Score:
 
     value: float
     parts: Mapping[str, float] = field(default_factory=dict)
-    correct: bool | None = None  # whether the answer is right; None leaves that to the domain's graders
+    correct: bool | None = None
+    """Whether the answer is right. None leaves that to the domain's graders."""
     true_boxes: Sequence[Any] | None = None
     predicted_boxes: Sequence[Any] | None = None
 
@@ -342,22 +374,32 @@ class Box:
     """A labelled bounding box."""
 
     label: str
-    corners: tuple[float, float, float, float]  # x1, y1, x2, y2, each axis scaled to 0-1000 and not rounded
+    corners: tuple[float, float, float, float]
+    """x1, y1, x2 and y2. Each axis is scaled to run from 0 to 1000, and nothing is rounded."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     """All that a domain's rewards made of one response."""
 
-    response: str | None  # None for a row that `vlrl score` was given no response to
-    reward: float  # the weighted sum, finite; 0 if there is no score
-    parts: Mapping[str, float] = field(default_factory=dict)  # unweighted, as `name` and `name/part`
-    error: str | None = None  # a traceback, or what happened to the worker
-    masked: bool = False  # left out of the loss: an error under `on_error: mask`, or no reward applied
-    has_rewards: bool = True  # false for a demonstration, and in a domain that only distils
-    correct: bool | None = None  # None if no reward grades the answer
-    answer: str | None = None  # what was extracted from the response
-    true_boxes: tuple[Box, ...] | None = None  # None unless a reward gave boxes
+    response: str | None
+    """It is None for a row that `vlrl score` was given no response to."""
+    reward: float
+    """The weighted sum of the scores. It is always finite, and 0 if there is no score."""
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """Each reward's value under `name`, and its parts under `name/part`, all unweighted."""
+    error: str | None = None
+    """A reward's traceback, or what happened to its worker."""
+    masked: bool = False
+    """Whether the loss leaves it out, because of an error under `on_error: mask` or because no reward applied."""
+    has_rewards: bool = True
+    """It is false for a demonstration, and in a domain that only distils."""
+    correct: bool | None = None
+    """It is None if no reward grades the answer."""
+    answer: str | None = None
+    """The answer that was extracted from the response."""
+    true_boxes: tuple[Box, ...] | None = None
+    """This and `predicted_boxes` are None unless a reward gave boxes."""
     predicted_boxes: tuple[Box, ...] | None = None
 
     @property
@@ -369,7 +411,8 @@ class Outcome:
 class ScoredGroup(Group):
     """A group, with the rewards of its completions."""
 
-    outcomes: tuple[Outcome, ...]  # one per completion
+    outcomes: tuple[Outcome, ...]
+    """There is one for each completion, in the same order."""
 
     @property
     def rewards_differ(self) -> bool:
@@ -382,7 +425,8 @@ class Sampling:
 
     completions_per_prompt: int
     max_completion_tokens: int
-    temperature: float = 1.0  # 0 is greedy
+    temperature: float = 1.0
+    """At 0, the engine always takes the likeliest token."""
     top_p: float = 1.0
     top_k: int | None = None
 
@@ -393,7 +437,11 @@ class Request:
 
     slot: int
     prompt: Prompt
-    seed: int  # below 2**62, and far from every other request's
-    cache_key: int | None = None  # the same for all turns of a group; asks the engine to keep their KV cache
-    history: Completion | None = None  # an episode to continue, which ends with a tool's reply
-    member: int = 0  # that episode's place in its group
+    seed: int
+    """It is below 2**62, and far from every other request's."""
+    cache_key: int | None = None
+    """Asks the engine to keep the KV cache. It is the same for all turns of a group."""
+    history: Completion | None = None
+    """An episode to continue, which ends with a tool's reply or an observation."""
+    member: int = 0
+    """That episode's place in its group."""

@@ -12,7 +12,7 @@ from vlrl.models.recurrence_plan import CHUNK_TOKENS
 
 
 class PartBytes(NamedTuple):
-    """The memory of one layer's token mixer or MLP."""
+    """The memory of one layer's MLP, or of its token mixer, which is attention or a recurrence."""
 
     kept: float
     """What it keeps for the backward pass."""
@@ -40,15 +40,16 @@ class ActivationSizer:
         states = tokens * width * self.dtype.itemsize
         if not learning:
             return 4 * states + mlp.forward + max(mixer.forward for mixer in mixers)
-        rest = 2 * self._norm(tokens * width) + (3 if self._layers_compile else 2) * states + mlp.kept
+        state_copies = 3 if self._layers_compile else 2
+        kept_besides_mixer = 2 * self._norm(tokens * width) + state_copies * states + mlp.kept
         if self.recompute == "full":
             running = max(mixer.kept + max(mlp.backward, mixer.backward) for mixer in mixers)
-            return (len(mixers) + 2) * states + rest + running
+            return (len(mixers) + 2) * states + kept_besides_mixer + running
         kept = 2 * states
         running = mlp.backward
         for mixer in mixers:
             dropped = mixer.recomputable if self.recompute == "selective" else 0
-            kept += rest + mixer.kept - dropped
+            kept += kept_besides_mixer + mixer.kept - dropped
             running = max(running, dropped + mixer.backward)
         return kept + running
 
@@ -84,6 +85,7 @@ class ActivationSizer:
         return PartBytes(kept, recomputable=gathered, backward=backward, forward=gathered)
 
     def recurrence(self, tokens: float, sequences: int, text: Any) -> PartBytes:
+        """Size a Gated DeltaNet layer: its convolution, its delta rule and its gate. `text` is the text config."""
         size = self.dtype.itemsize
         heads = text.linear_num_value_heads
         keys = text.linear_num_key_heads * text.linear_key_head_dim
@@ -100,7 +102,8 @@ class ActivationSizer:
             per_token = 2 * heads * text.linear_key_head_dim + 5 * values + 8 * scores + state / CHUNK_TOKENS
             rule = 4 * (tokens + sequences * CHUNK_TOKENS / 2) * per_token
             running = rule / 2
-        return PartBytes(convolution + rule + gate, convolution + rule, running, convolution + rule)
+        before_gate = convolution + rule
+        return PartBytes(before_gate + gate, recomputable=before_gate, backward=running, forward=before_gate)
 
     def mlp(self, tokens: float, columns: float) -> PartBytes:
         inner_bytes = tokens * columns * self.dtype.itemsize
@@ -114,10 +117,13 @@ class ActivationSizer:
     def experts(self, tokens: float, width: int, experts: ExpertShape) -> PartBytes:
         """Each token is copied for each of its experts, on the way in and on the way out."""
         inner = self.mlp(tokens, experts.per_token * experts.mlp_width + experts.shared_mlp_width)
-        copies_per_token = 2 * experts.per_token + (1 if experts.shared_mlp_width else 0)
+        copies_per_token = 2 * experts.per_token
+        if experts.shared_mlp_width:
+            copies_per_token += 1
         copies = copies_per_token * tokens * width * self.dtype.itemsize
         router = 4 * tokens * experts.total
-        return PartBytes(inner.kept + copies + router, 0, inner.backward + copies, inner.forward + 2 * copies)
+        kept = inner.kept + copies + router
+        return PartBytes(kept, recomputable=0, backward=inner.backward + copies, forward=inner.forward + 2 * copies)
 
     @property
     def _layers_compile(self) -> bool:

@@ -20,9 +20,12 @@ from vlrl.models.lora_targets import adapter_weight_count, target_layers
 from vlrl.models.own_pass import OwnLayers
 from vlrl.system.device_memory import KEPT_CACHE_SHARE
 
-BUCKET_WEIGHTS = 1 << 26  # updated by one kernel; compensated weights are widened to float32 a bucket at a time
-PACK_MEMORY_SHARE = 0.8  # of what is free; the allocator's fragments take the rest
-MAX_AUTO_PACK_TOKENS = 32768  # per device; far past the size at which matrix products reach full speed
+BUCKET_WEIGHTS = 1 << 26
+"""One kernel updates this many weights. Compensated weights are widened to float32 a bucket at a time."""
+PACK_MEMORY_SHARE = 0.8
+"""A pack may take this share of the free memory. The allocator's fragments take the rest."""
+MAX_AUTO_PACK_TOKENS = 32768
+"""The limit for one device. It is far past the size at which matrix products reach full speed."""
 _EFFICIENT_PACK_TOKENS = 8192
 
 
@@ -32,11 +35,11 @@ def usable_bytes(card_bytes: float) -> float:
 
 
 class PieceSize(NamedTuple):
-    """Of one prompt, and those of its completions that are in the same pack."""
+    """The size of one prompt, with those of its completions that are in the same pack."""
 
     prompt_tokens: int
     completions: int
-    completion_tokens: int  # of all of them
+    completion_tokens: int  # This is the sum over the completions.
     pixels: int
 
     @property
@@ -47,9 +50,9 @@ class PieceSize(NamedTuple):
 class WeightCounts(NamedTuple):
     """Numbers of parameters, by part of the model."""
 
-    layers: int  # the decoder's, with its final norm
+    layers: int  # These are the decoder's layers, with its final norm.
     embedding: int
-    head: int  # 0 when tied
+    head: int  # It is 0 if the head is tied to the embedding.
     tower: int
     adapters: int
     trains_tower: bool
@@ -59,7 +62,7 @@ class WeightCounts(NamedTuple):
         return self.layers + self.embedding + self.head + self.tower
 
 
-@lru_cache(maxsize=16)  # building even an empty model takes a second, and advice tries dozens of configs
+@lru_cache(maxsize=16)  # Building even an empty model takes a second, and advice tries dozens of configs.
 def _count_weights(family: Family, frozen_tower: bool, lora_json: str | None) -> WeightCounts:
     model = family.empty_model(torch.bfloat16)
     sizes = {name: weight.numel() for name, weight in model.named_parameters()}
@@ -92,16 +95,19 @@ def longest_piece(config: Config, family: Family, completions: int = 1) -> Piece
     data = config.data
     pixels = 0
     if isinstance(family, VisionFamily):
-        per_image = data.max_pixels or data.max_prompt_tokens * family.token_side**2
-        pixels = min(data.max_prompt_tokens * family.token_side**2, data.max_images_per_prompt * per_image)
-        crops = (config.max_sequence_images - data.max_images_per_prompt) * per_image
-        pixels += completions * min(crops, config.rollout.max_completion_tokens * family.token_side**2)
+        pixels_per_token = family.token_side**2
+        full_prompt_pixels = data.max_prompt_tokens * pixels_per_token
+        image_pixels = data.max_pixels or full_prompt_pixels
+        prompt_pixels = min(full_prompt_pixels, data.max_images_per_prompt * image_pixels)
+        reply_images = config.max_sequence_images - data.max_images_per_prompt
+        reply_pixels = min(reply_images * image_pixels, config.rollout.max_completion_tokens * pixels_per_token)
+        pixels = prompt_pixels + completions * reply_pixels
     return PieceSize(data.max_prompt_tokens, completions, completions * config.rollout.max_completion_tokens, pixels)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The fullest rank of the policy or, without `trains`, of the reference."""
+    """The memory of the policy's fullest rank or, without `trains`, of the reference's."""
 
     config: Config
     family: Family
@@ -120,8 +126,8 @@ class Footprint:
         size = self.dtype.itemsize
         if self._on_megatron:
             return size * (self._megatron_decoder_weights + counts.tower)
-        whole = 0 if counts.trains_tower else counts.tower
-        needed = size * (whole + self._shard(counts.total + counts.adapters - whole))
+        unsharded = 0 if counts.trains_tower else counts.tower  # Every rank holds all of a frozen tower.
+        needed = size * (unsharded + self._shard(counts.total + counts.adapters - unsharded))
         if self._float32_shards(compensated):  # The shards of trained weights are then their own master copies.
             needed += (4 - size) * self._trained_weights
         return needed
@@ -131,12 +137,13 @@ class Footprint:
 
     def optimizer_bytes(self, compensated: bool) -> float:
         """Adam's two moments, and what it takes to know each weight exactly."""
-        rounded = self.dtype != torch.float32
-        if self._on_megatron:
-            return (
-                (8 + 4 * rounded) * self._trained_weights * self.parallel.tensor * self.parallel.pipeline / self.ranks
-            )
-        return (12 if rounded and not compensated and self.ranks == 1 else 8) * self._trained_weights
+        bytes_per_weight = 8
+        if self._optimizer_has_master_weights(compensated):
+            bytes_per_weight += 4
+        needed = bytes_per_weight * self._trained_weights
+        if self._on_megatron:  # Its optimizer is sharded over the ranks that hold the same slice of the model.
+            return needed * self.parallel.tensor * self.parallel.pipeline / self.ranks
+        return needed
 
     def step_bytes(self, compensated: bool) -> float:
         """The optimizer's temporary tensors."""
@@ -150,27 +157,35 @@ class Footprint:
         tensor = self.parallel.tensor
         cells = min(CHUNK_CELLS[self.device_type], pack_tokens * text.vocab_size / tensor / self.parallel.context)
         # Compiled, a chunk has its logits and their gradient. Otherwise it also has float32 copies of them.
-        copies = 3 if learning or size < 4 else 2
-        needed = cells * (2 * size if self.compiles else size + 4 * copies)
-        if learning and not self.config.model.lora:
-            needed = max(needed, size * counts.embedding / tensor) + size * counts.embedding / tensor
-            needed = max(needed, size * counts.layers / text.num_hidden_layers / tensor)  # a layer of many experts
+        if self.compiles:
+            needed = cells * 2 * size
+        else:
+            float32_copies = 3 if learning or size < 4 else 2
+            needed = cells * (size + 4 * float32_copies)
+
+        updates_all_weights = learning and not self.config.model.lora
+        layer_weights = counts.layers / text.num_hidden_layers
+        if updates_all_weights:
+            embedding_gradient = size * counts.embedding / tensor
+            needed = max(needed, embedding_gradient) + embedding_gradient
+            # The gradient of one layer is larger still if it has many experts.
+            needed = max(needed, size * layer_weights / tensor)
         if self.ranks > 1 and not self._on_megatron:
-            layer = counts.layers / text.num_hidden_layers
-            gathered = counts.embedding + counts.head + 2 * layer
-            needed += gathered * (2 * size + 4 * (learning and not self.config.model.lora))
+            gathered_weights = counts.embedding + counts.head + 2 * layer_weights
+            bytes_per_weight = 2 * size
+            if updates_all_weights:
+                bytes_per_weight += 4  # Their gradients are reduced in float32.
+            needed += gathered_weights * bytes_per_weight
         return needed
 
     def activation_bytes(self, piece: PieceSize, learning: bool) -> float:
-        """With `learning`, for a pass that keeps what its backward pass needs."""
+        """The activations of one pass over `piece`. With `learning`, it keeps what its backward pass needs."""
         family = self.family
         text = self.family.text
         size = self.dtype.itemsize
         parallel = self.parallel
-        tokens, width = (
-            piece.tokens / parallel.context,
-            text.hidden_size / (parallel.tensor if parallel.sequence else 1),
-        )
+        tokens = piece.tokens / parallel.context
+        width = text.hidden_size / self._sequence_parallel_ranks
         sizer = self._sizer
         mixers = [
             sizer.attention(
@@ -189,11 +204,11 @@ class Footprint:
             mlp = sizer.experts(tokens, text.hidden_size, family.expert_shape)
         else:
             mlp = sizer.mlp(tokens, family.mlp_width / parallel.tensor)
-        # A pipeline's first stage holds fewer layers, but of as many more packs.
+        # A pipeline's first stage has a share of the layers, but it holds one pack for each stage, so that evens out.
         decoder = sizer.stack(tokens, width, mixers, mlp, learning)
-        last_norm = (2 * size + 4) / (parallel.tensor if parallel.sequence else 1)
-        ends = piece.tokens * text.hidden_size * (2 * size + last_norm) / parallel.context  # with the embeddings
-        return decoder + ends + self._tower_bytes(piece.pixels, learning)
+        last_norm_bytes_per_value = (2 * size + 4) / self._sequence_parallel_ranks
+        embeddings_and_last_norm = tokens * text.hidden_size * (2 * size + last_norm_bytes_per_value)
+        return decoder + embeddings_and_last_norm + self._tower_bytes(piece.pixels, learning)
 
     def held_prompt_bytes(self, prompt_tokens: int, learning: bool) -> float:
         """What a prompt that is held for several packs takes, beyond the activations of one such pack."""
@@ -207,21 +222,28 @@ class Footprint:
         return PACK_MEMORY_SHARE * (free - self.workspace_bytes(learning, self.max_auto_pack_tokens))
 
     def compensates(self, card_bytes: float | None) -> bool:
-        """`auto` keeps float32 master weights if they leave room for a pack of a good size. A CPU has no card."""
+        """Whether the optimizer uses compensated weights in place of float32 master weights.
+
+        `auto` keeps master weights if they leave room for a pack of a good size. On a CPU, `card_bytes` is None.
+        """
         choice = self.config.train.master_weights
         config = self.config
         if self._on_megatron or self.dtype == torch.float32 or not self.trains:
             return False
         if choice != "auto" or card_bytes is None:
             return choice == "compensated"
-        held = self.weight_bytes(False) + self.gradient_bytes() + self.optimizer_bytes(False)
+        held = self.weight_bytes(compensated=False) + self.gradient_bytes() + self.optimizer_bytes(compensated=False)
         if config.has_reference_model and config.reference.colocate and not config.reference_role.offloads_weights:
-            held += Footprint(config, self.family, self.dtype, self.device_type, trains=False).weight_bytes(False)
+            reference = Footprint(config, self.family, self.dtype, self.device_type, trains=False)
+            held += reference.weight_bytes(compensated=False)
         if config.engine_role.in_trainer_process:
             held += KEPT_CACHE_SHARE * card_bytes
+        room = self.pack_bytes(usable_bytes(card_bytes) - held, learning=True)
+
         fitting = (_EFFICIENT_PACK_TOKENS - config.data.max_prompt_tokens) // config.rollout.max_completion_tokens
-        piece = longest_piece(config, self.family, max(1, min(fitting, config.rollout.completions_per_prompt)))
-        return self.activation_bytes(piece, True) > self.pack_bytes(usable_bytes(card_bytes) - held, True)
+        completions = max(1, min(fitting, config.rollout.completions_per_prompt))
+        piece = longest_piece(config, self.family, completions)
+        return self.activation_bytes(piece, learning=True) > room
 
     @cached_property
     def role(self) -> ModelRole:
@@ -241,8 +263,11 @@ class Footprint:
 
     @property
     def max_auto_pack_tokens(self) -> int:
-        parallel = self.parallel
-        return MAX_AUTO_PACK_TOKENS * parallel.context * (parallel.tensor if parallel.sequence else 1)
+        return MAX_AUTO_PACK_TOKENS * self.parallel.context * self._sequence_parallel_ranks
+
+    @property
+    def _sequence_parallel_ranks(self) -> int:
+        return self.parallel.tensor if self.parallel.sequence else 1
 
     @property
     def _on_megatron(self) -> bool:
@@ -252,24 +277,35 @@ class Footprint:
     def _megatron_decoder_weights(self) -> float:
         counts = self.counts
         parallel = self.parallel
-        return (
-            counts.layers / parallel.pipeline + counts.embedding + counts.head * (parallel.pipeline == 1)
-        ) / parallel.tensor
+        first_stage = counts.layers / parallel.pipeline + counts.embedding
+        if parallel.pipeline == 1:
+            first_stage += counts.head
+        return first_stage / parallel.tensor
 
     @property
     def _trained_weights(self) -> float:
         counts = self.counts
         if not self.trains:
             return 0
+        trained_tower = counts.tower if counts.trains_tower else 0
         if self._on_megatron:
-            return self._megatron_decoder_weights + counts.tower * counts.trains_tower
-        return self._shard(counts.adapters or counts.total - counts.tower * (not counts.trains_tower))
+            return self._megatron_decoder_weights + trained_tower
+        if counts.adapters:
+            return self._shard(counts.adapters)
+        return self._shard(counts.total - counts.tower + trained_tower)
 
     def _shard(self, weights: int) -> float:
         return weights / self.ranks
 
     def _float32_shards(self, compensated: bool) -> bool:
         return self.trains and self.ranks > 1 and not compensated
+
+    def _optimizer_has_master_weights(self, compensated: bool) -> bool:
+        if self.dtype == torch.float32:
+            return False
+        if self._on_megatron:
+            return True
+        return self.ranks == 1 and not compensated  # On several ranks, the shards themselves are float32.
 
     def _tower_bytes(self, pixels: int, learning: bool) -> float:
         tower = self.family.tower_shape if isinstance(self.family, VisionFamily) else None

@@ -63,7 +63,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 def read_updates(folder: Path, weights: StoredWeights, module_name: Callable[[str], str]) -> dict[str, Update]:
     """The adapter's updates, by the name of the weight that each changes. Every tensor is used, or refused."""
     settings = read_settings(folder)
-    where = (folder / ADAPTER_CONFIG).resolve().parent
+    where = (folder / ADAPTER_CONFIG).resolve().parent  # Messages name the user's folder, and not one of links.
     try:
         tensors = load_file(folder / ADAPTER_WEIGHTS)
     except (OSError, SafetensorError) as error:
@@ -78,7 +78,7 @@ def read_updates(folder: Path, weights: StoredWeights, module_name: Callable[[st
         up_key = key.replace(".lora_A.", ".lora_B.")
         if not match or down_key not in tensors or up_key not in tensors:
             raise UserError(f"adapter {where}: {key} is not one of a linear layer's two LoRA matrices; {_FIX}")
-        if key == up_key:
+        if key == up_key:  # A pair is placed once, when its down matrix comes up.
             continue
         placed = _place(match["layer"], tensors[down_key], tensors[up_key], settings, shapes, module_name)
         if not placed:
@@ -112,7 +112,8 @@ def _place(
         if down.shape == (width, inputs) and up.shape == (outputs, width):
             if experts:
                 down, up = by_expert(down, up, experts[0])
-            return {name: Update(down, up, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank))}
+            divisor = math.sqrt(rank) if settings.get("use_rslora") else rank
+            return {name: Update(down, up, scale=alpha / divisor)}
     return {}
 
 
@@ -146,8 +147,12 @@ class AdaptedWeights(StoredWeights):
 
 
 def merged(name: str, weight: Tensor, update: Update) -> Tensor:
-    exact = (update.up.float() @ update.down.float()).mul_(update.scale).add_(weight)
-    return _rounded_without_bias(exact, name) if weight.dtype == torch.bfloat16 else exact
+    """Add the update to the weight in float32, and round the sum if the weight is bfloat16."""
+    change = update.up.float() @ update.down.float()
+    exact = change.mul_(update.scale).add_(weight)
+    if weight.dtype == torch.bfloat16:
+        return _rounded_without_bias(exact, name)
+    return exact
 
 
 def _rounded_without_bias(exact: Tensor, name: str) -> Tensor:

@@ -50,7 +50,8 @@ def _find(path: str, revision: str | None, weights: bool) -> Path:
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    patterns = [*_SMALL_FILES, "*.safetensors" if weights else ADAPTER_WEIGHTS]
+    weight_files = "*.safetensors" if weights else ADAPTER_WEIGHTS  # An adapter's are small, so they always come.
+    patterns = [*_SMALL_FILES, weight_files]
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except GatedRepoError as error:
@@ -96,13 +97,18 @@ def _joined_with_base(adapter: Path, weights: bool) -> Path:
 
 def _files_by_name(adapter: Path, base: Path) -> dict[str, Path]:
     """A tokenizer, a template or a processor that was saved with the adapter is the one that it was trained with."""
-    own = {path.name: path for pattern in (*_SMALL_FILES, ADAPTER_WEIGHTS) for path in adapter.glob(pattern)}
-    inherited = {path.name: path for pattern in (*_SMALL_FILES, "*.safetensors") for path in base.glob(pattern)}
+    own = _matching_files(adapter, (*_SMALL_FILES, ADAPTER_WEIGHTS))
+    inherited = _matching_files(base, (*_SMALL_FILES, "*.safetensors"))
     replaced = {ADAPTER_WEIGHTS, BASE_FILE}
     for names in _ALTERNATIVES:
         if own.keys() & names:
             replaced.update(names)
-    return {name: path for name, path in inherited.items() if name not in replaced} | own
+    kept = {name: path for name, path in inherited.items() if name not in replaced}
+    return kept | own
+
+
+def _matching_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
+    return {path.name: path for pattern in patterns for path in folder.glob(pattern)}
 
 
 def _link(folder: Path, targets: dict[str, Path]) -> None:

@@ -33,22 +33,27 @@ class MegatronBackend(Backend):
         model = self.family.empty_model(spec.model.dtype)
         self._shapes = {name: weight.shape for name, weight in model.named_parameters()}
         self._remember_source(self._shapes)
-        self._stage = self._runnable = stage = Stage(spec, model).train(spec.trains)
+        stage = Stage(spec, model).train(spec.trains)
+        self._stage = stage
+        self._runnable = stage  # Megatron's schedules call this. For training it is wrapped in DDP below.
         weights.load(stage, self.family, self._shapes, spec.model.stored_weights())
         tensor_rank = parallel_state.get_tensor_model_parallel_rank()
-        self.reports = stage.post_process and not tensor_rank and not parallel_state.get_context_parallel_rank()
+        context_rank = parallel_state.get_context_parallel_rank()
+        self.reports = stage.post_process and tensor_rank == 0 and context_rank == 0
         self._head = replace(
             spec.head(),
             first_id=tensor_rank * stage.gpt.vocab_size // spec.parallel.tensor,
             group=parallel_state.get_tensor_model_parallel_group(),
         )
         if spec.trains:
+            weight_count = sum(weight.numel() for weight in stage.parameters())
             settings = DistributedDataParallelConfig(
                 use_distributed_optimizer=True,
                 grad_reduce_in_fp32=True,
                 overlap_grad_reduce=True,
-                # Megatron's default, but several even for a small model: saving holds a few copies of one bucket.
-                bucket_size=min(40_000_000, sum(weight.numel() for weight in stage.parameters()) // 16),
+                # 40 million is Megatron's default. A small model gets several buckets too, because saving holds a
+                # few copies of one bucket.
+                bucket_size=min(40_000_000, weight_count // 16),
             )
             self._runnable = DistributedDataParallel(stage.config, settings, stage)
             stage.config.no_sync_func = self._runnable.no_sync
@@ -89,9 +94,8 @@ class MegatronBackend(Backend):
         if not on_gpu and torch.cuda.is_available():
             raise UserError("Megatron runs on a CPU only where it sees no GPU; set CUDA_VISIBLE_DEVICES to nothing")
         if self._joined_alone:
-            dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1
-            )
+            transport = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+            dist.init_process_group(transport, store=dist.HashStore(), rank=0, world_size=1)
         if self._started_megatron:
             parallel_state.initialize_model_parallel(
                 parallel.tensor,
@@ -99,7 +103,8 @@ class MegatronBackend(Backend):
                 context_parallel_size=parallel.context,
                 distributed_timeout_minutes=self.spec.config.placement.timeout_seconds / 60,
             )
-            tensor_parallel.model_parallel_cuda_manual_seed(0)  # nothing is random, but recomputation forks it
+            # Nothing here is random, but Megatron's recomputation forks the generator, which must therefore exist.
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
 
     def _finish_gradients(self, model: Any, _token_count: Tensor, **options: Any) -> None:
         finalize_model_grads(model, None, **options)
@@ -114,7 +119,9 @@ class MegatronBackend(Backend):
             pack = self._build(work, multiple=2 * parallel.context * parallel.tensor)
 
             def loss(hidden: Tensor) -> tuple[Tensor, int, dict[str, Any]]:
-                return consume(self._stage.scores(hidden, pack, self._head), work), 0, {}
+                scores = self._stage.scores(hidden, pack, self._head)
+                # Megatron also expects a count of tokens and a dict of metrics. vlrl uses neither.
+                return consume(scores, work), 0, {}
 
             return model(pack), loss
 
@@ -124,18 +131,21 @@ class MegatronBackend(Backend):
                 data_iterator=iter(packs),
                 model=[self._runnable],
                 num_microbatches=len(packs),
-                seq_length=1,  # unused: the stages tell one another each pack's length
+                seq_length=1,  # This is unused, since the stages tell one another each pack's length.
                 micro_batch_size=1,
                 forward_only=not torch.is_grad_enabled(),
             )
         except torch.OutOfMemoryError as error:
-            if self.spec.ranks == 1:
-                for buckets in self._runnable.bucket_groups if self.spec.trains else ():
-                    buckets.per_param_grad_ready_counts = {}  # or Megatron would take half a pass for the pattern
-                raise
-            raise RunError(  # the other ranks wait within Megatron's schedule, which cannot be left halfway
-                f"memory ran out on rank {self.rank}; lower train.max_tokens_per_pack, or see vlrl plan. {error}"
-            ) from error
+            if self.spec.ranks > 1:
+                # The other ranks wait within Megatron's schedule, which cannot be left halfway.
+                raise RunError(
+                    f"memory ran out on rank {self.rank}; lower train.max_tokens_per_pack, or see vlrl plan. {error}"
+                ) from error
+            if self.spec.trains:
+                # Megatron learns from a pass which gradients to wait for. It must not learn that from half a pass.
+                for buckets in self._runnable.bucket_groups:
+                    buckets.per_param_grad_ready_counts = {}
+            raise
 
     def _whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         return weights.gather(self._stage, self.family, self._shapes)

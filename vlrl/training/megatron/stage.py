@@ -1,5 +1,6 @@
 """One rank's part of the model: Megatron's GPT layers with prefix attention, and on the first stage the tower."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ from vlrl.training.backend import BackendSpec
 
 
 class _Norm(nn.RMSNorm):
-    """Megatron's own refuses sequence parallelism without Apex."""
+    """Replaces Megatron's own norm, which refuses sequence parallelism without Apex."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
@@ -36,7 +37,10 @@ class _Norm(nn.RMSNorm):
 
 
 class _PrefixAttention(nn.Module):
-    """The plan arrives as `attention_bias`, which Megatron hands through untouched, also when it recomputes."""
+    """Attention in which a group's completions share their prompt.
+
+    Its plan arrives as `attention_bias`, which Megatron hands through untouched, also when it recomputes.
+    """
 
     def __init__(self, pg_collection: Any, **_: Any) -> None:
         super().__init__()
@@ -48,7 +52,9 @@ class _PrefixAttention(nn.Module):
                 torch.cat([key, value], 1), group=self._context_group
             )
             key, value = both.chunk(2, dim=1)
-        return attend(query[:, 0], key[:, 0], value[:, 0], attention_bias).flatten(1)[:, None]
+        # Megatron's second axis is the batch, and a pack is a batch of one.
+        attended = attend(query[:, 0], key[:, 0], value[:, 0], attention_bias)
+        return attended.flatten(1)[:, None]
 
 
 class _Layer(TransformerLayer):
@@ -73,13 +79,24 @@ class _SumOverRanks(torch.autograd.Function):
         """`copies` of the group's ranks get the same gradient; the others get their own tokens' part."""
         ctx.group = group
         ctx.copies = copies
-        dist.all_reduce(total := rows.clone(), group=group)
+        total = rows.clone()
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        dist.all_reduce(total := gradient.contiguous() / ctx.copies, group=ctx.group)
+        total = gradient.contiguous() / ctx.copies
+        dist.all_reduce(total, group=ctx.group)
         return total, None, None
+
+
+def _recompute_settings(spec: BackendSpec) -> dict[str, Any]:
+    recompute = spec.runner.recompute
+    if not spec.trains or recompute == "none":
+        return {}
+    if recompute == "full":
+        return {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return {"recompute_granularity": recompute}
 
 
 def _transformer_config(spec: BackendSpec) -> Any:
@@ -87,9 +104,6 @@ def _transformer_config(spec: BackendSpec) -> Any:
     parallel = spec.parallel
     runner = spec.runner
     text = family.text
-    recompute: dict[str, Any] = {"recompute_granularity": runner.recompute} if runner.recompute != "none" else {}
-    if runner.recompute == "full":
-        recompute |= {"recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
         num_layers=text.num_hidden_layers,
         hidden_size=text.hidden_size,
@@ -117,10 +131,24 @@ def _transformer_config(spec: BackendSpec) -> Any:
         context_parallel_size=parallel.context,
         sequence_parallel=parallel.sequence and parallel.tensor > 1,
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
-        calculate_per_token_loss=True,  # so that nothing is averaged: the loss brings its own denominators
-        **recompute if spec.trains else {},
+        moe_token_dispatcher_type="alltoall",  # The default refuses variable lengths, even with no experts.
+        calculate_per_token_loss=True,  # Megatron must average nothing, since the loss has its own denominators.
+        **_recompute_settings(spec),
     )
+
+
+def _layer_spec(config: Any) -> Any:
+    """Megatron's description of a GPT layer, with this file's layer, attention and norms put in."""
+    layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
+    layer.module = _Layer
+    layer.submodules.input_layernorm = _Norm
+    layer.submodules.pre_mlp_layernorm = _Norm
+    attention = layer.submodules.self_attention.submodules
+    attention.core_attention = _PrefixAttention
+    if config.qk_layernorm:
+        attention.q_layernorm = _Norm
+        attention.k_layernorm = _Norm
+    return layer
 
 
 class Stage(MegatronModule):
@@ -130,32 +158,31 @@ class Stage(MegatronModule):
         """`model` is the empty transformers model, which lends its vision tower and rotary embedding."""
         config = _transformer_config(spec)
         super().__init__(config)
-        self._spec, self._family, self._lender = spec, spec.model.family, [model]  # in a list: not a submodule
-        layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
-        layer.module = _Layer
-        attention = layer.submodules.self_attention.submodules
-        attention.core_attention = _PrefixAttention
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _Norm
-        if config.qk_layernorm:
-            attention.q_layernorm = attention.k_layernorm = _Norm
-        ranks = spec.parallel.tensor
+        self._spec = spec
+        self._family = spec.model.family
+        self._lender = [model]  # The list keeps torch from making it a submodule.
+        layers = [_layer_spec(config)] * get_num_layers_to_build(config)
+        tensor_ranks = spec.parallel.tensor
+        padded_vocab_size = math.ceil(self._family.text.vocab_size / tensor_ranks) * tensor_ranks
         self.gpt = GPTModel(
             config,
-            TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=_Norm),
-            vocab_size=-(-self._family.text.vocab_size // ranks) * ranks,
+            TransformerBlockSubmodules(layers, layer_norm=_Norm),
+            vocab_size=padded_vocab_size,
             max_sequence_length=self._family.text.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
             share_embeddings_and_output_weights=self._family.config.tie_word_embeddings,
-            position_embedding_type="none",  # the angles come from the family
-            scatter_embedding_sequence_parallel=False,  # images are merged in first
+            position_embedding_type="none",  # The rotary angles come from the family.
+            scatter_embedding_sequence_parallel=False,  # `_embed` scatters, once the images are merged in.
         ).to(spec.model.device)
         for name in ("pre_process", "post_process", "model_type", "set_input_tensor"):
             setattr(self, name, getattr(self.gpt, name))
         self.share_embeddings_and_output_weights = self.gpt.share_embeddings_and_output_weights
         self.shared_embedding_or_output_weight = self.gpt.shared_embedding_or_output_weight
         self.rotary = model.get_submodule(self._family.decoder_name).rotary_emb.to(spec.model.device)
-        self.towers = nn.ModuleList(map(model.get_submodule, self._family.vision_names if self.pre_process else ()))
+        self.towers = nn.ModuleList()
+        if self.pre_process:
+            self.towers.extend(model.get_submodule(name) for name in self._family.vision_names)
         materialise(self.towers, spec.model.device)
         if isinstance(self._family, VisionFamily):
             self._family.tune_vision(model, spec.runner)
@@ -165,54 +192,73 @@ class Stage(MegatronModule):
         self._encode = encode_media if self._trains_tower else FeatureCache(spec.config.model.vision_cache_bytes).encode
 
     def forward(self, pack: Pack) -> Tensor:
-        held, order = self._context_split(len(pack.token_ids))
+        local_ranges, order = self._context_split(len(pack.token_ids))
         device = pack.token_ids.device
-        local_tokens = torch.as_tensor(np.concatenate(held), device=device)
-        hidden = None
+        local_tokens = torch.as_tensor(np.concatenate(local_ranges), device=device)
+        hidden = None  # Megatron gives later stages their input through `set_input_tensor`.
         if self.pre_process:
-            hidden = self.gpt.embedding(pack.token_ids[None], None)
-            if len(pack.image_slots) or self._trains_tower:
-                features = self._features(pack)[:, : 1 + self.config.num_layers]
-                hidden = F.pad(hidden, (0, 0, 0, features.shape[1] - 1)).index_copy(0, pack.image_slots, features)
-            hidden = hidden.index_select(0, local_tokens)
-            if self.config.sequence_parallel:
-                hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden)
+            hidden = self._embed(pack, local_tokens)
         assert isinstance(self._family, OwnLayers)
         cos, sin = self._family.rotation(self.rotary, torch.empty(0, device=device), pack.positions[:, local_tokens])
-        plan = AttentionPlan.prefixed(pack.segments, device, held, np.argsort(order))
-        return self.gpt.decoder(hidden, None, rotary_pos_emb=torch.atan2(sin, cos)[:, None, None], attention_bias=plan)
+        plan = AttentionPlan.prefixed(pack.segments, device, local_ranges, np.argsort(order))
+        angles = torch.atan2(sin, cos)[:, None, None]
+        return self.gpt.decoder(hidden, None, rotary_pos_emb=angles, attention_bias=plan)
+
+    def _embed(self, pack: Pack, local_tokens: Tensor) -> Tensor:
+        """Embed this rank's tokens, with the images' features in place of their placeholders."""
+        hidden = self.gpt.embedding(pack.token_ids[None], None)
+        if len(pack.image_slots) or self._trains_tower:
+            features = self._features(pack)[:, : 1 + self.config.num_layers]
+            deepstack_maps = features.shape[1] - 1
+            hidden = F.pad(hidden, (0, 0, 0, deepstack_maps))
+            hidden = hidden.index_copy(0, pack.image_slots, features)
+        hidden = hidden.index_select(0, local_tokens)
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden)
+        return hidden
 
     def scores(self, hidden: Tensor, pack: Pack, head: Head) -> TokenScores:
-        """The whole pack's, on every rank of the last stage, with a gradient only for this rank's tokens."""
+        """Give every rank of the last stage the whole pack's scores. Only its own tokens' scores have a gradient."""
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
-        tied = self.share_embeddings_and_output_weights
-        weight = self.shared_embedding_or_output_weight() if tied else self.gpt.output_layer.weight
+        if self.share_embeddings_and_output_weights:
+            weight = self.shared_embedding_or_output_weight()
+        else:
+            weight = self.gpt.output_layer.weight
+        unpadded_weight = weight[: self._family.text.vocab_size - head.first_id]
+
+        # Find the row of `hidden` that predicts each target. Other context-parallel ranks' rows fall outside it.
         _, order = self._context_split(len(pack.token_ids))
-        places = torch.as_tensor(np.argsort(order), device=hidden.device)[pack.sources]
-        places -= parallel_state.get_context_parallel_rank() * len(hidden)
-        mine = torch.nonzero((places >= 0) & (places < len(hidden)))[:, 0]
-        real_rows = weight[: self._family.text.vocab_size - head.first_id]
-        local_scores = torch.stack(head(hidden[:, 0].index_select(0, places[mine]), real_rows, pack.targets[mine]))
-        whole = local_scores.new_zeros(3, len(places)).index_copy(1, mine, local_scores)
+        rows = torch.as_tensor(np.argsort(order), device=hidden.device)[pack.sources]
+        rows -= parallel_state.get_context_parallel_rank() * len(hidden)
+        local_targets = torch.nonzero((rows >= 0) & (rows < len(hidden)))[:, 0]
+
+        local_hidden = hidden[:, 0].index_select(0, rows[local_targets])
+        local_scores = torch.stack(head(local_hidden, unpadded_weight, pack.targets[local_targets]))
+        whole = local_scores.new_zeros(3, len(rows)).index_copy(1, local_targets, local_scores)
         if self.config.context_parallel_size > 1:
-            dist.all_reduce(total := whole.detach().clone(), group=parallel_state.get_context_parallel_group())
-            whole = whole + (total - whole.detach())
+            total = whole.detach().clone()
+            dist.all_reduce(total, group=parallel_state.get_context_parallel_group())
+            whole = whole + (total - whole.detach())  # This adds the other ranks' values, and no gradient.
         return TokenScores(whole[0], whole[1], whole[2].detach())
 
     def sum_tower_gradients(self) -> None:
-        """Tensor-parallel ranks ran different images. Megatron's DDP has summed over the other ranks."""
-        for weight in self.towers.parameters() if self._trains_tower and self._spec.parallel.tensor > 1 else ():
-            dist.all_reduce(weight.main_grad, group=parallel_state.get_tensor_model_parallel_group())  # type: ignore[attr-defined]
+        """Sum over the tensor-parallel ranks, which ran different images. Megatron's DDP has summed over the rest."""
+        if not self._trains_tower or self._spec.parallel.tensor == 1:
+            return
+        group = parallel_state.get_tensor_model_parallel_group()
+        for weight in self.towers.parameters():
+            dist.all_reduce(weight.main_grad, group=group)  # type: ignore[attr-defined]
 
     def _context_split(self, tokens: int) -> tuple[Sequence[range], NDArray[Any]]:
         """This rank's tokens, and all tokens in rank order. An early chunk pairs with a late one to even the work."""
         ranks = self.config.context_parallel_size
         size = tokens // (2 * ranks)
-        chunks = [[range(c * size, (c + 1) * size) for c in (rank, 2 * ranks - 1 - rank)] for rank in range(ranks)]
-        return chunks[parallel_state.get_context_parallel_rank()], np.array(chunks).flatten()
+        chunks = [range(number * size, (number + 1) * size) for number in range(2 * ranks)]
+        chunks_by_rank = [[chunks[rank], chunks[-1 - rank]] for rank in range(ranks)]
+        return chunks_by_rank[parallel_state.get_context_parallel_rank()], np.array(chunks_by_rank).flatten()
 
     def _features(self, pack: Pack) -> Tensor:
         """Each image is encoded by one of the ranks that share the pack."""
@@ -221,21 +267,29 @@ class Stage(MegatronModule):
         assert isinstance(self._family, VisionFamily)
         counts = [self._family.slot_count(item.shape) for item in media]
         if self._trains_tower:
-            owners = np.zeros(len(media), int)
-            loads = np.zeros(group.size(), int)
-            for index in np.argsort(counts, kind="stable")[::-1]:
-                owners[index] = loads.argmin()
-                loads[owners[index]] += counts[index]
-        else:  # by content, so that an image returns to the rank that has it cached
-            owners = np.array([media_digest(item)[0] % group.size() for item in media])
-        mine = [item for item, owner in zip(media, owners, strict=True) if owner == group.rank()]
-        if mine or self._trains_tower:
-            features = self._encode(self._family, self._lender[0], mine, pack.token_ids.device)
+            owners = _balanced_owners(counts, group.size())
         else:
-            like = self.gpt.embedding.word_embeddings.weight
-            features = like.new_empty(0, self._family.feature_depth, self.config.hidden_size)
+            # The content picks the rank, so that an image returns to the one that has it cached.
+            owners = np.array([media_digest(item)[0] % group.size() for item in media])
+        local_media = [item for item, owner in zip(media, owners, strict=True) if owner == group.rank()]
+        if local_media or self._trains_tower:
+            features = self._encode(self._family, self._lender[0], local_media, pack.token_ids.device)
+        else:
+            embedding = self.gpt.embedding.word_embeddings.weight
+            features = embedding.new_empty(0, self._family.feature_depth, self.config.hidden_size)
         if group.size() == 1 or not media:
             return features
-        rows = torch.as_tensor(np.flatnonzero(np.repeat(owners, counts) == group.rank()), device=features.device)
-        spread = features.new_zeros(sum(counts), *features.shape[1:]).index_copy(0, rows, features)
+        row_owners = np.repeat(owners, counts)
+        local_rows = torch.as_tensor(np.flatnonzero(row_owners == group.rank()), device=features.device)
+        spread = features.new_zeros(sum(counts), *features.shape[1:]).index_copy(0, local_rows, features)
         return _SumOverRanks.apply(spread, group, self._spec.parallel.tensor)
+
+
+def _balanced_owners(token_counts: Sequence[int], ranks: int) -> NDArray[Any]:
+    """Give each image, largest first, to the rank that has the fewest tokens so far."""
+    owners = np.zeros(len(token_counts), int)
+    loads = np.zeros(ranks, int)
+    for index in np.argsort(token_counts, kind="stable")[::-1]:
+        owners[index] = loads.argmin()
+        loads[owners[index]] += token_counts[index]
+    return owners
