@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from vlrl.demo.motion import draw_frames
 from vlrl.demo.scenes import HALF, SIDE
 from vlrl.demo.stripes import DIRECTIONS, SCALE, draw_tiles
 
@@ -20,3 +21,12 @@ def test_stripes_show_in_a_crop_and_not_in_the_prompt(tile):
     x, y, side = tile % 2 * HALF * SCALE, tile // 2 * HALF * SCALE, HALF * SCALE
     assert max(differences((0, 0, 2 * side, 2 * side))) <= 2  # of 255; each tile's colour varies by 8
     assert min(differences((x, y, x + side, y + side))) > 40
+
+
+def test_no_single_frame_shows_which_way_the_square_moves():
+    def cells_seen(direction, place):
+        frames = (draw_frames(direction, random.Random(seed))[place] for seed in range(80))
+        return {np.asarray(frame.convert("L").resize((3, 3), Image.Resampling.BOX)).argmax() for frame in frames}
+
+    for direction in ("left", "right", "up", "down"):
+        assert [cells_seen(direction, place) for place in range(4)] == [set(range(9))] * 4

@@ -76,6 +76,8 @@ def test_a_recurrent_family_follows_the_trainer_in_bfloat16(model_type, tiny_mod
         rig.update(noise_in("", 0))
         assert mean_gap(rig.plain, generate(rig.engine, requests)) < 0.05 < mean_gap(rig.plain, before) / 5
         assert mean_gap(rig.plain, converse(rig.engine, rig.prompt_format, [requests[1].prompt])) < 0.05
+        with_clips = generate(rig.engine, requests_for(clip_prompts(rig.prompt_format)))
+        assert gap_to_trainer(rig.backend, with_clips) < 0.2  # This is the worst token, and not the mean.
 
 
 def test_a_text_model_in_two_shards_and_the_death_of_the_engine(tiny_text, tmp_path, monkeypatch):

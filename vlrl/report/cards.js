@@ -143,12 +143,15 @@ function groupCard(view, wanted) {
   const question = element(
     "div",
     "question",
-    ...imageNames.map((name) => picture(name)),
+    ...imageNames.filter((name) => !isClip(name)).map((name) => picture(name)),
     labelled("Prompt", textBlock("prompt", group.prompt)),
     hasBoxes(group) && labelled("Ground truth, as the data file has it", textBlock("truth", group.truth)),
   );
   const cards = view.groups.flatMap((half) => completionCards(half, wanted, view.name && moment(half)));
-  return element("article", "group", groupHeading(view, group), question, element("div", "completions", ...cards));
+  const strips = imageNames.filter(isClip).map((name) => picture(name));
+  const clips = strips.length > 0 && element("div", "clips", ...strips); // They need the card's whole width.
+  const completions = element("div", "completions", ...cards);
+  return element("article", "group", groupHeading(view, group), clips, question, completions);
 }
 
 // Each column of the strip is a held-out row, in one evaluation or in two.

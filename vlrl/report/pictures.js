@@ -22,6 +22,11 @@ function box([label, x1, y1, x2, y2], kind) {
   return node;
 }
 
+// A clip's picture is a strip of its frames.
+function isClip(name) {
+  return name.endsWith(".clip.jpg");
+}
+
 function savedImage(name) {
   if (!Object.hasOwn(data.images, name)) return element("div", "missing quiet", "No picture was saved");
   const image = element("img");
@@ -33,7 +38,6 @@ function savedImage(name) {
 function picture(name, trueBoxes, predictedBoxes) {
   const node = element("button", "picture", savedImage(name));
   node.title = "Enlarge";
-  node.classList.toggle("clip", name?.endsWith(".clip.jpg") ?? false); // It is a strip of frames.
   for (const corners of trueBoxes ?? []) node.append(box(corners, "true"));
   for (const corners of predictedBoxes ?? []) node.append(box(corners, "predicted"));
   node.classList.toggle("crowded", node.querySelectorAll(".box").length > LABELLED_BOXES);
