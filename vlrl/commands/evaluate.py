@@ -157,14 +157,16 @@ class Evaluator:
         settings: dict[str, Any] = {"model": config.model.path}
         if config.model.revision:
             settings["revision"] = config.model.revision
+        min_pixels = pixels.min_pixels if pixels else None
+        max_pixels = pixels.max_pixels if pixels else None
         settings |= {
             "step": model_step,
             "dtype": self.model.dtype_name,
             "engine": config.rollout.engine,
             "seed": config.seed,
             **asdict(sampling_for_eval(config)),
-            "min_pixels": pixels.min_pixels if pixels else None,
-            "max_pixels": pixels.max_pixels if pixels else None,
+            "min_pixels": min_pixels,
+            "max_pixels": max_pixels,
             "max_prompt_tokens": config.data.max_prompt_tokens,
             "rows_fingerprint": self.rows.fingerprint,
         }
