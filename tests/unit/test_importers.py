@@ -29,7 +29,11 @@ ACTOR, TRAINER = "actor_rollout_ref.actor.", "models.policy_trainer."
 # Shipped config -> its framework, its fixture's environment, and the keys in which it differs on purpose.
 RECIPES = {
     "orsta_7b": ("roll", {}, "rollout.replicas reference.ranks checkpoint.resume"),
-    "clevr_3b_server": ("swift", {}, "rollout.replicas data.system_prompt_file checkpoint.resume tracking.wandb"),
+    "clevr_3b_server": (
+        "swift",
+        {},
+        "rollout.replicas data.system_prompt_file checkpoint.resume tracking.wandb train.recompute",
+    ),
     "math_8b": ("chatlearn", {}, "checkpoint.every_steps"),
     "gsm8k_fsdp": ("verl", {}, ""),
     "gsm8k_megatron": ("verl", {"STRATEGY": "megatron"}, ""),
