@@ -178,9 +178,11 @@ def _devices(translation: Translation) -> None:
     translation.write("train.ranks", ranks or max(ranks_per_model, tensor), key)
     if not ranks:
         translation.mark("train.ranks", f"{key} has no value; give the number of GPUs. This is the fewest that fit")
-    roles = translation.read(key := RUN + "colocation", "policy policy_trainer", str)
+    key = RUN + "colocation"
+    roles = translation.read(key, "policy policy_trainer", str)
     translation.write("rollout.colocate", {"policy", "policy_trainer"} <= set(re.findall(r"\w+", roles)), key)
-    if engine_gpus := translation.read(key := ENGINE + "num_gpu", None, count):
+    key = ENGINE + "num_gpu"
+    if engine_gpus := translation.read(key, None, count):
         replicas = shared.divide(engine_gpus, tensor, key, "its tensor_model_parallel_size")
         translation.write("rollout.replicas", replicas, key)
 

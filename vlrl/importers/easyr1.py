@@ -147,7 +147,8 @@ def _data(translation: Translation) -> None:
         sources = [_source(str(written)) | options for written in translation.read(key, [], listed)]
         shared.write_data(translation, target, sources, key, *keys)
     shared.write_system_text(translation, "data.system_prompt")
-    if limit := translation.read(key := ROLLOUT + "limit_images", 0, whole):
+    key = ROLLOUT + "limit_images"
+    if limit := translation.read(key, 0, whole):
         translation.write("data.max_images_per_prompt", limit, key)
     translation.ignore("it sets no limit", key)
 
@@ -156,9 +157,9 @@ def _video(translation: Translation) -> None:
     """EasyR1 gives qwen-vl-utils its limits for images, and that keeps a frame to 768 tokens whatever they are."""
     translation.write("data.video.fps", translation.read("data.video_fps", 2.0, number), "data.video_fps")
     min_pixels = translation.read("data.min_pixels", 262_144, count)
-    max_pixels = min(
-        translation.read("data.max_pixels", 4_194_304, count), max(_MAX_FRAME_PIXELS, int(1.05 * min_pixels))
-    )
+    image_max_pixels = translation.read("data.max_pixels", 4_194_304, count)
+    frame_max_pixels = max(_MAX_FRAME_PIXELS, int(1.05 * min_pixels))
+    max_pixels = min(image_max_pixels, frame_max_pixels)
     translation.write("data.video.min_pixels", min(min_pixels, max_pixels), "data.min_pixels")
     translation.write("data.video.max_pixels", max_pixels, "data.max_pixels")
 
@@ -212,8 +213,9 @@ def _loss(translation: Translation) -> None:
     shared.write_estimator(translation, translation.read(key, "grpo", ESTIMATORS), key)
     taus = {"tau_pos": ACTOR + "tau_positive", "tau_neg": ACTOR + "tau_negative"}
     shared.write_loss(translation, translation.read(ACTOR + "loss_type", "default", LOSSES), ACTOR + "loss_type", taus)
-    if translation.read(ACTOR + "loss_type") in ("gspo", "gspo_token"):  # unlike verl's, it keeps the dual clip
-        translation.write("grpo.dual_clip", translation.read(key := ACTOR + "clip_ratio_dual", 3.0), key)
+    if translation.read(ACTOR + "loss_type") in ("gspo", "gspo_token"):  # Unlike verl's GSPO, it keeps the dual clip.
+        key = ACTOR + "clip_ratio_dual"
+        translation.write("grpo.dual_clip", translation.read(key, 3.0), key)
     key = "algorithm.online_filtering"
     limit = "trainer.max_try_make_batch"
     is_filtered = translation.read(key, False, flag)

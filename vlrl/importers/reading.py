@@ -35,7 +35,8 @@ class Given:
 
     values: dict[str, Any]
     absent_files: list[str] = field(default_factory=list)
-    variables: list[str] = field(default_factory=list)  # top-level keys that others interpolate
+    variables: list[str] = field(default_factory=list)
+    """The top-level keys that other keys interpolate."""
 
 
 def scalar(text: str) -> Any:
@@ -51,17 +52,23 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
     for word in words:
         if word.startswith("--"):
             name, equals, text = word[2:].partition("=")
-            values = flags["--" + name.replace("-", "_")] = [text] if equals else []
+            values = [text] if equals else []
+            flags["--" + name.replace("-", "_")] = values
         elif values is None:
             raise UserError(f"'{word}' is not an argument; they are written --key value")
         else:
             values.append(word)
-    return dict(pair for key, texts in flags.items() for pair in _flat(key, _flag_value(texts)))
+    flat_flags: dict[str, Any] = {}
+    for key, texts in flags.items():
+        flat_flags.update(_flat(key, _flag_value(texts)))
+    return flat_flags
 
 
 def _flag_value(texts: list[str]) -> Any:
-    if len(texts) != 1:
-        return [*map(scalar, texts)] or True
+    if not texts:
+        return True
+    if len(texts) > 1:
+        return [scalar(text) for text in texts]
     (text,) = texts
     with suppress(ValueError, RecursionError):
         if text.lstrip().startswith("{"):
@@ -84,12 +91,14 @@ def split_options(words: Sequence[str], names: Sequence[str]) -> tuple[dict[str,
     remaining = iter(words)
     for word in remaining:
         written, equals, text = word.partition("=")
-        if (name := written.replace("_", "-")) not in names:
+        name = written.replace("_", "-")
+        if name not in names:
             rest.append(word)
-        elif value := text if equals else next(remaining, ""):
-            options[name] = value
-        else:
+            continue
+        value = text if equals else next(remaining, "")
+        if not value:
             raise UserError(f"{written} needs a value")
+        options[name] = value
     return options, rest
 
 
@@ -127,8 +136,10 @@ def _compose(path: Path, including: tuple[Path, ...], absent: list[str], read: l
     tree.pop("defaults", None)
     if not isinstance(entries, list):
         raise UserError(f"{path}: defaults should be a list of files")
+    if "_self_" not in entries:  # As in Hydra, a file's own keys come last unless it says otherwise.
+        entries = [*entries, "_self_"]
     layers = []
-    for entry in entries if "_self_" in entries else [*entries, "_self_"]:
+    for entry in entries:
         if entry == "_self_":
             layers.append(tree)
         elif include := _include(entry, path):
@@ -147,7 +158,8 @@ def _include(entry: Any, path: Path) -> tuple[Path, list[str]] | None:
     """The file that an entry of `defaults` names, and the key that it goes under."""
     if isinstance(entry, dict) and len(entry) == 1:
         ((group, option),) = entry.items()
-        group, at, package = str(group).split()[-1].partition("@")  # after `override` or `optional`
+        last_word = str(group).split()[-1]  # `override` or `optional` may come before it.
+        group, at, package = last_word.partition("@")
         if option is None or group.startswith("hydra/"):
             return None
         name = f"{group}/{option}"
@@ -156,29 +168,37 @@ def _include(entry: Any, path: Path) -> tuple[Path, list[str]] | None:
     else:
         raise UserError(f"{path}: defaults: cannot read the entry {entry!r:.80}")
     file = path.parent / f"{name.lstrip('/').removesuffix('.yaml')}.yaml"
-    if not at and file.is_file() and (header := re.match(rb"#\s*@package\s+([\w.]+)", file.read_bytes())):
-        at = "@"
-        package = header[1].decode()
+    if not at and file.is_file():
+        header = re.match(rb"#\s*@package\s+([\w.]+)", file.read_bytes())
+        if header:
+            at = "@"
+            package = header[1].decode()
     keys = package.split(".") if at else name.split("/")[:-1]
     return file, [key for key in keys if key not in ("", "..", "_here_", "_global_")]
 
 
 def _override(tree: DictConfig, override: str) -> None:
     key, equals, text = override.lstrip("+").partition("=")
-    if key.startswith("~"):  # Hydra's way to remove a key
+    if key.startswith("~"):  # This is Hydra's way to remove a key.
         key = key[1:]
         equals = "="
         text = "null"
     if not equals or not re.fullmatch(r"\w[\w.-]*", key):
         raise UserError(f"'{override}' is not an override that vlrl reads; they are written key=value")
     try:
-        is_yaml = text.startswith(("[", "{", "'", '"'))
-        if text.startswith("{"):  # Hydra needs no space after a colon
+        if text.startswith("{"):  # Hydra needs no space after a colon, and YAML does.
             text = re.sub(r"([{,]\s*\w+):", r"\1: ", text)
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])) if is_yaml else None
-        OmegaConf.update(tree, key, parsed["value"] if parsed else scalar(text), merge=True)
+        OmegaConf.update(tree, key, _override_value(text), merge=True)
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{key}: cannot read the value {text:.80}") from error
+
+
+def _override_value(text: str) -> Any:
+    """A list, a mapping or quoted text is read as YAML."""
+    if not text.startswith(("[", "{", "'", '"')):
+        return scalar(text)
+    parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+    return parsed["value"]
 
 
 def _leaves(node: DictConfig, written: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -189,7 +209,9 @@ def _leaves(node: DictConfig, written: dict[str, Any], prefix: str) -> Iterator[
             continue
         try:
             value = node[key]
-            yield from _flat(name, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
+            if OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True)
+            yield from _flat(name, value)
         except (OmegaConfBaseException, RecursionError) as error:
             yield name, Unresolved(str(raw), f"cannot resolve {raw}: {str(error).splitlines()[0]}")
 

@@ -11,7 +11,19 @@ from vlrl.errors import UserError
 from vlrl.importers import common, shared
 from vlrl.importers.reading import read_hydra
 from vlrl.importers.roll_keys import ENGINE, PG_WORKER, RELEASE, TABLE, TRAIN_STRATEGY, TRAINING
-from vlrl.importers.translation import Table, To, Translation, count, flag, listed, number, positive_or_off, same, whole
+from vlrl.importers.translation import (
+    Table,
+    To,
+    Translation,
+    count,
+    flag,
+    listed,
+    number,
+    positive_or_off,
+    same,
+    under,
+    whole,
+)
 
 MAX_DEVICES = 65_536
 REWARDS: dict[str, dict[str, Any]] = {
@@ -23,7 +35,7 @@ REWARDS: dict[str, dict[str, Any]] = {
 }
 REFERENCES = dict.fromkeys(("hf_infer", "deepspeed_infer", "fsdp2_infer", "veomni_infer"), "torch")
 REFERENCES["megatron_infer"] = "megatron"
-# pg_variant -> how far below and above 1 its detached ratio may go.
+# For each pg_variant, this is how far below and above 1 its detached ratio may go.
 CLIPPED_WEIGHTS = {"cispo": (0.1, 0.1), "tis": (1.0, 0.0)}
 # The keys of data_args that name a column, its role, and the names that vlrl finds by itself.
 COLUMNS = {
@@ -39,7 +51,8 @@ COLUMNS = {
 def translate(words: Sequence[str]) -> Translation:
     given = read_hydra(Path(words[0]).expanduser(), words[1:])
     has_student = any(key.startswith("student_") for key in given.values)
-    given.values = {re.sub(r"^student_(?=train\.|infer\.)", "actor_", key): v for key, v in given.values.items()}
+    student_role = re.compile(r"^student_(?=train\.|infer\.)")
+    given.values = {student_role.sub("actor_", key): value for key, value in given.values.items()}
     translation = Translation("ROLL", RELEASE, given)
     if has_student:
         translation.notes.append("student_train and student_infer are named actor_train and actor_infer below")
@@ -66,7 +79,8 @@ def devices(written: Any) -> set[int]:
     numbers: set[int] = set()
     for term in re.sub(r"\s", "", str(written)).split("+"):
         if match := re.fullmatch(r"(?:list\()?range\((\d+(?:,\d+){0,2})\)\)?", term):
-            numbers.update(range(*map(int, match[1].split(",")))[: MAX_DEVICES + 1])
+            bounds = [int(bound) for bound in match[1].split(",")]
+            numbers.update(range(*bounds)[: MAX_DEVICES + 1])
         elif re.fullmatch(r"\[\d+(,\d+)*,?\]", term):
             numbers.update(map(int, re.findall(r"\d+", term)))
         else:
@@ -78,18 +92,22 @@ def devices(written: Any) -> set[int]:
 
 def _advantages(translation: Translation) -> None:
     """ROLL's `reinforce` is GRPO when its rewards are centred by group. Earlier releases name that with other keys."""
-    keys = "adv_estimator", "norm_mean_type", "norm_std_type", "reward_norm", "reward_shift"
     scale = "group"
-    if translation.read(keys[0], "gae", same("grpo", "reinforce")) == "reinforce":
-        earlier = translation.read(keys[3])
-        if translation.read(keys[1], earlier) != "group":
-            raise UserError(f"{keys[0]}: vlrl's baseline is the group's mean; set {keys[1]} to group, or use grpo")
-        usual = earlier if earlier and not translation.read(keys[4], False, flag) else "none"
-        scale = translation.read(keys[2], usual, same("group", "batch", "none"))
+    if translation.read("adv_estimator", "gae", same("grpo", "reinforce")) == "reinforce":
+        earlier_norm = translation.read("reward_norm")
+        if translation.read("norm_mean_type", earlier_norm) != "group":
+            raise UserError(
+                "adv_estimator: vlrl's baseline is the group's mean; set norm_mean_type to group, or use grpo"
+            )
+        usual_scale = "none"
+        if earlier_norm and not translation.read("reward_shift", False, flag):
+            usual_scale = earlier_norm
+        scale = translation.read("norm_std_type", usual_scale, same("group", "batch", "none"))
     else:
-        for key in keys[1:4]:
+        for key in ("norm_mean_type", "norm_std_type", "reward_norm"):
             translation.expect(key, "group")
         translation.expect("reward_shift", False)
+    keys = ("adv_estimator", "norm_mean_type", "norm_std_type", "reward_norm", "reward_shift")
     translation.write("grpo.advantage.scale", scale, *keys)
 
 
@@ -108,17 +126,19 @@ def _paths(translation: Translation) -> None:
 
 def _model(translation: Translation) -> None:
     prefix = "actor_train.model_args."
-    frozen = translation.read(key := prefix + "freeze_module_prefix", [], listed)
+    key = prefix + "freeze_module_prefix"
+    frozen = translation.read(key, [], listed)
     prefixes = {name.strip().removeprefix("model.") for entry in frozen for name in str(entry).split(",")}
     if any(not re.fullmatch(r"(vision_model|visual)(\.(blocks|patch_embed|merger))?\.?", name) for name in prefixes):
         raise UserError(f"{key}: vlrl can freeze only the vision tower, which is vision_model or model.visual")
     translation.write("model.freeze_vision", bool(prefixes), key)
     if any("." in name.rstrip(".") for name in prefixes):
         translation.notes.append(f"{key}: vlrl freezes the whole tower, its merger included")
-    keys = prefix + "lora_rank", prefix + "lora_alpha", prefix + "lora_target"
-    if translation.read(keys[2]):
-        rank = translation.read(keys[0], 8, count)
-        shared.write_lora(translation, keys, rank, translation.read(keys[1], 2 * rank))
+    rank_key, alpha_key, targets_key = under(prefix, "lora_rank", "lora_alpha", "lora_target")
+    if translation.read(targets_key):
+        rank = translation.read(rank_key, 8, count)
+        alpha = translation.read(alpha_key, 2 * rank)
+        shared.write_lora(translation, (rank_key, alpha_key, targets_key), rank, alpha)
     for name in ("min_pixels", "max_pixels"):
         for key in translation.open_keys(f"*.model_args.{name}", f"*.data_args.image_{name}"):
             translation.expect(key, translation.value(f"data.{name}"))
@@ -130,31 +150,34 @@ def _model(translation: Translation) -> None:
 def _data(translation: Translation) -> None:
     translation.require("actor_train.data_args.file_name")
     for target, role in (("data.train", "actor_train"), ("data.eval", "validation")):
-        names = f"{role}.data_args.file_name"
-        folder = f"{role}.data_args.dataset_dir"
-        root = translation.read(folder, ".", str)
-        sources = [_source(root, str(name)) for name in translation.read(names, [], listed)]
-        keys = [f"{role}.data_args.{name}" for name in (*COLUMNS, "image_folder")]
-        for key, (part, usual) in zip(keys, COLUMNS.values(), strict=False):
-            if (column := translation.read(key, None, str)) not in (None, *usual):
-                sources = [source | {"columns": source.get("columns", {}) | {part: column}} for source in sources]
-        if images := translation.read(keys[-1], None, str):
-            sources = [source | {"image_root": images} for source in sources]
-        shared.write_data(translation, target, sources, names, folder, *keys)
-    total = translation.read("sequence_length", None, count)
-    tokens = total - translation.value("data.max_prompt_tokens") if total else translation.require("response_length")
+        prefix = f"{role}.data_args."
+        root = translation.read(prefix + "dataset_dir", ".", str)
+        sources = [_source(root, str(name)) for name in translation.read(prefix + "file_name", [], listed)]
+        for name, (column_role, usual_columns) in COLUMNS.items():
+            column = translation.read(prefix + name, None, str)
+            if column is not None and column not in usual_columns:
+                for source in sources:
+                    source.setdefault("columns", {})[column_role] = column
+        if image_root := translation.read(prefix + "image_folder", None, str):
+            sources = [source | {"image_root": image_root} for source in sources]
+        keys = under(prefix, "file_name", "dataset_dir", *COLUMNS, "image_folder")
+        shared.write_data(translation, target, sources, *keys)
+    if total := translation.read("sequence_length", None, count):
+        tokens = total - translation.value("data.max_prompt_tokens")
+    else:
+        tokens = translation.require("response_length")
     translation.write("rollout.max_completion_tokens", tokens, "response_length", "sequence_length")
-    keys = ["val_sequence_length", "val_prompt_length"]
-    if total := translation.read(keys[0], None, count):
-        translation.write("eval.max_completion_tokens", total - translation.require(keys[1], count), *keys)
+    if total := translation.read("val_sequence_length", None, count):
+        tokens = total - translation.require("val_prompt_length", count)
+        translation.write("eval.max_completion_tokens", tokens, "val_sequence_length", "val_prompt_length")
 
 
 def _source(root: str, name: str) -> dict[str, Any]:
     """ROLL's text pipeline, unlike its vision one, ignores `dataset_dir`, prefers `messages` and routes on `tag`."""
     joined = os.path.normpath(os.path.join(root, name))
-    is_json = name.endswith((".json", ".jsonl"))  # as the text pipeline's files are
+    is_json = name.endswith((".json", ".jsonl"))  # The text pipeline's files are JSON.
     path = name if (os.path.exists(name) or is_json) and not os.path.exists(joined) else joined
-    if shared.is_hub_name(path) and not os.path.exists(path):  # ROLL reads only local files
+    if shared.is_hub_name(path) and not os.path.exists(path):  # ROLL reads only local files.
         path = f"./{path}"
     if os.path.isfile(path):
         row = next((row for row in read_rows(path, path) if isinstance(row, dict)), {})
@@ -163,7 +186,9 @@ def _source(root: str, name: str) -> dict[str, Any]:
     else:
         is_text = is_json
         prompt = "messages"
-    return {"path": path} | ({"columns": {"prompt": prompt, "tag": "tag"}} if is_text else {})
+    if is_text:
+        return {"path": path, "columns": {"prompt": prompt, "tag": "tag"}}
+    return {"path": path}
 
 
 def _domains(translation: Translation) -> None:
@@ -192,8 +217,9 @@ def _domains(translation: Translation) -> None:
         translation.write((*domain, "rewards"), [reward], prefix + "worker_cls")
     keys = translation.open_keys("rewards.*.query_filter_config.type")
     filters = {translation.read(key, "no_filter", same("no_filter", "mean_filter", "std_filter")) for key in keys}
-    shared.write_redraws(translation, bool(filters - {"no_filter"}), 0, *keys)
-    if filters - {"no_filter"}:
+    is_filtered = any(name != "no_filter" for name in filters)
+    shared.write_redraws(translation, is_filtered, 0, *keys)
+    if is_filtered:
         translation.notes.append("query_filter_config: in every domain, vlrl drops the groups whose rewards are equal")
 
 
@@ -202,7 +228,8 @@ def _math_pipeline(translation: Translation) -> None:
     if any(key.endswith(".tag_included") or ".domain_interleave_probs." in key for key in translation.given):
         return
     translation.drop("ROLL's math pipeline overwrites it", "train.steps")
-    translation.write("train.epochs", translation.read(key := TRAINING + "num_train_epochs", 1, number), key)
+    key = TRAINING + "num_train_epochs"
+    translation.write("train.epochs", translation.read(key, 1, number), key)
     if "actor_train.model_args.max_pixels" not in translation.given:
         translation.write("data.max_pixels", 768**2)
     translation.notes.append("ROLL's math pipeline adds its own request to each prompt; set data.prompt_suffix")
@@ -218,7 +245,8 @@ def _loss(translation: Translation) -> None:
         translation.write(f"grpo.clip_{side}", bound, "pg_clip", "use_pg_clip_range", key)
     is_dual = translation.read("dual_clip_loss", False, flag)
     translation.write("grpo.dual_clip", 1 + 2 * clip if is_dual else None, "dual_clip_loss")
-    variant = translation.read(key := "actor_train.pg_variant", None, str)
+    key = "actor_train.pg_variant"
+    variant = translation.read(key, None, str)
     if variant in CLIPPED_WEIGHTS and translation.read("actor_train.worker_cls") == PG_WORKER:
         shared.write_loss(translation, "cispo", key, {})
         for side, bound in zip(("low", "high"), CLIPPED_WEIGHTS[variant], strict=True):
@@ -226,10 +254,11 @@ def _loss(translation: Translation) -> None:
             translation.write(f"grpo.clip_{side}", bound, key)
     coefficient = translation.read("kl_loss_coef", 0.0) if translation.read("use_kl_loss", False, flag) else 0.0
     translation.write("grpo.kl_coef", coefficient, "use_kl_loss", "kl_loss_coef")
-    keys = [f"train_infer_correction.is_weight.{name}" for name in ("enabled", "weight_type", "upper_bound")]
-    if translation.read(keys[0], False, flag):
-        translation.read(keys[1], "token", same("token"))
-        translation.write("grpo.importance_cap", translation.read(keys[2], 1.2), *keys)
+    keys = under("train_infer_correction.is_weight.", "enabled", "weight_type", "upper_bound")
+    switch_key, level_key, cap_key = keys
+    if translation.read(switch_key, False, flag):
+        translation.read(level_key, "token", same("token"))  # Reading it refuses any other level.
+        translation.write("grpo.importance_cap", translation.read(cap_key, 1.2), *keys)
 
 
 def _trainer(translation: Translation) -> None:
@@ -237,27 +266,29 @@ def _trainer(translation: Translation) -> None:
     translation.write("train.ranks", ranks, "actor_train.device_mapping")
     if translation.value("train.backend") == "megatron":
         ranks_per_model = shared.write_parallel(translation, "train", TRAIN_STRATEGY)
-    else:
-        ranks_per_model = translation.read("actor_train.model_args.ulysses_size", 1, count)  # these share their samples
+    else:  # The ranks of one Ulysses group share their samples.
+        ranks_per_model = translation.read("actor_train.model_args.ulysses_size", 1, count)
     data_ranks = shared.divide(ranks, ranks_per_model, "actor_train.device_mapping", "tensor x pipeline x context")
-    keys = TRAINING + "per_device_train_batch_size", TRAINING + "gradient_accumulation_steps"
+    device_key, accumulation_key = under(TRAINING, "per_device_train_batch_size", "gradient_accumulation_steps")
     completions = translation.value("rollout.prompts_per_step") * translation.value("rollout.completions_per_prompt")
-    per_update = translation.read(keys[0], 8, count) * translation.read(keys[1], 1, count) * data_ranks
+    per_update = translation.read(device_key, 8, count) * translation.read(accumulation_key, 1, count) * data_ranks
     update_name = f"per_device_train_batch_size x gradient_accumulation_steps x {data_ranks} data-parallel ranks"
     updates = shared.divide(completions, per_update, "rollout_batch_size x num_return_sequences_in_group", update_name)
-    translation.write("train.updates_per_step", updates, *keys)
-    keys = TRAIN_STRATEGY + "recompute_granularity", "actor_train.model_args.disable_gradient_checkpointing"
-    default = "none" if translation.read(keys[1], False, flag) else "full"
-    translation.write("train.recompute", translation.read(keys[0], default, shared.RECOMPUTE), *keys)
+    translation.write("train.updates_per_step", updates, device_key, accumulation_key)
+    recompute_key = TRAIN_STRATEGY + "recompute_granularity"
+    disable_key = "actor_train.model_args.disable_gradient_checkpointing"
+    default = "none" if translation.read(disable_key, False, flag) else "full"
+    recompute = translation.read(recompute_key, default, shared.RECOMPUTE)
+    translation.write("train.recompute", recompute, recompute_key, disable_key)
     if translation.read("is_offload_states", False, flag):
         translation.write("train.offload", "all", "is_offload_states")
 
 
 def _optimizer(translation: Translation) -> None:
     shared.write_betas(translation, TRAINING, (0.9, 0.999))
-    keys = "max_grad_norm", TRAINING + "max_grad_norm"
-    norm = translation.read(keys[0], translation.read(keys[1], 1.0), positive_or_off)
-    translation.write("train.max_grad_norm", norm, *keys)
+    usual_norm = translation.read(TRAINING + "max_grad_norm", 1.0)
+    norm = translation.read("max_grad_norm", usual_norm, positive_or_off)
+    translation.write("train.max_grad_norm", norm, "max_grad_norm", TRAINING + "max_grad_norm")
     steps_key = TRAINING + "warmup_steps"
     share_key = TRAINING + "warmup_ratio"
     steps = shared.in_steps(translation, translation.read(steps_key, 0, whole), steps_key)
@@ -266,7 +297,7 @@ def _optimizer(translation: Translation) -> None:
 
 
 def _place(translation: Translation, section: str, role: str) -> int:
-    """Whether a role shares the trainer's devices. Returns how many it has."""
+    """Write whether a role shares the trainer's devices, and return how many devices it has."""
     trainer = translation.require("actor_train.device_mapping", devices)
     key = f"{role}.device_mapping"
     taken = translation.read(key, None, devices) or trainer
@@ -277,10 +308,12 @@ def _place(translation: Translation, section: str, role: str) -> int:
 
 
 def _engine(translation: Translation) -> None:
-    keys = "actor_infer.num_gpus_per_worker", ENGINE + "tensor_parallel_size"
-    tensor = translation.read(keys[1], translation.read(keys[0], 1), count)
-    translation.write("rollout.parallel.tensor", tensor, *keys)
-    replicas = shared.divide(_place(translation, "rollout", "actor_infer"), tensor, "actor_infer's devices", keys[0])
+    worker_key = "actor_infer.num_gpus_per_worker"
+    tensor_key = ENGINE + "tensor_parallel_size"
+    tensor = translation.read(tensor_key, translation.read(worker_key, 1), count)
+    translation.write("rollout.parallel.tensor", tensor, worker_key, tensor_key)
+    device_count = _place(translation, "rollout", "actor_infer")
+    replicas = shared.divide(device_count, tensor, "actor_infer's devices", worker_key)
     translation.write("rollout.replicas", replicas, "actor_infer.device_mapping")
 
 
@@ -288,9 +321,8 @@ def _teacher(translation: Translation, is_pure: bool) -> None:
     path = "teacher.model_args.model_name_or_path"
     if path not in translation.given and translation.open_keys("teacher.*"):
         raise UserError(f"{path}: is required; vlrl distils from one teacher")
-    keys = "teacher.opd_kl_coef", "opd_kl_coef"
-    coefficient = translation.read(keys[0], translation.read(keys[1], 1.0), number)
-    shared.write_teacher(translation, path, coefficient, *keys, "is_pure_opd", "use_opd")
+    coefficient = translation.read("teacher.opd_kl_coef", translation.read("opd_kl_coef", 1.0), number)
+    shared.write_teacher(translation, path, coefficient, "teacher.opd_kl_coef", "opd_kl_coef", "is_pure_opd", "use_opd")
     if is_pure:
         shared.only_log_rewards(translation, "is_pure_opd")
     _frozen_model(translation, "teacher")
@@ -300,7 +332,8 @@ def _frozen_model(translation: Translation, role: str) -> None:
     """vlrl's `reference` section places the reference and the teacher alike."""
     key = f"{role}.strategy_args.strategy_name"
     prefix = f"{role}.strategy_args.strategy_config"
-    translation.write("reference.backend", backend := translation.read(key, "hf_infer", REFERENCES), key)
+    backend = translation.read(key, "hf_infer", REFERENCES)
+    translation.write("reference.backend", backend, key)
     if backend == "megatron":
         shared.write_parallel(translation, "reference", f"{prefix}.")
     translation.write("reference.ranks", _place(translation, "reference", role), f"{role}.device_mapping")
@@ -321,7 +354,8 @@ def _evaluation(translation: Translation) -> None:
     translation.apply(Table(direct, constants={"eval.before_training": True}))
     tokens = translation.value("eval.max_completion_tokens", translation.value("rollout.max_completion_tokens"))
     translation.expect(prefix + "max_new_tokens", tokens)
-    is_sampled = translation.read(key := prefix + "do_sample", True, flag)
+    key = prefix + "do_sample"
+    is_sampled = translation.read(key, True, flag)
     translation.write("eval.temperature", translation.value("eval.temperature") if is_sampled else 0.0, key)
 
 
@@ -333,5 +367,4 @@ def _records(translation: Translation) -> None:
     if keep := translation.read("max_ckpt_to_keep", 0, positive_or_off):
         translation.write("checkpoint.keep", keep, "max_ckpt_to_keep")
     shared.write_trackers(translation, "track_with", "tensorboard", "tracker_kwargs.project", "vlrl")
-    if translation.value("tracking.tensorboard") and (folder := translation.read("tracker_kwargs.log_dir")):
-        translation.write("tracking.tensorboard", folder, "tracker_kwargs.log_dir")
+    shared.write_tensorboard_folder(translation, "tracker_kwargs.log_dir")

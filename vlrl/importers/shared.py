@@ -71,7 +71,7 @@ def write_data(translation: Translation, target: str, sources: Sequence[dict[str
 
 
 def write_system_text(translation: Translation, key: str) -> None:
-    """For a system prompt that the source gives as text. vlrl reads it from a file."""
+    """The source gives its system prompt as text, and vlrl reads it from a file, which the user must write."""
     if text := translation.read(key, None, str):
         translation.write("data.system_prompt_file", "system_prompt.txt", key)
         translation.mark("data.system_prompt_file", f"save this text in the file: {text}")
@@ -201,18 +201,23 @@ def write_lowest_rate(translation: Translation, share_key: str) -> None:
 
 def write_lora(translation: Translation, keys: Sequence[str], rank: int, alpha: float) -> None:
     """`keys` are those of the rank, alpha, target layers and, if the source has one, excluded layers."""
+    rank_key, _, targets_key, *excluded_keys = keys
     if not rank:
-        translation.write("model.lora", None, keys[0])
+        translation.write("model.lora", None, rank_key)
         translation.ignore(common.FEATURE_IS_OFF, *keys)
         return
-    names = re.findall(r"[^,\s]+", ",".join(map(str, translation.read(keys[2], "all-linear", listed))))
-    targets = [layer for name in names for layer in _FUSED_LAYERS.get(name, [name])]
-    lora = {"rank": rank, "alpha": alpha, "targets": "all-linear" if {"all-linear", "all"} & {*names} else targets}
-    translation.write("model.lora", lora, *keys)
-    for key in keys[3:]:
+    entries = translation.read(targets_key, "all-linear", listed)
+    names = re.findall(r"[^,\s]+", ",".join(map(str, entries)))
+    targets: str | list[str] = "all-linear"
+    if "all-linear" not in names and "all" not in names:
+        targets = [layer for name in names for layer in _FUSED_LAYERS.get(name, [name])]
+    translation.write("model.lora", {"rank": rank, "alpha": alpha, "targets": targets}, *keys)
+    for key in excluded_keys:
         if excluded := translation.read(key, [], listed):
             if not all(_TOWER.search(str(pattern)) for pattern in excluded):
-                raise UserError(f"{key}: vlrl can exclude only the vision tower; list the layers to train in {keys[2]}")
+                raise UserError(
+                    f"{key}: vlrl can exclude only the vision tower; list the layers to train in {targets_key}"
+                )
             translation.write("model.freeze_vision", True, key)
 
 
@@ -223,7 +228,8 @@ def write_parallel(translation: Translation, section: str, prefix: str, sequence
         key = f"{prefix}{theirs}_parallel_size"
         sizes[name] = translation.read(key, 1, count)
         translation.write(f"{section}.parallel.{name}", sizes[name], key)
-    sequence = translation.read(key := f"{prefix}sequence_parallel", sequence_default, flag)
+    key = f"{prefix}sequence_parallel"
+    sequence = translation.read(key, sequence_default, flag)
     translation.write(f"{section}.parallel.sequence", sequence and sizes["tensor"] > 1, key)
     return math.prod(sizes.values())
 
@@ -257,5 +263,14 @@ def write_trackers(translation: Translation, key: str, default: Any, project_key
     if others := [name for name in names if name not in known]:
         translation.notes.append(f"{key}: vlrl does not log to {', '.join(others)}, so TensorBoard takes its place")
     translation.write("tracking.tensorboard", "tensorboard" in names or bool(others), key)
-    wandb = "wandb" in names and {"project": translation.read(project_key, project)}
-    translation.write("tracking.wandb", wandb, key, *([project_key] if wandb else []))
+    if "wandb" in names:
+        translation.write("tracking.wandb", {"project": translation.read(project_key, project)}, key, project_key)
+    else:
+        translation.write("tracking.wandb", False, key)
+
+
+def write_tensorboard_folder(translation: Translation, key: str) -> None:
+    if not translation.value("tracking.tensorboard"):
+        return
+    if folder := translation.read(key):
+        translation.write("tracking.tensorboard", folder, key)

@@ -1,6 +1,5 @@
 """ms-swift: the arguments and environment of `swift rlhf` and `megatron rlhf`, with `--rlhf_type grpo`."""
 
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -9,30 +8,31 @@ from typing import Any
 
 from vlrl.data.read.formats import read_rows
 from vlrl.errors import UserError
-from vlrl.importers import common, shared, swift_keys
+from vlrl.importers import common, shared, swift_keys, swift_rewards, swift_schedule
 from vlrl.importers.reading import Given, read_flags, read_hydra, scalar, split_options, without_launcher
-from vlrl.importers.translation import Translation, count, flag, listed, number, positive_or_off, same
+from vlrl.importers.translation import Translation, count, flag, listed, number, same
 
-ENVIRONMENT = ["NPROC_PER_NODE", "NNODES", "MIN_PIXELS", "MAX_PIXELS", "CUDA_VISIBLE_DEVICES", "MASTER_PORT"]
-ENVIRONMENT += ["IMAGE_MIN_TOKEN_NUM", "IMAGE_MAX_TOKEN_NUM", "MAX_NUM", "VIDEO_MAX_PIXELS", "FPS", "FPS_MAX_FRAMES"]
-ENVIRONMENT += [
+ENVIRONMENT = [
+    "NPROC_PER_NODE",
+    "NNODES",
+    "MIN_PIXELS",
+    "MAX_PIXELS",
+    "CUDA_VISIBLE_DEVICES",
+    "MASTER_PORT",
+    "IMAGE_MIN_TOKEN_NUM",
+    "IMAGE_MAX_TOKEN_NUM",
+    "MAX_NUM",
+    "VIDEO_MAX_PIXELS",
+    "FPS",
+    "FPS_MAX_FRAMES",
     "FPS_MIN_FRAMES",
     "VIDEO_MIN_PIXELS",
     "VIDEO_MIN_TOKEN_NUM",
     "VIDEO_MAX_TOKEN_NUM",
     "VIDEO_TOTAL_PIXELS",
 ]
-REWARDS = {"accuracy": "accuracy", "external_r1v_acc": "accuracy", "format": "format", "math": "math"}
-# ms-swift's other rewards, which run from its package, and the defaults of the arguments that they read.
-PACKAGED_REWARDS: dict[str, dict[str, Any]] = {
-    "cosine": {"cosine_min_len_value_wrong": -0.5, "cosine_max_len_value_wrong": 0.0, "cosine_max_len": None}
-    | {"cosine_min_len_value_correct": 1.0, "cosine_max_len_value_correct": 0.5},
-    "repetition": {"repetition_n_grams": 3, "repetition_max_penalty": -1.0},
-    "soft_overlong": {"soft_max_length": None, "soft_cache_length": None},
-    "react_format": {},
-    "toolbench": {},
-}
-LOSSES = {  # --loss_type -> the loss, and how it is averaged
+# For each --loss_type, these are vlrl's loss and how it is averaged.
+LOSSES = {
     "grpo": ("clip", "seq_mean_token_mean"),
     "bnpo": ("clip", "token_mean"),
     "dapo": ("clip", "token_mean"),
@@ -40,13 +40,13 @@ LOSSES = {  # --loss_type -> the loss, and how it is averaged
     "cispo": ("cispo", "token_mean"),
     "sapo": ("sapo", "seq_mean_token_mean"),
 }
+# For each --advantage_estimator, these are vlrl's estimator and the default of --scale_rewards.
 ESTIMATORS = {"grpo": ("grpo", "group"), "rloo": ("rloo", "none"), "reinforce_plus_plus": ("reinforce_pp", "batch")}
 COLUMNS = {"query": "prompt", "messages": "prompt", "solution": "ground_truth"}
 COLUMNS |= same("images", "videos", "system", "response")
 IMPORTANCE_MODES = {"token_truncate": "truncate", "token_mask": "mask"}
 # Qwen3 and its successors can think or not, as in Qwen3-8B, Qwen3.5-4B or the `model_type` qwen3_5.
 HYBRID_THINKERS = re.compile(r"qwen3([._][5-9](?![\d.]*b)|(-[\d.]+b(-a\d+b)?|_moe)?$)", re.IGNORECASE)
-DEEPEYES = "deepeyes_scheduler"
 CLEVR = "clevr_cogen_a_train"
 CLEVR_ON_HUB = f"leonardPKU/{CLEVR}"
 # ms-swift adds a request of this kind to each CLEVR question as it loads it.
@@ -62,23 +62,32 @@ def translate(words: Sequence[str]) -> Translation:
     translation.apply(swift_keys.TABLE)
     translation.apply(swift_keys.MEGATRON if is_megatron else swift_keys.TRANSFORMERS)
     _model(translation, is_megatron)
-    for step in (_template, _data, _system, _rewards, _tools, _loss):
-        step(translation)
-    (_megatron_batches if is_megatron else _transformers_batches)(translation)
-    for launcher_step in (_length, _engine, _records):
-        launcher_step(translation, is_megatron)
+    _ranks(translation, is_megatron)
+    _template(translation)
+    _data(translation)
+    _system(translation)
+    swift_rewards.write_rewards(translation)
+    swift_rewards.write_tools(translation)
+    _advantages(translation)
+    _loss(translation)
+    swift_schedule.write_batches(translation, is_megatron)
+    swift_schedule.write_length(translation, is_megatron)
+    swift_schedule.write_warmup(translation, is_megatron)
+    _engine(translation, is_megatron)
+    _records(translation, is_megatron)
     return translation
 
 
 def _read(words: Sequence[str]) -> dict[str, Any]:
-    """Flags, over those of a YAML file that comes first or after --config."""
+    """Read the environment, then a YAML file that comes first or after --config, and then the flags. The last wins."""
     options, rest = split_options(without_launcher(words, "swift|megatron|rlhf"), ("--config",))
     file = rest.pop(0) if rest and rest[0].endswith((".yaml", ".yml", ".json")) else options.get("--config")
     written = read_hydra(Path(file).expanduser(), []).values if file else {}
     given = {f"${name}": scalar(os.environ[name]) for name in ENVIRONMENT if os.environ.get(name)}
     given |= {f"${key[4:]}": scalar(str(value)) for key, value in written.items() if key.startswith("ENV.")}
-    given |= {f"--{key}": value for key, value in written.items() if not key.startswith("ENV.")} | read_flags(rest)
-    for key in ("--scale_rewards", "--recompute_granularity", "--report_to"):  # where `none` is a choice
+    given |= {f"--{key}": value for key, value in written.items() if not key.startswith("ENV.")}
+    given |= read_flags(rest)
+    for key in ("--scale_rewards", "--recompute_granularity", "--report_to"):  # For these, `none` is a choice.
         if key in given and given[key] is None:
             given[key] = "none"
     return given
@@ -86,15 +95,18 @@ def _read(words: Sequence[str]) -> dict[str, Any]:
 
 def _is_megatron(translation: Translation, first_word: str) -> bool:
     """Tell the launcher by its name if that is still there, or else by flags that only one launcher has."""
-    theirs = translation.open_keys(*swift_keys.TRANSFORMERS_FLAGS.split())
-    ours = [key for key in translation.open_keys(*swift_keys.MEGATRON_FLAGS.split()) if key not in theirs]
-    theirs = [key for key in theirs if not key.endswith("_fusion")]
     if first_word in ("swift", "megatron"):
         return first_word == "megatron"
-    if ours and theirs:
-        raise UserError(f"{ours[0]} belongs to `megatron rlhf`, and {theirs[0]} to `swift rlhf`; remove one")
-    if ours or theirs:
-        return bool(ours)
+    transformers_flags = translation.open_keys(*swift_keys.TRANSFORMERS_FLAGS.split())
+    megatron_flags = translation.open_keys(*swift_keys.MEGATRON_FLAGS.split())
+    megatron_only = [key for key in megatron_flags if key not in transformers_flags]
+    swift_only = [key for key in transformers_flags if not key.endswith("_fusion")]
+    if megatron_only and swift_only:
+        raise UserError(
+            f"{megatron_only[0]} belongs to `megatron rlhf`, and {swift_only[0]} to `swift rlhf`; remove one"
+        )
+    if megatron_only or swift_only:
+        return bool(megatron_only)
     launcher = "megatron" if "--vllm_mode" in translation.given else "swift"
     translation.notes.append(f"taken for `{launcher} rlhf`; to choose, keep `swift rlhf` or `megatron rlhf` first")
     return launcher == "megatron"
@@ -103,13 +115,13 @@ def _is_megatron(translation: Translation, first_word: str) -> bool:
 def _model(translation: Translation, is_megatron: bool) -> None:
     key = "--train_type" if "--train_type" in translation.given else "--tuner_type"
     is_lora = translation.read(key, "full" if is_megatron else "lora", {"full": False, "lora": True})
-    keys = "--freeze_vit", "--freeze_aligner"
-    tower, merger = (translation.read(name, True, flag) for name in keys)
-    if tower != merger and not is_lora:
+    freezes_tower = translation.read("--freeze_vit", True, flag)
+    freezes_merger = translation.read("--freeze_aligner", True, flag)
+    if freezes_tower != freezes_merger and not is_lora:
         raise UserError("--freeze_vit and --freeze_aligner differ; vlrl freezes both or neither")
-    if tower != merger:
+    if freezes_tower != freezes_merger:
         translation.notes.append("--freeze_aligner: vlrl's adapters treat the merger as they treat the tower")
-    translation.write("model.freeze_vision", tower, *keys)
+    translation.write("model.freeze_vision", freezes_tower, "--freeze_vit", "--freeze_aligner")
     rank = translation.read("--lora_rank", 8, count) if is_lora else 0
     alpha = translation.read("--lora_alpha", 32)
     shared.write_lora(translation, ("--lora_rank", "--lora_alpha", "--target_modules"), rank, alpha)
@@ -118,10 +130,13 @@ def _model(translation: Translation, is_megatron: bool) -> None:
     translation.write("train.learning_rate", translation.read(key, 1e-4 if is_lora else 1e-5, number), key)
     if translation.read("--lr_scheduler_kwargs.min_lr_rate") is not None:
         shared.write_lowest_rate(translation, "--lr_scheduler_kwargs.min_lr_rate")
-    keys = "$NPROC_PER_NODE", "$NNODES"
+
+
+def _ranks(translation: Translation, is_megatron: bool) -> None:
     ranks_per_model = shared.write_parallel(translation, "train", "--") if is_megatron else 1
-    per_node = translation.read(keys[0], None, count)
-    translation.write("train.ranks", (per_node or ranks_per_model) * translation.read(keys[1], 1, count), *keys)
+    per_node = translation.read("$NPROC_PER_NODE", None, count)
+    nodes = translation.read("$NNODES", 1, count)
+    translation.write("train.ranks", (per_node or ranks_per_model) * nodes, "$NPROC_PER_NODE", "$NNODES")
     if not per_node and is_megatron:
         translation.mark("train.ranks", "$NPROC_PER_NODE is not set; give the number of training GPUs")
     if not is_megatron:
@@ -144,11 +159,13 @@ def _template(translation: Translation) -> None:
 
 
 def _source(written: Any) -> dict[str, Any]:
-    """`name`, or `name#rows`, perhaps after the name of a hub."""
+    """Read a data set that is written `name` or `name#rows`, perhaps after the name of a hub."""
     path, _, rows = re.sub(r"^(hf|ms)::", "", str(written), flags=re.IGNORECASE).partition("#")
     is_hosted = Path(path).name == CLEVR and shared.is_hub_name(path) and not shared.is_present(path)
-    source = {"path": CLEVR_ON_HUB if is_hosted else path}
-    return source | {"limit": count(scalar(rows))} if rows else source
+    source: dict[str, Any] = {"path": CLEVR_ON_HUB if is_hosted else path}
+    if rows:
+        source["limit"] = count(scalar(rows))
+    return source
 
 
 def _sources(written: Any) -> list[dict[str, Any]]:
@@ -161,13 +178,14 @@ def _data(translation: Translation) -> None:
         if translation.read(key) not in COLUMNS:
             translation.refuse(key, "rewards get the file's own names; rename the column in the file")
     columns = {COLUMNS[new]: old for old, new in renamed.items() if new in COLUMNS}
-    options = {"columns": columns} if columns else {}
-    held = [source | options for source in translation.read("--val_dataset", [], _sources)]
+    options: dict[str, Any] = {"columns": columns} if columns else {}
+    held_out = [source | options for source in translation.read("--val_dataset", [], _sources)]
     share = translation.read("--split_dataset_ratio", 0, number)
-    options |= {"holdout": share} if share and not held else {}
+    if share and not held_out:
+        options["holdout"] = share
     train = [source | options for source in translation.require("--dataset", _sources)]
     shared.write_data(translation, "data.train", train, "--dataset", "--split_dataset_ratio", *keys)
-    shared.write_data(translation, "data.eval", held, "--val_dataset")
+    shared.write_data(translation, "data.eval", held_out, "--val_dataset")
     others = [source["path"] for source in train if Path(source["path"]).name != CLEVR]
     if len(others) < len(train):
         translation.write("data.prompt_suffix", CLEVR_SUFFIX, "--dataset")
@@ -183,7 +201,8 @@ def _data(translation: Translation) -> None:
 
 def _system(translation: Translation) -> None:
     """In ms-swift a row's own system message wins over --system, and in vlrl it is replaced."""
-    if not (system := translation.read("--system", "", str)):
+    system = translation.read("--system", "", str)
+    if not system:
         return
     sources = [*translation.require("--dataset", _sources), *translation.read("--val_dataset", [], _sources)]
     files = [source["path"] for source in sources if os.path.isfile(source["path"])]
@@ -209,163 +228,39 @@ def _has_system(row: dict[str, Any]) -> bool:
     return bool(row.get("system") or re.search(r"""(role|from)["']: ?["']system""", chat))
 
 
-def _rewards(translation: Translation) -> None:
-    target = "domains.all.rewards"
-    keys = ("--reward_funcs", "--reward_weights", "--external_plugins")
-    teaches = translation.read("--teacher_model")
-    given = translation.read(keys[0], [], listed) if teaches else translation.require(keys[0], listed)
-    names = [str(name) for name in given]
-    weights = translation.read(keys[1], [1.0] * len(names), listed)
-    if len(weights) != len(names):
-        raise UserError(f"--reward_weights has {len(weights)} values, and --reward_funcs has {len(names)}")
-    plugins = [str(path) for path in translation.read(keys[2], [], listed)]
-    rewards = []
-    for name, weight in zip(names, weights, strict=True):
-        if name == "soft_overlong" and _is_overlong_buffer(translation, weight) and len(names) > 1:
-            continue
-        rewards.append(_reward(translation, target, name, plugins) | {"weight": weight})
-    translation.write(target, rewards, *keys)
-    for options in PACKAGED_REWARDS.values():
-        translation.ignore(common.FEATURE_IS_OFF, *(f"--{name}" for name in options))
-    if absent := [path for path in plugins if not shared.is_present(path)]:
-        translation.mark(target, f"not found: {', '.join(absent)}. Rewards are matched by name; check them")
-
-
-def _tools(translation: Translation) -> None:
-    keys = "--multi_turn_scheduler", "--max_turns", "--completion_length_limit_scope"
-    # With a server, the scheduler is a flag of `swift rollout`, and only DeepEyes' reward gives it away.
-    usual = DEEPEYES if "deepeyes_reward" in translation.read("--reward_funcs", [], listed) else None
-    if translation.read(keys[0], usual) != DEEPEYES:
-        return
-    shared.write_tools(translation, [shared.ZOOM], turns := translation.read(keys[1], 5, count), *keys[:2])
-    if translation.read(keys[2], "per_round", same("per_round", "total")) == "per_round":
-        translation.write("domains.all.max_turn_tokens", tokens := translation.value("rollout.max_completion_tokens"))
-        translation.write("rollout.max_completion_tokens", tokens * turns, keys[2])
-
-
-def _is_overlong_buffer(translation: Translation, weight: float) -> bool:
-    keys = "--soft_cache_length", "--soft_max_length"
-    longest = translation.value("rollout.max_completion_tokens")
-    if translation.read(keys[1], longest) != longest:
-        return False
-    translation.write("grpo.overlong_buffer", {"tokens": translation.require(keys[0]), "factor": weight}, *keys)
-    return True
-
-
-def _reward(translation: Translation, target: str, name: str, plugins: list[str]) -> dict[str, Any]:
-    present = [path for path in plugins if os.path.isfile(path)]
-    registers = re.compile(rf"""orms(\[|\.update\([^)]*|\ ?\|?=\ ?\{{[^}}]*)["']?\b{re.escape(name)}\b""")
-    homes = [path for path in present if registers.search(Path(path).read_text(errors="replace"))]
-    if name in REWARDS and not homes:
-        return {"type": REWARDS[name]}
-    if name in PACKAGED_REWARDS and not homes:
-        longest = translation.value("rollout.max_completion_tokens")
-        defaults = {key: longest if value is None else value for key, value in PACKAGED_REWARDS[name].items()}
-        options = {key: translation.read(f"--{key}", default) for key, default in defaults.items()}
-        translation.write(target, [], *(f"--{key}" for key in options))
-        translation.mark(target, f"{name} is ms-swift's code, so that package must be installed")
-        return {"type": "swift", "function": f"swift.rewards.orm:{name}", **options}
-    if not plugins:
-        raise UserError(f"--reward_funcs: ms-swift has no reward called {name}, and --external_plugins is not set")
-    return {"type": "swift", "function": f"{[*homes, *plugins][0]}:{name}"}
-
-
-def _megatron_batches(translation: Translation) -> None:
-    """ms-swift's batch sizes count completions."""
-    keys = "--global_batch_size", "--steps_per_generation", "--generation_batch_size"
-    per_update = translation.read(keys[0], 16, count)
-    updates = translation.read(keys[1], None, count)
-    per_rollout = translation.read(keys[2], per_update * (updates or 1), count)
-    if updates and per_rollout != per_update * updates:
-        raise UserError(f"{keys[2]} ({per_rollout}) must equal {keys[0]} x {keys[1]} ({per_update * updates})")
-    _write_batches(translation, per_rollout, per_update, keys)
-
-
-def _transformers_batches(translation: Translation) -> None:
-    """Here --steps_per_generation counts micro-batches, and not updates."""
-    keys = "--per_device_train_batch_size", "--gradient_accumulation_steps", "--steps_per_generation"
-    sharing = translation.read("--sequence_parallel_size", 1, count)
-    per_pass = translation.read(keys[0], 1, count) * max(1, translation.value("train.ranks") // sharing)
-    per_update = per_pass * translation.read(keys[1], 1, count)
-    passes = translation.read(keys[2], None, count)
-    per_rollout = translation.read("--generation_batch_size", per_pass * passes if passes else per_update, count)
-    if per_update % per_rollout == 0:  # several draws from the same weights make one update
-        per_rollout = per_update
-    _write_batches(translation, per_rollout, per_update, (*keys, "--generation_batch_size", "--sequence_parallel_size"))
-
-
-def _write_batches(translation: Translation, per_rollout: int, per_update: int, keys: Sequence[str]) -> None:
-    size = f"the completions of a rollout, by {', '.join(keys)}"
-    group = "--num_generations"
-    updates = shared.divide(per_rollout, per_update, size, "those of an update")
-    translation.write("train.updates_per_step", updates, *keys)
-    prompts = shared.divide(per_rollout, translation.value("rollout.completions_per_prompt"), size, group)
-    translation.write("rollout.prompts_per_step", prompts, *keys, group)
+def _advantages(translation: Translation) -> None:
+    estimator, usual_scale = translation.read("--advantage_estimator", "grpo", ESTIMATORS)
+    scale = translation.read("--scale_rewards", usual_scale, same("group", "batch", "none", "gdpo"))
+    is_gdpo = scale == "gdpo"  # For ms-swift GDPO is a way of scaling, and for vlrl it is an estimator.
+    translation.write("grpo.advantage.scale", "group" if is_gdpo else scale, "--scale_rewards")
+    shared.write_estimator(translation, "gdpo" if is_gdpo else estimator, "--advantage_estimator", "--scale_rewards")
+    kl_coefficient = translation.value("grpo.kl_coef")
+    translation.write("grpo.kl_coef", kl_coefficient, "--kl_in_reward")
+    if kl_coefficient and translation.read("--kl_in_reward", estimator != "grpo", flag):
+        shared.write_kl_in_reward(translation)
 
 
 def _loss(translation: Translation) -> None:
-    estimator, usual_scale = translation.read(key := "--advantage_estimator", "grpo", ESTIMATORS)
-    scale = translation.read("--scale_rewards", usual_scale, same("group", "batch", "none", "gdpo"))
-    translation.write("grpo.advantage.scale", "group" if scale == "gdpo" else scale, "--scale_rewards")
-    shared.write_estimator(translation, "gdpo" if scale == "gdpo" else estimator, key, "--scale_rewards")
-    translation.write("grpo.kl_coef", coefficient := translation.value("grpo.kl_coef"), "--kl_in_reward")
-    if coefficient and translation.read("--kl_in_reward", estimator != "grpo", flag):
-        shared.write_kl_in_reward(translation)
     high = translation.read("--epsilon_high", translation.value("grpo.clip_low"), number)
     translation.write("grpo.clip_high", high, "--epsilon_high")
     loss, aggregation = translation.read("--loss_type", "grpo", LOSSES)
     translation.write("grpo.aggregation", aggregation, "--loss_type")
     shared.write_loss(translation, loss, "--loss_type", {name: f"--{name}" for name in ("tau_pos", "tau_neg")})
-    if loss == "cispo":  # the weight is capped at --epsilon_high itself, and has no floor
+    if loss == "cispo":  # Its weight is capped at --epsilon_high itself, and has no floor.
         translation.write("grpo.clip_low", 1.0, "--loss_type")
         translation.write("grpo.clip_high", max(0.0, high - 1), "--loss_type")
-    keys = "--rollout_importance_sampling_mode", "--rollout_importance_sampling_threshold"
-    if mode := translation.read(keys[0], None, IMPORTANCE_MODES):
-        translation.write("grpo.importance_cap", translation.read(keys[1], 2.0), *keys)
-        translation.write("grpo.importance_mode", mode, keys[0])
+    mode_key = "--rollout_importance_sampling_mode"
+    cap_key = "--rollout_importance_sampling_threshold"
+    if mode := translation.read(mode_key, None, IMPORTANCE_MODES):
+        translation.write("grpo.importance_cap", translation.read(cap_key, 2.0), mode_key, cap_key)
+        translation.write("grpo.importance_mode", mode, mode_key)
     if translation.read("--teacher_model"):
-        coefficient = translation.read(key := "--teacher_kl_coef", 1.0, number)
-        shared.write_teacher(translation, "--teacher_model", coefficient, key)
-    keys = "--dynamic_sample", "--max_resample_times"
-    shared.write_redraws(translation, translation.read(keys[0], False, flag), translation.read(keys[1], 3), *keys)
+        coefficient = translation.read("--teacher_kl_coef", 1.0, number)
+        shared.write_teacher(translation, "--teacher_model", coefficient, "--teacher_kl_coef")
+    redraws = translation.read("--dynamic_sample", False, flag)
+    attempts = translation.read("--max_resample_times", 3)
+    shared.write_redraws(translation, redraws, attempts, "--dynamic_sample", "--max_resample_times")
     shared.write_betas(translation, "--", (0.9, 0.95))
-
-
-def _length(translation: Translation, is_megatron: bool) -> None:
-    """Under Megatron, epochs override a number of updates. Under transformers it is the other way round."""
-    limits = "--train_iters" if is_megatron else "--max_steps", "--num_train_epochs", "--max_epochs"
-    updates = translation.read(limits[0], -1, positive_or_off)
-    epochs = translation.read(limits[1], translation.read(limits[2], None if is_megatron else 3), number)
-    if epochs and (is_megatron or not updates):
-        translation.write("train.epochs", epochs, *limits)
-    else:
-        updates = updates or translation.require(limits[0], count)
-        translation.write("train.steps", shared.in_steps(translation, updates, limits[0]), *limits)
-    keys = ("--lr_warmup_iters", "--lr_warmup_fraction") if is_megatron else ("--warmup_steps", "--warmup_ratio")
-    updates = translation.read(keys[0], 0, number)
-    share = translation.read(keys[1], 0, number)
-    if 0 < updates < 1:  # transformers 5 takes a share here
-        updates, share = 0, updates
-    if translation.read("--lr_scheduler_type") == "constant":  # which has no warm-up
-        updates = share = 0
-    steps = 0 if share and is_megatron else shared.in_steps(translation, updates, keys[0])
-    shared.write_warmup(translation, steps, share, _total_steps(translation), *keys)
-
-
-def _total_steps(translation: Translation) -> int | None:
-    if steps := translation.value("train.steps", None):
-        return steps
-    per_epoch = _steps_per_epoch(translation)
-    return None if per_epoch is None else math.floor(translation.value("train.epochs") * per_epoch)
-
-
-def _steps_per_epoch(translation: Translation) -> float | None:
-    """Known only where every data set is cut to a number of rows."""
-    sources = translation.value("data.train")
-    if not all(isinstance(source, dict) and "limit" in source for source in sources):
-        return None
-    rows = sum(source["limit"] * (1 - source.get("holdout", 0)) for source in sources)
-    return rows / translation.value("rollout.prompts_per_step")
 
 
 def _engine(translation: Translation, is_megatron: bool) -> None:
@@ -402,29 +297,11 @@ def _server(translation: Translation) -> None:
     )
 
 
-def _write_interval(translation: Translation, target: str, name: str, default: float) -> None:
-    """From --save_* or --eval_*: a number of updates, a share of the run, each epoch, or never."""
-    keys = f"--{name}_steps", f"--{name}_interval", f"--{name}_strategy"
-    key = keys[0] if keys[0] in translation.given else keys[1]
-    updates = translation.read(key, default, number)
-    usual = translation.read("--save_strategy", "steps")
-    strategy = translation.read(keys[2], usual, same("steps", "epoch", "best", "no") | {False: "no"})
-    if strategy == "steps" and updates >= 1:
-        translation.write(target, shared.in_steps(translation, updates, key), *keys)
-    elif strategy == "no":
-        translation.write(target, 0, *keys)
-    else:
-        span = _steps_per_epoch(translation) if strategy == "epoch" else (_total_steps(translation) or 0) * updates
-        translation.write(target, max(1, int(span)) if span and strategy != "best" else None, *keys)
-        if translation.value(target) is None:
-            translation.mark(target, "null is at the end only; give a number of steps")
-
-
 def _records(translation: Translation, is_megatron: bool) -> None:
-    _write_interval(translation, "checkpoint.every_steps", "save", 500)
+    swift_schedule.write_interval(translation, "checkpoint.every_steps", "save", 500)
     if translation.value("data.eval") or translation.read("--split_dataset_ratio"):
         saves = translation.read("--save_steps", translation.read("--save_interval", 500))
-        _write_interval(translation, "eval.every_steps", "eval", saves)
+        swift_schedule.write_interval(translation, "eval.every_steps", "eval", saves)
         group = translation.read("--num_generations_eval", translation.value("rollout.completions_per_prompt"))
         translation.write("eval.completions_per_prompt", group, "--num_generations_eval")
         for name in ("temperature", "top_p", "top_k"):
@@ -435,5 +312,4 @@ def _records(translation: Translation, is_megatron: bool) -> None:
         translation.ignore("there is no validation data", *keys)
     project = "megatron-swift" if is_megatron else os.environ.get("WANDB_PROJECT", "ms-swift")
     shared.write_trackers(translation, "--report_to", "tensorboard", "--wandb_project", project)
-    if translation.value("tracking.tensorboard") and (folder := translation.read("--tensorboard_dir")):
-        translation.write("tracking.tensorboard", folder, "--tensorboard_dir")
+    shared.write_tensorboard_folder(translation, "--tensorboard_dir")

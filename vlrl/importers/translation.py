@@ -1,4 +1,4 @@
-"""The engine: every source key ends up translated, listed as having no effect, or refused."""
+"""What all importers are built on. Every source key ends up translated, listed as having no effect, or refused."""
 
 import difflib
 import glob
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from vlrl.errors import UserError
 from vlrl.importers.reading import Given, Unresolved, scalar
 
-Target = str | tuple[str, ...]  # a dotted vlrl key, or its parts when one of them is the user's own name
+Target = str | tuple[str, ...]
+"""A dotted vlrl key, or its parts when one of them is the user's own name."""
 Conversion = Mapping[Any, Any] | Callable[[Any], Any]
 UNSET: Any = object()
 _NOT_PASSED_ON = "load_format limit_mm_per_prompt* mm_processor_cache_gb disable_mm_preprocessor_cache swap_space"
@@ -75,7 +76,7 @@ class Translation:
         self.release = release
         self.given = given.values
         self.entries: dict[tuple[str, ...], Entry] = {}
-        self.placeholders: dict[tuple[str, ...], str] = {}  # () marks the whole file
+        self.placeholders: dict[tuple[str, ...], str] = {}  # The key () marks the whole file.
         self.notes: list[str] = []
         self.no_effect: dict[str, list[str]] = {}
         self.lacks_files = bool(given.absent_files)
@@ -108,7 +109,8 @@ class Translation:
             raise UserError(f"{key}: cannot translate {value!r:.80}{unset}; {takes}") from error
 
     def require(self, key: str, conversion: Conversion | None = None) -> Any:
-        if (value := self.read(key, None, conversion)) is None:
+        value = self.read(key, None, conversion)
+        if value is None:
             raise UserError(f"{key}: is required, and is not set")
         return value
 
@@ -118,12 +120,16 @@ class Translation:
         self._settled.update(used)
         if earlier := self.entries.get(parts(target)):
             used = [key for key in earlier.origin.split(", ") if key in self.given] + used
-        self.entries[parts(target)] = Entry(value, ", ".join(dict.fromkeys(used)) or f"{self.framework}'s default")
+        origin = ", ".join(dict.fromkeys(used)) or f"{self.framework}'s default"
+        self.entries[parts(target)] = Entry(value, origin)
 
     def drop(self, reason: str, prefix: str) -> None:
         """Take back the entries under a vlrl key. Their source keys are then listed as having no effect."""
-        for target in [target for target in self.entries if target[: len(parts(prefix))] == parts(prefix)]:
-            if keys := [key for key in self.entries.pop(target).origin.split(", ") if key in self.given]:
+        start = parts(prefix)
+        dropped = [target for target in self.entries if target[: len(start)] == start]
+        for target in dropped:
+            entry = self.entries.pop(target)
+            if keys := [key for key in entry.origin.split(", ") if key in self.given]:
                 self.no_effect.setdefault(reason, []).extend(keys)
 
     def subtree(self, prefix: str) -> tuple[dict[str, Any], list[str]]:
@@ -176,8 +182,10 @@ class Translation:
         for target, value in table.constants.items():
             self.write(target, value)
         for key, (target, default, conversion) in table.direct.items():
-            if default is not UNSET or self.read(key) is not None:
-                self.write(target, self.read(key, None if default is UNSET else default, conversion), key)
+            if default is not UNSET:
+                self.write(target, self.read(key, default, conversion), key)
+            elif self.read(key) is not None:
+                self.write(target, self.read(key, None, conversion), key)
 
     def _pass_on(self, table: Table) -> None:
         for prefix, target in table.passed_on.items():
@@ -214,10 +222,12 @@ class Translation:
         for table in self._tables:
             for reason, patterns in table.no_effect.items():
                 self.ignore(reason, *expand(patterns))
-        self.ignore("not set", *(glob.escape(key) for key, value in self.given.items() if value in (None, [])))
+        unset = [key for key, value in self.given.items() if value in (None, [])]
+        self.ignore("not set", *map(glob.escape, unset))
         sections = {key.partition(".")[0] for key in self._known}
-        for name in (name for name in self._variables if name not in sections):
-            self.ignore("only used through interpolation", name, f"{name}.*")
+        for name in self._variables:
+            if name not in sections:
+                self.ignore("only used through interpolation", name, f"{name}.*")
         for key in self.open_keys("*"):
             close = difflib.get_close_matches(key, self._known - {key}, n=1, cutoff=0.9)
             fix = f"did you mean {close[0]}?" if close else "remove it to import the rest"

@@ -17,8 +17,9 @@ from vlrl.importers.reading import Given, read_hydra, read_template, split_optio
 from vlrl.importers.translation import Translation, count, flag, listed, number, positive_or_off, same, under, whole
 from vlrl.importers.verl_keys import ACTOR, CORRECTION, MODEL, OPTIMIZER, OVERRIDES, REFERENCE, ROLLOUT, VALIDATION
 
-ENGINES = ("megatron", *verl_keys.ON_FSDP)  # each has a config and a section of its name
-STOCK_CONFIGS = ("ppo_trainer", *(f"ppo_{name}_trainer" for name in ENGINES))  # whose defaults are in verl_keys.py
+ENGINES = ("megatron", *verl_keys.ON_FSDP)  # Each has a config and a section of its name.
+# The defaults of these configs are in verl_keys.py.
+STOCK_CONFIGS = ("ppo_trainer", *(f"ppo_{name}_trainer" for name in ENGINES))
 STRATEGIES = same("dp", "fsdp", "fsdp2", *ENGINES)
 ESTIMATORS = same("grpo", "rloo", "gdpo") | {
     "grpo_vectorized": "grpo",
@@ -28,14 +29,23 @@ ESTIMATORS = same("grpo", "rloo", "gdpo") | {
 }
 OVERLONG_BUFFERS = [f"{top}.overlong_buffer." for top in ("custom_reward_function", "reward_model")]
 OVERLONG_BUFFERS += [f"{top}.reward_kwargs.overlong_buffer_cfg." for top in ("reward_model", "reward")]
+# For each role of a column, these are the key that names it and that key's default.
+COLUMNS = {
+    "prompt": ("data.prompt_key", "prompt"),
+    "images": ("data.image_key", "images"),
+    "videos": ("data.video_key", "videos"),
+    "tag": ("data.reward_fn_key", "data_source"),
+}
 LOSSES = {"vanilla": "clip", **same("gspo", "cispo", "sapo")}
 
 
 class Scored(NamedTuple):
     """verl picks a reward by each row's data_source."""
 
-    sources: str  # shell patterns; the first stands for absent files
-    file_names: str  # a regular expression, by which absent files are guessed
+    sources: str
+    """Shell patterns of data sources. The first also stands for the rows of a file that is absent."""
+    file_names: str
+    """A regular expression, by which the source of an absent file is guessed from its path."""
     reward: dict[str, Any]
 
 
@@ -60,8 +70,9 @@ def translate(words: Sequence[str]) -> Translation:
     shared.write_model(translation, "model.path", MODEL + "path")
     translation.apply(verl_keys.TABLE)
     shared.write_estimator(translation, estimator, "algorithm.adv_estimator")
-    sizes = _data, _domains, _tools, _trainer, _engine, _length
-    for step in (*sizes, _clip, _loss, _redraws, _kl, _teacher, _lora, _reference, _records):
+    for step in (_data, _domains, _tools, _trainer, _engine, _length):
+        step(translation)
+    for step in (_clip, _loss, _redraws, _kl, _teacher, _lora, _reference, _records):
         step(translation)
     return translation
 
@@ -77,38 +88,43 @@ def _read(options: dict[str, str], overrides: Sequence[str]) -> Given:
 
 def _data(translation: Translation) -> None:
     translation.require("data.train_files")
-    names = {"prompt": ("data.prompt_key", "prompt"), "images": ("data.image_key", "images")}
-    names["videos"] = "data.video_key", "videos"
-    names["tag"] = "data.reward_fn_key", "data_source"
-    columns = {role: name for role, (key, usual) in names.items() if (name := translation.read(key, usual)) != usual}
+    column_keys = [key for key, _ in COLUMNS.values()]
+    columns = {}
+    for role, (key, usual) in COLUMNS.items():
+        name = translation.read(key, usual)
+        if name != usual:
+            columns[role] = name
     for target, split in (("data.train", "train"), ("data.eval", "val")):
-        keys = f"data.{split}_files", f"data.{split}_max_samples"
-        paths = translation.read(keys[0], [], listed)
+        files_key = f"data.{split}_files"
+        limit_key = f"data.{split}_max_samples"
+        paths = translation.read(files_key, [], listed)
         options: dict[str, Any] = {"columns": columns} if columns else {}
-        if paths and (limit := translation.read(keys[1], -1, positive_or_off)):
+        limit = translation.read(limit_key, -1, positive_or_off) if paths else None
+        if limit:
             options["limit"] = math.ceil(limit / len(paths))
             if len(paths) > 1:
-                translation.notes.append(f"{keys[1]}: vlrl limits each file by itself, so each gets an equal share")
+                translation.notes.append(f"{limit_key}: vlrl limits each file by itself, so each gets an equal share")
         sources = [{"path": str(path), **options} for path in paths]
-        shared.write_data(translation, target, sources, *keys, *(key for key, _ in names.values()))
-    keys = "data.filter_overlong_prompts", "data.truncation"
+        shared.write_data(translation, target, sources, files_key, limit_key, *column_keys)
     translation.write("data.seed", translation.read("data.seed", 42), "data.seed")
-    skips = translation.read(keys[0], False, flag)
-    cuts = translation.read(keys[1], "error") != "error"
-    translation.write("data.on_overlong", "skip" if skips or cuts else "error", *keys)
+    skips = translation.read("data.filter_overlong_prompts", False, flag)
+    cuts = translation.read("data.truncation", "error") != "error"
+    on_overlong = "skip" if skips or cuts else "error"
+    translation.write("data.on_overlong", on_overlong, "data.filter_overlong_prompts", "data.truncation")
     if cuts and not skips:
-        translation.notes.append(f"{keys[1]}: {common.NEVER_CUT}")
+        translation.notes.append(f"data.truncation: {common.NEVER_CUT}")
 
 
 def _data_sources(translation: Translation, key: str) -> Counter[str] | None:
-    """Rows by data source; None when a file is absent."""
-    import pyarrow.parquet as pq  # slow to import
+    """Count the rows of each data source. The result is None if a file is absent."""
+    import pyarrow.parquet as pq  # It is slow to import.
 
     rows_by_source: Counter[str] = Counter()
     column = translation.read("data.reward_fn_key", "data_source", str)
     for written in translation.read(key, [], listed):
         path = os.path.expanduser(str(written))
-        if not (files := [path] if os.path.exists(path) else glob.glob(path)):
+        files = [path] if os.path.exists(path) else glob.glob(path)
+        if not files:
             return None
         for file in files:
             try:
@@ -124,12 +140,15 @@ def _data_sources(translation: Translation, key: str) -> Counter[str] | None:
 def _custom_reward(translation: Translation) -> bool:
     for prefix in ("reward.custom_reward_function.", "custom_reward_function."):
         if path := translation.read(prefix + "path", None, str):
-            where = re.sub(r"^file://", "", path) if "pkg://" not in path else path[6:].replace("/", ".")
+            where = path.removeprefix("file://")
+            if "pkg://" in path:
+                where = path[len("pkg://") :].replace("/", ".")
             name = translation.read(prefix + "name", "compute_score", str)
             target = "domains.all.rewards"
             options, keys = translation.subtree(prefix + "reward_kwargs.")
             reward = shared.adapted_reward(translation, target, "verl", where, name)
-            reward |= {"reward_kwargs": options} if options else {}
+            if options:
+                reward["reward_kwargs"] = options
             translation.write(target, _gdpo_parts(translation, reward), prefix + "path", prefix + "name", *keys)
             return True
     return False
@@ -137,32 +156,38 @@ def _custom_reward(translation: Translation) -> bool:
 
 def _gdpo_parts(translation: Translation, reward: dict[str, Any]) -> list[dict[str, Any]]:
     """verl's GDPO standardises the keys of one function's result, and vlrl's standardises each reward."""
-    keys = "algorithm.gdpo_reward_keys", "algorithm.gdpo_reward_weights"
-    names = translation.read(keys[0], [], listed)
+    names_key = "algorithm.gdpo_reward_keys"
+    weights_key = "algorithm.gdpo_reward_weights"
+    names = translation.read(names_key, [], listed)
     if not names or translation.value("grpo.advantage.estimator", None) != "gdpo":
         return [reward]
-    weights = translation.read(keys[1], [1.0] * len(names), listed)
+    weights = translation.read(weights_key, [1.0] * len(names), listed)
     if len(weights) != len(names):
-        raise UserError(f"{keys[1]} has {len(weights)} values, and {keys[0]} has {len(names)}")
-    translation.write("domains.all.rewards", [], *keys)
+        raise UserError(f"{weights_key} has {len(weights)} values, and {names_key} has {len(names)}")
+    translation.write("domains.all.rewards", [], names_key, weights_key)
     pairs = zip(names, weights, strict=True)
     return [reward | {"name": name, "result_key": name, "weight": weight} for name, weight in pairs]
 
 
 def _tools(translation: Translation) -> None:
-    prefix = ROLLOUT + "multi_turn."
-    keys = prefix + "enable", prefix + "tool_config_path", prefix + "max_assistant_turns", prefix + "max_user_turns"
-    loop = ROLLOUT + "agent.default_agent_loop"
-    if not translation.read(keys[0], False, flag) and translation.read(loop) != "tool_agent":
+    names = ("enable", "tool_config_path", "max_assistant_turns", "max_user_turns", "function_tool_path")
+    keys = under(ROLLOUT + "multi_turn.", *names)
+    switch_key, config_key, turns_key, replies_key, functions_key = keys
+    loop_key = ROLLOUT + "agent.default_agent_loop"
+    if not translation.read(switch_key, False, flag) and translation.read(loop_key) != "tool_agent":
         return
-    if not (path := translation.read(keys[1], translation.read(prefix + "function_tool_path"), str)):
-        raise UserError(f"{keys[0]}: vlrl takes more turns only to call tools, and {keys[1]} is not set")
-    tools = [_tool(entry) for entry in _listed_tools(path, keys[1])] or [{"type": "my_tools.py:tool"}]
-    if mine := [tool["type"] for tool in tools if tool["type"] != "zoom"]:
-        translation.mark((), f"write the tools of {path} as functions: {', '.join(mine)}; see docs/tools.md")
-    turns, replies = (translation.read(key, None, count) for key in keys[2:])
-    limits = [limit for limit in (turns, replies and replies + 1) if limit]
-    shared.write_tools(translation, tools, min(limits, default=None), *keys, prefix + "function_tool_path")
+    path = translation.read(config_key, translation.read(functions_key), str)
+    if not path:
+        raise UserError(f"{switch_key}: vlrl takes more turns only to call tools, and {config_key} is not set")
+    tools = [_tool(entry) for entry in _listed_tools(path, config_key)] or [{"type": "my_tools.py:tool"}]
+    if unwritten := [tool["type"] for tool in tools if tool["type"] != "zoom"]:
+        translation.mark((), f"write the tools of {path} as functions: {', '.join(unwritten)}; see docs/tools.md")
+    turn_limits = []
+    if turns := translation.read(turns_key, None, count):
+        turn_limits.append(turns)
+    if replies := translation.read(replies_key, None, count):
+        turn_limits.append(replies + 1)
+    shared.write_tools(translation, tools, min(turn_limits, default=None), *keys)
 
 
 def _listed_tools(path: str, key: str) -> list[Any]:
@@ -190,28 +215,38 @@ def _guessed_sources(translation: Translation, key: str) -> Counter[str]:
     return rows_by_source
 
 
+def _known_domain(tag: str) -> str | None:
+    """The name in `DOMAINS` of the reward that verl gives this data source, if it has one."""
+    for name, scored in DOMAINS.items():
+        if any(fnmatchcase(tag, pattern) for pattern in scored.sources.split()):
+            return name
+    return None
+
+
 def _domains(translation: Translation) -> None:
     if _custom_reward(translation):
         return
-    keys = "data.train_files", "data.val_files"
-    trained, evaluated = (_data_sources(translation, key) for key in keys)
+    keys = ("data.train_files", "data.val_files")
+    trained = _data_sources(translation, "data.train_files")
+    evaluated = _data_sources(translation, "data.val_files")
     if trained is None or evaluated is None:
-        trained = trained or _guessed_sources(translation, keys[0]) or Counter(["unknown"])
-        evaluated = evaluated or _guessed_sources(translation, keys[1])
+        trained = trained or _guessed_sources(translation, "data.train_files") or Counter(["unknown"])
+        evaluated = evaluated or _guessed_sources(translation, "data.val_files")
         translation.mark("domains", "verl picks rewards by the data's data_source, guessed here from the files' names")
     domains: dict[str, list[str]] = {}
     rewards = {}
     for tag in sorted(trained | evaluated):
-        known = (name for name, scored in DOMAINS.items() if any(fnmatchcase(tag, p) for p in scored.sources.split()))
-        if name := next(known, ""):
+        name = _known_domain(tag)
+        if name:
             rewards[name] = DOMAINS[name].reward
         domains.setdefault(name or tag.replace("/", "_"), []).append(tag)
     for name, tags in domains.items():
         target = ("domains", name, "rewards")
         if trained.keys().isdisjoint(tags):
-            translation.write(("domains", name, "probability"), 0, keys[1])
+            translation.write(("domains", name, "probability"), 0, "data.val_files")
         translation.write(("domains", name, "tags"), tags, *keys)
-        translation.write(target, [rewards.get(name) or shared.placeholder_reward(translation, target, name)], *keys)
+        reward = rewards.get(name) or shared.placeholder_reward(translation, target, name)
+        translation.write(target, [reward], *keys)
     if "geo3k" in rewards:
         translation.notes.append(f"verl {common.GEO3K_LAYOUT}")
 
@@ -224,10 +259,11 @@ def _trainer(translation: Translation) -> None:
     backend = "megatron" if engine == "megatron" else "torch"
     translation.write("train.backend", backend, ACTOR + "strategy", "model_engine", "--config-name", "--config-path")
     translation.apply(verl_keys.MEGATRON if backend == "megatron" else verl_keys.FSDP)
-    prefix = ACTOR + (f"{engine}." if engine in ENGINES else "fsdp_config.")
+    section = engine if engine in ENGINES else "fsdp_config"
+    prefix = f"{ACTOR}{section}."
     keys = ACTOR + "grad_clip", OPTIMIZER + "clip_grad"
-    first, second = reversed(keys) if backend == "megatron" else keys
-    norm = translation.read(first, translation.read(second, 1.0), positive_or_off)
+    winning_key, other_key = reversed(keys) if backend == "megatron" else keys
+    norm = translation.read(winning_key, translation.read(other_key, 1.0), positive_or_off)
     translation.write("train.max_grad_norm", norm, *keys)
     if backend == "megatron":
         shared.write_parallel(translation, "train", prefix, sequence_default=True)
@@ -248,7 +284,7 @@ def _engine(translation: Translation) -> None:
     keys = "rollout.nnodes", "rollout.n_gpus_per_node"
     if not translation.open_keys(*keys):
         return
-    devices = translation.read(keys[0], 1, count) * translation.read(keys[1], 8, count)
+    devices = translation.read("rollout.nnodes", 1, count) * translation.read("rollout.n_gpus_per_node", 8, count)
     tensor = translation.value("rollout.parallel.tensor")
     replicas = shared.divide(devices, tensor, " x ".join(keys), ROLLOUT + "tensor_model_parallel_size")
     translation.write("rollout.colocate", False, "actor_rollout_ref.hybrid_engine", *keys)
@@ -258,14 +294,19 @@ def _engine(translation: Translation) -> None:
 
 def _length(translation: Translation) -> None:
     limits = "trainer.total_training_steps", "trainer.total_epochs"
-    steps = translation.read(limits[0], None, count)
-    epochs = translation.read(limits[1], 30, count)
+    steps = translation.read("trainer.total_training_steps", None, count)
+    epochs = translation.read("trainer.total_epochs", 30, count)
     sources = _data_sources(translation, "data.train_files") if steps else None
-    if steps and sources is None and limits[1] in translation.given:
+    if steps and sources is None and "trainer.total_epochs" in translation.given:
         translation.notes.append(f"verl also stops after {epochs} epoch(s); lower train.steps if that comes first")
-    if steps and not (sources and epochs * (sources.total() // translation.value("rollout.prompts_per_step")) < steps):
+    # verl stops at whichever limit comes first.
+    steps_come_first = bool(steps)
+    if sources:
+        steps_per_epoch = sources.total() // translation.value("rollout.prompts_per_step")
+        steps_come_first = steps <= epochs * steps_per_epoch
+    if steps_come_first:
         translation.write("train.steps", steps, *limits)
-    else:  # verl stops at whichever comes first
+    else:
         translation.write("train.epochs", epochs, *limits)
     steps_key = OPTIMIZER + "lr_warmup_steps"
     share_key = OPTIMIZER + "lr_warmup_steps_ratio"
@@ -355,16 +396,19 @@ def _redraws(translation: Translation) -> None:
 
 
 def _lora(translation: Translation) -> None:
-    if translation.read(MODEL + "lora.rank", 0):  # Megatron's keys
+    if translation.read(MODEL + "lora.rank", 0):  # These are the keys of verl's Megatron engine.
         keys = under(MODEL + "lora.", "rank", "alpha", "target_modules", "exclude_modules")
-        alpha = 32
-        if translation.read(key := MODEL + "lora.freeze_vision_model", True, flag):
+        usual_alpha = 32
+        key = MODEL + "lora.freeze_vision_model"
+        if translation.read(key, True, flag):
             translation.write("model.freeze_vision", True, key)
         translation.ignore(common.FEATURE_IS_OFF, MODEL + "lora_rank", MODEL + "lora_alpha", MODEL + "target_modules")
     else:
         keys = under(MODEL, "lora_rank", "lora_alpha", "target_modules", "exclude_modules")
-        alpha = 16
-    shared.write_lora(translation, keys, translation.read(keys[0], 0, whole), translation.read(keys[1], alpha))
+        usual_alpha = 16
+    rank_key, alpha_key, *_ = keys
+    rank = translation.read(rank_key, 0, whole)
+    shared.write_lora(translation, keys, rank, translation.read(alpha_key, usual_alpha))
 
 
 def _reference(translation: Translation) -> None:
@@ -372,15 +416,18 @@ def _reference(translation: Translation) -> None:
         shared.write_parallel(translation, "reference", REFERENCE + "megatron.", sequence_default=True)
         key = REFERENCE + "megatron.param_offload"
         translation.write("reference.offload", translation.read(key, False, {True: "all", False: "none"}), key)
-    else:  # verl keeps an FSDP reference in host memory, whatever this key says
+    else:  # verl keeps an FSDP reference in host memory, whatever this key says.
         translation.write("reference.offload", "all", REFERENCE + "fsdp_config.param_offload")
 
 
 def _records(translation: Translation) -> None:
-    keys = VALIDATION + "do_sample", VALIDATION + "temperature"
-    temperature = translation.read(keys[1], 0.0) if translation.read(keys[0], False, flag) else 0.0
-    translation.write("eval.temperature", temperature, *keys)
-    every = translation.read("trainer.test_freq", -1, positive_or_off)
-    first = translation.value("eval.before_training")
-    translation.write("eval.every_steps", every or (None if first else 0), "trainer.test_freq")
+    sampling_key, temperature_key = under(VALIDATION, "do_sample", "temperature")
+    temperature = 0.0
+    if translation.read(sampling_key, False, flag):
+        temperature = translation.read(temperature_key, 0.0)
+    translation.write("eval.temperature", temperature, sampling_key, temperature_key)
+    every_steps = translation.read("trainer.test_freq", -1, positive_or_off)
+    if not every_steps and not translation.value("eval.before_training"):
+        every_steps = 0  # This turns evaluation off, where None would still evaluate at the end.
+    translation.write("eval.every_steps", every_steps, "trainer.test_freq")
     shared.write_trackers(translation, "trainer.logger", ["console", "wandb"], "trainer.project_name", "verl_examples")
