@@ -90,7 +90,7 @@ def _write_model(target: Path, task: "Task", seed: int) -> None:
                 "tracking": {"tensorboard": False, "rollout_groups_per_step": 0},
             }
         )
-        (run / "model" / PROGRESS_FILE).unlink()  # it is the starting point of the run to come
+        (run / "model" / PROGRESS_FILE).unlink()  # It is the starting point of the run to come.
         remove_folder(target)
         (run / "model").rename(target)
 

@@ -31,7 +31,8 @@ class Maze:
 
     def reset(self, row: Mapping[str, Any], seed: int) -> list[str | Image.Image]:
         self._chance = random.Random(seed)
-        x, y = self._walker = self._chance.choice(_CELLS)
+        self._walker = self._chance.choice(_CELLS)
+        x, y = self._walker
         self._goal = (1 - x, 1 - y)
         self._wall = self._chance.choice([(1 - x, y), (x, 1 - y)])
         return [self._picture(), _QUESTION]

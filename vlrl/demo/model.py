@@ -41,7 +41,8 @@ IMAGE_SETTINGS = {
 
 def byte_tokenizer(words: Sequence[str] = ()) -> Any:
     """One token per byte, and one for each of `words`."""
-    vocabulary = {token: i for i, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()) + SPECIAL_TOKENS)}
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + SPECIAL_TOKENS
+    vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
     tokenizer = transformers.Qwen2Tokenizer(
         vocab=vocabulary, merges=[], eos_token="<|im_end|>", pad_token="<|endoftext|>"
     )

@@ -30,13 +30,16 @@ class Scene:
 
     @property
     def response(self) -> str:
-        return _OPEN + (f"\\boxed{{{self.truth}}}" if self.tag == "math" else self.truth) + _CLOSE
+        answer = f"\\boxed{{{self.truth}}}" if self.tag == "math" else self.truth
+        return _OPEN + answer + _CLOSE
 
 
 def floor(tag: str) -> Image.Image:
     """A scene's background. Tinted tiles let a model this small tell the quadrants apart."""
     image = Image.new("RGB", (SIDE, SIDE), GREY)
-    for quadrant, tint in enumerate(_TINTS if tag == "detection" else ()):
+    if tag != "detection":
+        return image
+    for quadrant, tint in enumerate(_TINTS):
         x = quadrant % 2 * HALF
         y = quadrant // 2 * HALF
         image.paste(tint, (x, y, x + HALF, y + HALF))
@@ -45,24 +48,26 @@ def floor(tag: str) -> Image.Image:
 
 def draw_scene(tag: str, chance: random.Random) -> Scene:
     if tag == "math":
-        mode = chance.randint(1, 4)  # all answers are equally common, or the model settles on the commonest
+        mode = chance.randint(1, 4)  # All answers are equally common, or the model settles on the commonest.
         numbers = [mode] * 5 + [chance.randint(1, 4) for _ in range(2)]
         chance.shuffle(numbers)
         return Scene(tag, f"What is the mode of {','.join(map(str, numbers))}?", str(mode))
     image = floor(tag)
 
     def add_shape(quadrant: int, size: int) -> tuple[str, list[int]]:
-        x, y = (cell * HALF + chance.randint(0, HALF - size) for cell in (quadrant % 2, quadrant // 2))
+        x = quadrant % 2 * HALF + chance.randint(0, HALF - size)
+        y = quadrant // 2 * HALF + chance.randint(0, HALF - size)
         colour = chance.choice(list(COLOURS))
         pen = ImageDraw.Draw(image)
-        (pen.rectangle if chance.random() < 0.5 else pen.ellipse)((x, y, x + size - 1, y + size - 1), COLOURS[colour])
+        draw = pen.rectangle if chance.random() < 0.5 else pen.ellipse
+        draw((x, y, x + size - 1, y + size - 1), COLOURS[colour])
         return colour, [x, y, x + size, y + size]
 
     if tag == "counting":
-        shapes = [
-            add_shape(quadrant, chance.randint(18, 24)) for quadrant in chance.sample(range(4), chance.randint(1, 4))
-        ]
-        return Scene(tag, "<image>How many shapes?", str(len(shapes)), image)
+        shape_count = chance.randint(1, 4)
+        for quadrant in chance.sample(range(4), shape_count):
+            add_shape(quadrant, chance.randint(18, 24))
+        return Scene(tag, "<image>How many shapes?", str(shape_count), image)
     colour, box = add_shape(chance.randrange(4), chance.randint(22, 26))
     truth = json.dumps([{"bbox_2d": box, "label": colour}], separators=(",", ":"))
     return Scene(tag, f"<image>Find the {colour} shape.", truth, image)
@@ -70,9 +75,8 @@ def draw_scene(tag: str, chance: random.Random) -> Scene:
 
 def _draw(tag: str, chance: random.Random) -> Example:
     scene = draw_scene(tag, chance)
-    return Example(
-        tag, [{"role": "user", "content": scene.question}], [scene.image] if scene.image else [], scene.truth
-    )
+    images = [scene.image] if scene.image else []
+    return Example(tag, [{"role": "user", "content": scene.question}], images, scene.truth)
 
 
 def _demonstrate(chance: random.Random) -> list[Example]:

@@ -9,7 +9,7 @@ from PIL import Image
 from vlrl.demo.scenes import HALF, SIDE
 from vlrl.demo.task import DrawnData, Example, Task
 
-SCALE = 4  # the model sees the image this much smaller. It is also the stripes' period, so they average out
+SCALE = 4  # The model sees the image this much smaller. It is also the stripes' period, so they average out.
 DIRECTIONS = ("across", "down", "both")
 # One paint per tile, since the model is too small to go by position. Pale, so that the stripes stand out in a crop.
 _PAINTS = [(150, 102, 102), (102, 145, 102), (102, 102, 150), (150, 145, 102)]
@@ -28,7 +28,7 @@ def draw_tiles(painted: Collection[int], direction: str, chance: random.Random) 
     side = HALF * SCALE
     colours = [_PAINTS[tile] if tile in painted else _FLOOR for tile in range(4)]
     tiles = [np.full((side, side, 3), colour, float) + [chance.uniform(-4, 4) for _ in colour] for colour in colours]
-    fade = np.minimum(1, 2 * np.hanning(side))  # a sharp edge would show the direction in the small image
+    fade = np.minimum(1, 2 * np.hanning(side))  # A sharp edge would show the direction in the small image.
     wave = np.resize([1, 1, -1, -1], side) * fade
     by_row = fade if direction == "down" else wave
     by_column = fade if direction == "across" else wave
@@ -56,9 +56,9 @@ def _demonstrate(chance: random.Random) -> list[Example]:
         crop = Image.frombytes("RGB", (SIDE, SIDE), chance.randbytes(3 * SIDE * SIDE))
         later = [{"role": "assistant", "content": call}, {"role": "user", "content": "<image>".join(_REPLY)}]
         examples.append(Example("zoom", _MESSAGES, [floor], response=call))
-        examples += [
-            Example("zoom", _MESSAGES + later, [floor, crop], response=f"<answer>{d}</answer>") for d in DIRECTIONS
-        ]
+        for direction in DIRECTIONS:
+            answer = f"<answer>{direction}</answer>"
+            examples.append(Example("zoom", _MESSAGES + later, [floor, crop], response=answer))
     return examples
 
 

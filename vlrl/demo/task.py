@@ -23,8 +23,10 @@ class Example:
     messages: Sequence[Message]
     images: Sequence[Image.Image]
     truth: str = ""
-    response: str | None = None  # for the warm start
-    videos: Sequence[bytes] = ()  # each is an encoded file
+    response: str | None = None
+    """What the warm start teaches the model to write."""
+    videos: Sequence[bytes] = ()
+    """Each is an encoded file."""
 
     @property
     def question(self) -> tuple[str | bytes, ...]:
@@ -37,19 +39,25 @@ class Example:
 class Task:
     """A quick start's data, warm start and settings."""
 
-    words: Sequence[str]  # each is one token, which keeps the sequences short
-    write_data: Callable[[Path, int], Mapping[str, Sequence[Any]]]  # takes a folder and a seed; gives sources by split
-    demonstrate: Callable[[random.Random], list[Example]]  # one step of the warm start
-    settings: str  # the config's YAML from `data.max_pixels` on
+    words: Sequence[str]
+    """Each becomes one token, which keeps the sequences short."""
+    write_data: Callable[[Path, int], Mapping[str, Sequence[Any]]]
+    """Takes a folder and a seed, and returns the sources of each split."""
+    demonstrate: Callable[[random.Random], list[Example]]
+    """Draws the examples for one step of the warm start."""
+    settings: str
+    """The config's YAML, from `data.max_pixels` on."""
     freeze_vision: bool = False
-    warm_start_data: Mapping[str, Any] = field(default_factory=dict)  # further keys of the warm start's `data`
+    warm_start_data: Mapping[str, Any] = field(default_factory=dict)
+    """Further keys for the `data` section of the warm start."""
 
 
 @dataclass(frozen=True)
 class DrawnData:
     """A task's rows, drawn at random into one parquet file for each tag and split."""
 
-    rows: Mapping[str, Mapping[str, int]]  # by split, then by tag
+    rows: Mapping[str, Mapping[str, int]]
+    """How many rows to draw, by split and then by tag."""
     draw: Callable[[str, random.Random], Example]
 
     def __call__(self, folder: Path, seed: int) -> dict[str, list[Path]]:
@@ -79,7 +87,8 @@ class DrawnData:
 
 def write_examples(path: Path, examples: Sequence[Example]) -> None:
     def png(image: Image.Image) -> dict[str, bytes | None]:
-        image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        buffer = io.BytesIO()
+        image.save(buffer, "PNG", compress_level=1)
         return {"bytes": buffer.getvalue(), "path": None}
 
     images = pa.list_(pa.struct([("bytes", pa.binary()), ("path", pa.string())]))

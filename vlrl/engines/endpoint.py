@@ -42,12 +42,12 @@ class EndpointEngine:
             base_url=server.url, api_key=self._key or "none", timeout=server.timeout_seconds, max_retries=_RETRIES
         )
         self._open_requests = asyncio.Semaphore(server.concurrency)
-        self._open_groups = asyncio.Semaphore(server.concurrency)  # only these hold their encoded images
+        self._open_groups = asyncio.Semaphore(server.concurrency)  # Only these hold their encoded images.
         self._loop = BackgroundLoop("vlrl-endpoint")
         self._owed: set[futures.Future[Group]] = set()
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
-        in_order = sorted(requests, key=lambda request: request.slot)  # results are recorded in this order
+        in_order = sorted(requests, key=lambda request: request.slot)  # Results are recorded in this order.
         self._owed |= {self._loop.start(self._group(request, sampling)) for request in in_order}
 
     def poll(self) -> list[Group]:
@@ -85,7 +85,8 @@ class EndpointEngine:
         async with self._open_groups:
             messages = await asyncio.to_thread(chat_messages, request.prompt)
             members = range(sampling.completions_per_prompt)
-            completions = await asyncio.gather(*(self._complete(request, sampling, messages, i) for i in members))
+            pending = [self._complete(request, sampling, messages, member) for member in members]
+            completions = await asyncio.gather(*pending)
         return Group(slot=request.slot, prompt=request.prompt, completions=tuple(completions))
 
     async def _complete(self, request: Request, sampling: Sampling, messages: Any, member: int) -> Completion:
@@ -183,11 +184,14 @@ def _completion(reply: Any) -> Completion:
     # Servers that part a thought from the answer do so under one of two names. Rewards read it where the model put it.
     thought = getattr(choice.message, "reasoning_content", None) or getattr(choice.message, "reasoning", None)
     was_cut = choice.finish_reason == "length"
-    if thought:
-        text = f"<think>{thought}" if was_cut and not text else f"<think>{thought}</think>{text}"
+    if thought and was_cut and not text:
+        text = f"<think>{thought}"
+    elif thought:
+        text = f"<think>{thought}</think>{text}"
     # The endpoint says how many tokens it wrote, but not which.
-    unknown = np.zeros(reply.usage.completion_tokens if reply.usage else 0, np.int32)
-    return Completion(token_ids=unknown, logprobs=unknown, finish_reason="length" if was_cut else "stop", text=text)
+    token_count = reply.usage.completion_tokens if reply.usage else 0
+    zeros = np.zeros(token_count, np.int32)
+    return Completion(token_ids=zeros, logprobs=zeros, finish_reason="length" if was_cut else "stop", text=text)
 
 
 def check(config: Config) -> None:

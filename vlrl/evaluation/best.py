@@ -28,8 +28,9 @@ def best_checkpoints(run_dir: Path) -> list[Checkpoint]:
     """The run's best checkpoints, the best first. There are several only if `checkpoint.dir` has changed."""
     run = read_versioned(run_dir / "run.json")
     places = dict.fromkeys([run_dir / "checkpoints", *map(Path, run.get("checkpoint_dirs", []))])
-    found = [Checkpoint.open(place / BEST_NAME) for place in places if (place / BEST_NAME / "state.json").exists()]
-    scored = [checkpoint for checkpoint in found if checkpoint.score and checkpoint.run_id == run.get("id")]
+    folders = [place / BEST_NAME for place in places]
+    checkpoints = [Checkpoint.open(folder) for folder in folders if (folder / "state.json").exists()]
+    scored = [checkpoint for checkpoint in checkpoints if checkpoint.score and checkpoint.run_id == run.get("id")]
     return sorted(scored, key=lambda checkpoint: -_merit(checkpoint.score))
 
 
@@ -45,12 +46,12 @@ def new_best_score(config: Config, run_dir: Path, step: int, summary: Mapping[st
     assert metric
     if metric not in numbers:
         problem = f"checkpoint.keep_best: the evaluation at step {step} has no {metric}; {suggest(metric, numbers)}"
-        if not step and not summary["errors"]:  # reward errors can leave a part out for one evaluation
+        if not step and not summary["errors"]:  # Reward errors can leave a part out for one evaluation.
             raise UserError(problem)
         log.warning(problem)
         return None
     if not step:
-        return None  # those weights are model.path
+        return None  # The weights of step 0 are in model.path already.
     measure = {"metric": metric, "settings": {key: summary["settings"].get(key) for key in COMPARABLE_SETTINGS}}
     rivals = [best for best in best_checkpoints(run_dir) if measure.items() <= best.score.items()]
     score = measure | {"value": numbers[metric]}

@@ -6,12 +6,14 @@ from vlrl.config import Config
 from vlrl.data import Dataset
 from vlrl.types import Group, Prompt
 
-SummedLoss = Callable[[Sequence[Group]], tuple[float, float]]  # the groups' total loss, and their tokens' total weight
+SummedLoss = Callable[[Sequence[Group]], tuple[float, float]]
+"""It returns the groups' total loss, and their tokens' total weight."""
 
 
 def held_out_loss(config: Config, rows: Dataset, summed_loss: SummedLoss) -> dict[str, float]:
     """The mean cross-entropy per taught token, and the number of rows behind it. It is empty if there are none."""
-    loss = weight = 0.0
+    loss = 0.0
+    weight = 0.0
     row_count = 0
     for prompts in rows.batches(config.rollout.prompts_per_step):
         groups = [prompt.demonstration for prompt in prompts if prompt.demonstration and _fits(prompt, config)]

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from vlrl.system.atomic import naming
 
-Pass = Literal["rows", "blind"]  # the evaluation itself, and the one with shuffled images
+Pass = Literal["rows", "blind"]  # These are the evaluation itself, and the one with shuffled images.
 _PASSES: tuple[Pass, ...] = ("rows", "blind")
 
 
@@ -31,7 +31,7 @@ class Journal:
         return self
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        if failure is None:  # journals of other settings have now been overtaken too
+        if failure is None:  # Journals of other settings have now been overtaken too.
             for folder in self._results.parent.glob(f".{self._results.name}.*.unfinished"):
                 shutil.rmtree(folder)
         elif not self._is_resumable:

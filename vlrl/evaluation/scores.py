@@ -51,13 +51,13 @@ class Figure(NamedTuple):
     value: float | None
     interval: Sequence[float] | None = None
     rows: int | None = None
-    unscored: int = 0  # errors and unanswered rows, which count in `value` at the lowest reward
+    unscored: int = 0  # These are errors and unanswered rows, which count in `value` at the lowest reward.
 
 
 @dataclass(frozen=True)
 class Column:
     title: str
-    cells: list[Figure]  # one for each model
+    cells: list[Figure]  # There is one for each model.
     is_reward: bool = False
     is_share: bool = False
 

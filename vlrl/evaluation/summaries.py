@@ -16,9 +16,9 @@ from vlrl.system.tables import printable, table_lines
 from vlrl.types import ScoredGroup
 
 log = logging.getLogger("vlrl")
-PICTURED_ROWS_PER_TAG = 200  # and every later row that has a sample that is not correct
-TIMING_FILE = "timing.json"  # apart from the summary, so that the same evaluation always writes the same summary
-KINDS = ("domain", "file", "tag")  # the ways in which a summary divides the rows
+PICTURED_ROWS_PER_TAG = 200  # A later row is pictured too if one of its samples is not correct.
+TIMING_FILE = "timing.json"  # It is a file of its own, so that the same evaluation writes the same summary.
+KINDS = ("domain", "file", "tag")  # A summary divides the rows in these ways.
 
 
 def write_evaluation(

@@ -17,7 +17,7 @@ _LATEX_SPELLINGS = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "[": "{[}",  # at the start of a row, it would be an argument of the line break before it
+    "[": "{[}",  # At the start of a row, it would be an argument of the line break before it.
     "*": "{*}",
     "±": r"$\pm$",
 }
@@ -70,7 +70,7 @@ def as_csv(table: ScoreTable) -> str:
             if column.is_reward:
                 row += [*(figure.interval or (None, None)), figure.rows, figure.unscored]
         writer.writerow([*row, model.summary.get("tokens"), model.seconds])
-    return "\ufeff" + text.getvalue()  # without this mark, Excel does not read the file as UTF-8
+    return "\ufeff" + text.getvalue()  # Without this mark, Excel does not read the file as UTF-8.
 
 
 def spreadsheet_text(name: str) -> str:

@@ -76,15 +76,15 @@ class Tally:
         self._truncated = Mean()
         self._tokens = Mean()
         self._turns = Mean()
-        self._rows_by_result: Counter[tuple[int, int]] = Counter()  # by their samples, and their correct samples
+        self._rows_by_result: Counter[tuple[int, int]] = Counter()  # A key is (samples, correct samples).
         self._is_graded = False
-        self._k: int | None = None  # the fewest samples that an answered row has
+        self._k: int | None = None  # This is the fewest samples that an answered row has.
         self._majority = Mean()
         self._mixed = Mean()
         self._blind_reward = Mean()
         self._has_blind_rows = False
         self._boxes = CocoBoxes()
-        self._box_has_area: set[bool] = set()  # a predicted point has no area, and so no AP
+        self._box_has_area: set[bool] = set()  # A predicted point has no area, and so no AP.
 
     def preview(self, row: Sequence[Record]) -> None:
         """See each row once, before any is added."""

@@ -19,10 +19,13 @@ class Quantity:
     """A number or a formula."""
 
     latex: str
-    number: Fraction | None = None  # None for a formula
+    number: Fraction | None = None
+    """It is None for a formula."""
     unit: Unit = frozenset()
-    name: str = ""  # what it is said to be: the x of "x = 3", the route of "Route 66"
-    equation: str = ""  # all of it, if `latex` is an equation's right side
+    name: str = ""
+    """What it is said to be, such as the x of "x = 3" or the route of "Route 66"."""
+    equation: str = ""
+    """The whole equation, if `latex` is its right side."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,10 @@ class Time:
     """A time of day, or a duration."""
 
     hour: int
-    seconds: int  # past the hour
-    half: str  # am, pm, or empty
+    seconds: int
+    """How many seconds it is past the hour."""
+    half: str
+    """It is "am", "pm" or empty."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,8 @@ def _classify(text: str) -> Value:
         math = " ".join(math.split())
     if "\n" not in math:
         for read in (_yes_or_no, _time, _date, _range, _quantity):
-            if (value := read(math)) is not None:
+            value = read(math)
+            if value is not None:
                 return value
     return Text(plain_text(math))
 
@@ -80,9 +86,12 @@ def _yes_or_no(text: str) -> bool | None:
 
 
 def _time(text: str) -> Time | None:
-    if not (match := _TIME.fullmatch(text)):
+    match = _TIME.fullmatch(text)
+    if not match:
         return None
-    return Time(int(match[1]), 60 * int(match[2]) + int(match[3] or 0), f"{match[4].lower()}m" if match[4] else "")
+    hour, minutes, seconds, a_or_p = match.groups()
+    half = f"{a_or_p.lower()}m" if a_or_p else ""
+    return Time(int(hour), 60 * int(minutes) + int(seconds or 0), half)
 
 
 def _date(text: str) -> datetime.date | None:
@@ -96,7 +105,10 @@ def _date(text: str) -> datetime.date | None:
 
 
 def _range(text: str) -> Range | None:
-    if len(text) > 80 or not (match := _RANGE.fullmatch(text)):
+    if len(text) > 80:
+        return None
+    match = _RANGE.fullmatch(text)
+    if not match:
         return None
     low, high = (_measure(end) for end in match.groups() if end is not None)
     if low.number is None or high.number is None or "/" in text.rpartition("-")[0] or "\\" in text:
@@ -106,7 +118,8 @@ def _range(text: str) -> Range | None:
 
 def _measure(text: str) -> Quantity:
     """The text with its unit set apart, and its value if it is one number."""
-    if (number := read_number(text)) is not None:
+    number = read_number(text)
+    if number is not None:
         return Quantity(text, number)
     body, unit = split_unit(text)
     return Quantity(body, read_number(body), unit)
@@ -119,19 +132,21 @@ def _quantity(text: str) -> Quantity | None:
     if side := _right_side(text):
         name, right = side
         quantity = _unnamed_quantity(right)
-        return quantity and replace(quantity, name=name, equation=text)
+        return replace(quantity, name=name, equation=text) if quantity else None
     return _unnamed_quantity(text) or _labelled_number(first_word, rest)
 
 
 def _unnamed_quantity(text: str) -> Quantity | None:
-    if text[:1] + text[-1:] in ("()", "[]", "{}") and (inner := _measure(text[1:-1].strip())).number is not None:
-        return inner if "," not in text else Quantity(text)  # (1,200) is a point
+    if text[:1] + text[-1:] in ("()", "[]", "{}"):
+        inner = _measure(text[1:-1].strip())
+        if inner.number is not None:
+            return inner if "," not in text else Quantity(text)  # (1,200) is a point.
     quantity = _measure(text)
     if quantity.number is not None:
         if len(quantity.unit) == 1 and quantity.unit <= MONTHS:  # "14 August" is "August 14".
             return Quantity(quantity.latex, quantity.number, name=min(quantity.unit)[:3])
         return quantity
-    members = re.split(r",? (?:or|and) ", quantity.latex)  # several solutions
+    members = re.split(r",? (?:or|and) ", quantity.latex)  # It may list several solutions.
     return replace(quantity, latex=", ".join(members)) if all(map(_is_formula, members)) else None
 
 
@@ -194,9 +209,11 @@ def _is_word(run: re.Match[str], text: str) -> bool:
         return False
     if not letters.isascii():
         return not all("Α" <= letter <= "ω" or letter.isascii() for letter in letters)
-    if len(letters) == 1 or (letters.isupper() and "\\" in text):  # points, as in \angle ABC
+    if len(letters) == 1 or (letters.isupper() and "\\" in text):  # Capitals are points, as in \angle ABC.
         return False
-    if letters.lower() in GRAMMAR | QUALIFIERS and not {before.strip()[-1:], after.strip()[:1]} & {"+", "="}:
+    is_beside_operator = before.strip().endswith(("+", "=")) or after.strip().startswith(("+", "="))
+    if letters.lower() in GRAMMAR | QUALIFIERS and not is_beside_operator:
         return True
     in_arithmetic = re.search(r"[\d{(_]$|[+*^=] ?$", before) or re.match(r"[}^_]| ?[+*=]", after)
-    return len(letters) > (4 if in_arithmetic else 2)
+    longest_product = 4 if in_arithmetic else 2
+    return len(letters) > longest_product

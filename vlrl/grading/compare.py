@@ -47,9 +47,16 @@ def _same_text(truth: str, answer: str) -> bool:
 
 def _same_time(first: Time, second: Time) -> bool:
     """As with a unit, am or pm may be left out."""
-    hours = [time.hour % 12 + 12 * (time.half == "pm") if time.half else time.hour for time in (first, second)]
-    as_written = first.hour == second.hour and not (first.half and second.half)
-    return first.seconds == second.seconds and (as_written or hours[0] == hours[1])
+    same_as_written = first.hour == second.hour and not (first.half and second.half)
+    return first.seconds == second.seconds and (same_as_written or _hour_of_day(first) == _hour_of_day(second))
+
+
+def _hour_of_day(time: Time) -> int:
+    if time.half == "am":
+        return time.hour % 12
+    if time.half == "pm":
+        return time.hour % 12 + 12
+    return time.hour
 
 
 def _same_quantity(truth: Quantity, answer: Quantity, tolerance: float) -> bool:
@@ -63,7 +70,8 @@ def _same_quantity(truth: Quantity, answer: Quantity, tolerance: float) -> bool:
         expected, given = (formulas.real_value(quantity.latex) for quantity in (truth, answer))
         if expected is not None and given is not None:
             return _names_agree(truth, answer) and abs(given - expected) <= tolerance * abs(expected)
-    if "=" in truth.latex + answer.latex or not _names_agree(truth, answer):  # one equation may be the other rearranged
+    if "=" in truth.latex + answer.latex or not _names_agree(truth, answer):
+        # One equation may be the other rearranged.
         return formulas.equal(truth.equation or _latex(truth), answer.equation or _latex(answer))
     return truth.latex == answer.latex or formulas.equal(_latex(truth), _latex(answer))
 
@@ -93,12 +101,21 @@ def _latex(quantity: Quantity) -> str:
 def _same_number(truth: Quantity, answer: Quantity, tolerance: Fraction) -> bool:
     assert truth.number is not None and answer.number is not None
     pairs = [(truth.number, answer.number)]
-    if {truth.unit, answer.unit} == {frozenset("%"), frozenset()}:  # 25% is also 0.25
-        pairs.append((truth.number / 100, answer.number) if truth.unit else (truth.number, answer.number / 100))
+    if {truth.unit, answer.unit} == {frozenset("%"), frozenset()}:  # 25% is also 0.25.
+        if truth.unit:
+            pairs.append((truth.number / 100, answer.number))
+        else:
+            pairs.append((truth.number, answer.number / 100))
     return any(abs(given - true) <= tolerance * abs(true) or _is_rounding(true, given) for true, given in pairs)
 
 
 def _is_rounding(first: Fraction, second: Fraction) -> bool:
     """0.333333 is 1/3, which no decimal can write. Two numbers that decimals can write must be equal."""
-    writable = [pow(10, number.denominator.bit_length(), number.denominator) == 0 for number in (first, second)]
-    return writable[0] != writable[1] and abs(first - second) <= min(_SIX_PLACES, _FIVE_FIGURES * abs(first))
+    if _is_finite_decimal(first) == _is_finite_decimal(second):
+        return False
+    return abs(first - second) <= min(_SIX_PLACES, _FIVE_FIGURES * abs(first))
+
+
+def _is_finite_decimal(number: Fraction) -> bool:
+    """It is one if its denominator divides a power of ten."""
+    return pow(10, number.denominator.bit_length(), number.denominator) == 0

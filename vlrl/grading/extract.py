@@ -9,7 +9,7 @@ from vlrl.grading.hedges import with_rivals
 from vlrl.grading.marks import Span, after_thinking, answer_part, last_boxes, opens_a_box
 from vlrl.grading.spelling import bare, without_bold
 
-MAX_PROSE_CHARS = 2000  # longer text is read from its end
+MAX_PROSE_CHARS = 2000  # Of a longer text, only the end is read.
 _MAX_BOXES = 12
 _CONTROL_TOKEN = re.compile(r"<\|\w{1,40}\|>|</s>|<(?:eo[a-z]|end_of_\w{1,20})>")
 _LABEL_IN_A_BOX = re.compile(r"(?<![a-z])(?:final )?answer ?: ?", re.IGNORECASE)
@@ -21,19 +21,24 @@ _BEFORE_A_BOX = re.compile(r"(-?\d[\d./]*)[\s$]+or[\s$]+$")
 
 
 class Answer(NamedTuple):
-    """One answer, ever more narrowly."""
+    """One answer. Each field is a narrower reading of the one before it."""
 
-    whole: str  # the block, or else all that follows the thinking
-    written: str  # the last box in that, or all of it
-    stated: str  # the conclusion in that, or all of it
-    value: str  # the value in that. A hedge is kept whole, as in "2 or 3", and so equals no single value
+    whole: str
+    """The `<answer>` block, or else all that follows the thinking."""
+    written: str
+    """The last box in `whole`, or else all of it."""
+    stated: str
+    """The conclusion in `written`, or else all of it."""
+    value: str
+    """The value in `stated`. A hedge is kept whole, as in "2 or 3", and so equals no single value."""
     is_boxed: bool = False
 
 
-@lru_cache(maxsize=32)  # each of a group's samples is asked for its score and for its answer
+@lru_cache(maxsize=32)  # Each of a group's samples is read twice, for its score and for its answer.
 def extract(response: str, box_first: bool = False) -> Answer | None:
     """None if the response commits to nothing. With `box_first`, a box outside the `<answer>` block counts too."""
-    text = _CONTROL_TOKEN.sub("", response.replace("<|begin_of_box|>", r"\boxed{").replace("<|end_of_box|>", "}"))
+    text = response.replace("<|begin_of_box|>", r"\boxed{").replace("<|end_of_box|>", "}")
+    text = _CONTROL_TOKEN.sub("", text)
     text = _BRACELESS_BOX.sub(r"\\boxed{\1}", text)
     if box_first:
         part = after_thinking(text) or ""
@@ -63,7 +68,7 @@ def _labelled_after(text: str, box: Span) -> Answer | None:
 
 
 def _in_boxes(text: str, boxes: list[Span]) -> Answer | None:
-    *earlier, last = (box._replace(text=_LABEL_IN_A_BOX.sub("", " ".join(box.text.split()))) for box in boxes)
+    *earlier, last = (_tidied(box) for box in boxes)
     if not last.text:
         return None
     nearby = max(last.start - 40, 0)
@@ -75,11 +80,17 @@ def _in_boxes(text: str, boxes: list[Span]) -> Answer | None:
     return Answer(text, stated, stated, bare(stated), is_boxed=True)
 
 
+def _tidied(box: Span) -> Span:
+    one_line = " ".join(box.text.split())
+    return box._replace(text=_LABEL_IN_A_BOX.sub("", one_line))
+
+
 def _in_prose(written: str) -> Answer:
     text = written
     if len(text) > MAX_PROSE_CHARS:
         text = text[-MAX_PROSE_CHARS:].partition(" ")[2]
-    text = _DISPLAYED_MATH.sub(lambda math: " ".join(math[0].split()), _TICK.sub("", text))
+    text = _TICK.sub("", text)
+    text = _DISPLAYED_MATH.sub(lambda math: " ".join(math[0].split()), text)
     conclusion = conclusions.conclusion(without_bold(text))
     if conclusion is not None:
         return Answer(written, written, conclusion, bare(prose.value_in(conclusion, is_conclusion=True)))

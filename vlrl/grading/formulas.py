@@ -13,11 +13,11 @@ from itertools import accumulate
 from typing import Any
 
 MAX_MATH_CHARS = 2000
-MAX_NESTING = 9  # the LaTeX parser's time explodes with depth
-MAX_OPERATORS = 120  # and with the length of a chain, as when a model repeats "1+1+1"
+MAX_NESTING = 9  # The LaTeX parser's time explodes with depth.
+MAX_OPERATORS = 120  # It also does with the length of a chain, as when a model repeats "1+1+1".
 TIMEOUT_SECONDS = 5.0
 
-logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeout is off
+logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own timeout is off.
 
 
 class _Expired(BaseException):
@@ -30,7 +30,7 @@ def _expire(*_: Any) -> None:
 
 @contextmanager
 def _time_limit() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # signals work nowhere else
+    if threading.current_thread() is not threading.main_thread():  # Signals work nowhere else.
         yield
         return
     handler = signal.signal(signal.SIGALRM, _expire)

@@ -14,9 +14,9 @@ from vlrl.types import Box, Sample, Size
 MAX_LIST_CHARS = 200_000
 MAX_TRUE_BOXES = 1000
 MAX_KEPT_BOXES = 1000
-CORRECT_IOU = 0.5  # from here a box counts as found, as in Pascal VOC and RefCOCO
+CORRECT_IOU = 0.5  # From here on a box counts as found, as in Pascal VOC and RefCOCO.
 GRID: Size = (1000, 1000)
-_FAR = 1e12  # a box that reaches this far overlaps nothing measurably, and its area cannot overflow
+_FAR = 1e12  # A box that reaches this far overlaps nothing measurably, and its area cannot overflow.
 _VALID_ITEM = "a text `label` and a `bbox_2d` of four numbers with x1 <= x2 and y1 <= y2"
 _LIST_END = re.compile(r"^\[\s*\]|\}[\s,]*\]")
 _LONE_OBJECT = re.compile(r"""\{[^][{}]{0,400}bbox_2d["']\s*:\s*\[""")
@@ -28,7 +28,7 @@ _COORDINATE_NAME = re.compile(
 _COORDINATES = re.compile(rf"""(?<![\w.]){_COORDINATE}(?:[][(),;"'\s]{{1,40}}{_COORDINATE})+(?![^\W\d]|\d)""")
 
 Corners = tuple[float, float, float, float]
-Labelled = tuple[str, Corners]  # in any frame, unlike a Box
+Labelled = tuple[str, Corners]  # Unlike a Box, it may be in any frame.
 
 
 def _read_list(text: str) -> list[Any] | None:
@@ -52,42 +52,67 @@ def _corners(values: Any) -> Corners | None:
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or len(values) != 4:
         return None
-    if not all(
-        isinstance(v, numbers.Real) and not isinstance(v, bool) and v == v and abs(v) != math.inf for v in values
-    ):
+    if not all(_is_finite_number(value) for value in values):
         return None
     x1, y1, x2, y2 = (float(min(max(value, -_FAR), _FAR)) for value in values)
     return x1, y1, x2, y2
 
 
+def _is_finite_number(value: Any) -> bool:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return False
+    # math.isfinite would overflow on a huge integer. Only NaN differs from itself.
+    return value == value and abs(value) != math.inf
+
+
 def _labelled(items: Iterable[Any]) -> list[Labelled]:
-    labelled = (item for item in items if isinstance(item, dict) and isinstance(item.get("label"), str))
-    pairs = ((item["label"].lower(), _corners(item.get("bbox_2d"))) for item in labelled)
-    return [(label, corners) for label, corners in pairs if corners]
+    boxes = []
+    for item in items:
+        if not isinstance(item, dict) or not isinstance(item.get("label"), str):
+            continue
+        if corners := _corners(item.get("bbox_2d")):
+            boxes.append((item["label"].lower(), corners))
+    return boxes
+
+
+def _is_ordered(corners: Corners) -> bool:
+    x1, y1, x2, y2 = corners
+    return x1 <= x2 and y1 <= y2
 
 
 def _valid(items: Iterable[Any]) -> list[Labelled]:
+    """The well-formed boxes among the items. A box that is repeated counts once, with its first label."""
     labels: dict[Corners, str] = {}
     for label, corners in _labelled(items):
-        if corners[0] <= corners[2] and corners[1] <= corners[3]:
+        if _is_ordered(corners):
             labels.setdefault(corners, label)
     return [(label, corners) for corners, label in labels.items()]
 
 
 def read_prediction(response: str, lenient: bool) -> list[Labelled] | None:
-    """Empty if the response says `[]`; None if it has neither that nor a valid box."""
+    """The response's boxes. The list is empty if it says `[]`, and None if it has neither that nor a valid box."""
     block = first_answer(response)
     if lenient:
-        block = response.rpartition("</think>")[2] if block is None else block
-        if "```" in block:
-            block = block.split("```", 2)[1]
-        first_list = max(block.find("["), 0)
-        if lone := _LONE_OBJECT.search(block, 0, first_list + 1):
-            block = "[" + re.sub(r"\}\s+\{", "},{", block[lone.start() : block.rfind("}") + 1]) + "]"
-        elif end := _LIST_END.search(block := block[first_list:]):
-            block = block[: end.end()]
+        if block is None:
+            block = response.rpartition("</think>")[2]
+        block = _list_within(block)
     items = _repair_and_read(block or "")
-    return _valid(items) or None if items else items
+    if not items:
+        return items
+    return _valid(items) or None
+
+
+def _list_within(text: str) -> str:
+    """Cut the list of boxes out of the prose or the code fence around it. Objects outside any list are put in one."""
+    if "```" in text:
+        text = text.split("```", 2)[1]
+    list_start = max(text.find("["), 0)
+    if lone := _LONE_OBJECT.search(text, 0, list_start + 1):
+        objects = text[lone.start() : text.rfind("}") + 1]
+        return "[" + re.sub(r"\}\s+\{", "},{", objects) + "]"
+    text = text[list_start:]
+    list_end = _LIST_END.search(text)
+    return text[: list_end.end()] if list_end else text
 
 
 def true_items(ground_truth: Any) -> list[Any]:
@@ -141,16 +166,17 @@ def _only_coordinates(text: str, least: int = 2) -> list[float]:
 
 def _answered_coordinates(response: str, least: int = 2) -> list[float]:
     text = answer_part(response) or ""
-    return _only_coordinates(" | ".join(box.text for box in last_boxes(text, 2)) or text, least)
+    boxed_text = " | ".join(box.text for box in last_boxes(text, 2))
+    return _only_coordinates(boxed_text or text, least)
 
 
 def read_one_box(response: str) -> list[Labelled]:
-    """Empty unless the answer holds exactly one box."""
+    """The list is empty unless the answer holds exactly one box."""
     return _valid([{"label": "", "bbox_2d": _answered_coordinates(response, least=4)}])
 
 
 def read_one_point(response: str) -> list[Labelled]:
-    """As a box of no size. Empty unless the answer holds exactly one point."""
+    """Read a point as a box of no size. The list is empty unless the answer holds exactly one point."""
     return _valid([{"label": "", "bbox_2d": _answered_coordinates(response) * 2}])
 
 
@@ -159,7 +185,9 @@ def read_one_truth(ground_truth: Any) -> Corners:
     truth = ground_truth[0] if isinstance(ground_truth, list | tuple) and len(ground_truth) == 1 else ground_truth
     if isinstance(truth, Mapping):
         truth = truth.get("bbox_2d") or [truth.get(key) for key in ("x1", "y1", "x2", "y2")]
-    if corners := _corners(_only_coordinates(truth) if isinstance(truth, str) else truth):
+    if isinstance(truth, str):
+        truth = _only_coordinates(truth)
+    if corners := _corners(truth):
         return corners
     raise ValueError("it should be one box, like [x1, y1, x2, y2]")
 
@@ -185,7 +213,7 @@ def _given_box(item: Any) -> Labelled:
     elif isinstance(item, list | tuple) and len(item) == 2:
         label, values = item
     corners = _corners(values)
-    if not corners or corners[2] < corners[0] or corners[3] < corners[1]:
+    if not corners or not _is_ordered(corners):
         layout = '{"bbox_2d": [x1, y1, x2, y2], "label": "cat"} with x1 <= x2 and y1 <= y2'
         raise ValueError(f"returned the box {reprlib.repr(item)}, which should be like {layout}")
     return f"{label}".lower(), corners
@@ -206,22 +234,27 @@ def convert(boxes: list[Labelled], source: Size, target: Size, truncate: bool = 
     """Move boxes from one frame to another. A frame is the size that it gives the image."""
 
     def move(value: float, axis: int) -> float:
-        if truncate:  # dividing first decides which way a whole number falls
+        if truncate:  # Dividing first decides which way a whole number falls.
             return float(math.trunc(value / source[axis] * target[axis]))
         return value * target[axis] / source[axis]
 
     return [(label, (move(x1, 0), move(y1, 1), move(x2, 0), move(y2, 1))) for label, (x1, y1, x2, y2) in boxes]
 
 
-def shared_area(a: Corners, b: Corners) -> float:
-    width = min(a[2], b[2]) - max(a[0], b[0])
-    height = min(a[3], b[3]) - max(a[1], b[1])
+def shared_area(first: Corners, second: Corners) -> float:
+    width = min(first[2], second[2]) - max(first[0], second[0])
+    height = min(first[3], second[3]) - max(first[1], second[1])
     return width * height if width > 0 and height > 0 else 0.0
 
 
-def iou(a: Corners, b: Corners) -> float:
-    shared = shared_area(a, b)
+def _area(corners: Corners) -> float:
+    x1, y1, x2, y2 = corners
+    return (x2 - x1) * (y2 - y1)
+
+
+def iou(first: Corners, second: Corners) -> float:
+    shared = shared_area(first, second)
     if not shared:
         return 0.0
-    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    union = _area(first) + _area(second) - shared
     return shared / union if union > 0 else 0.0

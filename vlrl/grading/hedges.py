@@ -7,7 +7,7 @@ from vlrl.grading.classify import Quantity, classify
 from vlrl.grading.marks import Span
 from vlrl.grading.words import CHANGES_THE_NEXT, CONCLUDERS, DOUBTS, GRAMMAR, LINKS, PREPOSITIONS, QUALIFIERS
 
-_MAX_GAP_CHARS = 80  # values further apart are not offered together
+_MAX_GAP_CHARS = 80  # Values that lie further apart are not offered together.
 _MAX_NOUN_WORDS = 3
 _TOKEN = re.compile(r"[^\W\d_]+(?:'[a-z]+)?|[,;.、，\n]|[=+*/×:<>]")
 _SEPARATORS = {",", ";", ".", "、", "，", "\n", "and", "to"}
@@ -40,8 +40,10 @@ def with_rivals(text: str, values: Sequence[Span], lists_count: bool = True) -> 
     last = values[-1]
     rivals = [span.text for span in offered[:-1] if not _same(span.text, last.text)]
     answer = joint.join([*rivals, last.text])
-    if (more := _OPEN_ENDED.match(text, last.end)) and not _same(more[0].split()[-1], last.text):
-        answer += " or " + more[0].split()[-1]
+    if open_end := _OPEN_ENDED.match(text, last.end):
+        alternative = open_end[0].split()[-1]
+        if not _same(alternative, last.text):
+            answer += f" or {alternative}"
     qualifier = _qualifier(text[max(offered[0].start - 30, 0) : offered[0].start])
     return f"{qualifier} {answer}" if qualifier else answer
 
@@ -79,7 +81,8 @@ def _offers_an_alternative(gap: list[str]) -> bool:
     for index in reversed(range(len(gap))):
         if gap[index] in CONCLUDERS:
             return False
-        joins_the_values = index in (0, 1, len(gap) - 1) or gap[index - 1] in _SEPARATORS  # unlike "red or blue cubes"
+        # An "or" in the middle of the gap joins other words, as in "red or blue cubes".
+        joins_the_values = index in (0, 1, len(gap) - 1) or gap[index - 1] in _SEPARATORS
         if (gap[index] == "or" and joins_the_values) or (gap[index] in DOUBTS and index >= len(gap) - 3):
             return True
     return False
@@ -90,9 +93,10 @@ def _continues_a_list(gap: list[str], text: str, earlier: Span, later: Span) -> 
     first_separator = next((index for index, token in enumerate(gap) if token in _SEPARATORS), 0)
     noun = gap[:first_separator]
     rest = gap[first_separator:]
-    if len(noun) > _MAX_NOUN_WORDS or GRAMMAR & {*noun} or not {*rest} <= _SEPARATORS:
+    if len(noun) > _MAX_NOUN_WORDS or not GRAMMAR.isdisjoint(noun) or not _SEPARATORS.issuperset(rest):
         return False
     sentence = re.split(r"[.\n]\s", text[max(earlier.start - _MAX_GAP_CHARS, 0) : earlier.start])[-1]
-    sets_the_scene = rest == [","] and (_tokens(sentence) or [""])[0] in PREPOSITIONS
+    first_word = next(iter(_tokens(sentence)), "")
+    sets_the_scene = rest == [","] and first_word in PREPOSITIONS
     is_worked_out = re.search(r"[\d)}] ?=", later.text) or _RESULT_FOLLOWS.match(text, later.end)
     return not (sets_the_scene or is_worked_out)

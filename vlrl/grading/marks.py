@@ -16,8 +16,13 @@ class Span(NamedTuple):
     text: str
 
 
+class _OpenBox(NamedTuple):
+    opening: re.Match[str]
+    depth_outside: int
+
+
 def after_thinking(text: str) -> str | None:
-    """None if a thought is still open: it commits to nothing."""
+    """The text after the last thought. It is None if a thought is still open, since that commits to nothing."""
     rest = text.rpartition("</think>")[2]
     return None if "<think>" in rest else rest
 
@@ -46,22 +51,24 @@ def opens_a_box(text: str) -> bool:
 
 
 def last_boxes(text: str, count: int = 1) -> list[Span]:
-    r"""The last `\boxed{…}` marks whose braces balance, in order. Of nested ones, the innermost."""
-    if not (first := _FIRST_BOX.search(text)):
+    r"""The last `\boxed{…}` marks whose braces balance, in order. Of nested ones, the innermost counts."""
+    first = _FIRST_BOX.search(text)
+    if not first:
         return []
     depth = 0
-    opened: list[tuple[int, re.Match[str]]] = []  # with the depth outside each
-    closed: list[tuple[re.Match[str], int]] = []
+    opened: list[_OpenBox] = []
+    closed: list[Span] = []
     for brace in _BRACE.finditer(text, first.start()):
         if brace[0] == "}":
             depth -= 1
-            if opened and opened[-1][0] == depth:
-                opening = opened.pop()[1]
-                if not closed or closed[-1][1] < opening.start():
-                    closed.append((opening, brace.start()))
+            if opened and opened[-1].depth_outside == depth:
+                opening = opened.pop().opening
+                holds_a_box = bool(closed) and closed[-1].end > opening.start()
+                if not holds_a_box:
+                    closed.append(Span(opening.start(), brace.end(), text[opening.end() : brace.start()]))
         elif brace[0] == "{":
             depth += 1
         elif len(brace[0]) > 2:  # This opens a box. A shorter match is an escaped character.
-            opened.append((depth, brace))
+            opened.append(_OpenBox(brace, depth))
             depth += 1
-    return [Span(opening.start(), end + 1, text[opening.end() : end]) for opening, end in closed[-count:]]
+    return closed[-count:]

@@ -22,7 +22,8 @@ _DENOMINATORS |= {f"{word}s": value for word, value in _DENOMINATORS.items()}
 _CHINESE_COUNTS = {digit: value for value, digit in enumerate("零一二三四五六七八九十")} | {"两": 2}
 NUMBER_WORDS = frozenset({*COUNTS, *SCALES, *_DENOMINATORS, *_CHINESE_COUNTS})
 
-_GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?:[ ']\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}"  # the last as in India
+# Digits are grouped in threes, or as in India: 12,34,567.
+_GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?:[ ']\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}"
 _DECIMAL = rf"(?:(?:{_GROUPED}|\d+)(?:\.\d*)?|\.\d+)"
 _SIGN = re.compile(r"(?:([-+]) ?|(minus |negative |负))?(.*)", re.DOTALL)
 _SCIENTIFIC = re.compile(rf"({_DECIMAL})(?:e([-+]?\d{{1,3}})|st|nd|rd|th)?")
@@ -34,13 +35,19 @@ MAX_NUMBER_CHARS = 400
 
 
 def read_number(text: str) -> Fraction | None:
-    """None unless all of `text`, which `plain_math` has tidied, is one number."""
-    if len(text) > MAX_NUMBER_CHARS or not (signed := _SIGN.fullmatch(text.lower())):
+    """The value of `text`, which `plain_math` has tidied. It is None unless all of the text is one number."""
+    if len(text) > MAX_NUMBER_CHARS:
         return None
-    symbol, word, rest = signed.groups()
+    signed = _SIGN.fullmatch(text.lower())
+    if not signed:
+        return None
+    symbol, minus_word, rest = signed.groups()
     value = _in_digits(rest.strip())
-    value = _in_words(rest.replace("-", " ").split()) if value is None else value
-    return -value if value and (symbol == "-" or word) else value
+    if value is None:
+        value = _in_words(rest.replace("-", " ").split())
+    if value and (symbol == "-" or minus_word):
+        return -value
+    return value
 
 
 def _in_digits(text: str) -> Fraction | None:
@@ -48,7 +55,8 @@ def _in_digits(text: str) -> Fraction | None:
         return _decimal(match[1] or "1") * Fraction(10) ** int(match[2] or 0)
     if match := _SCALED.fullmatch(text):
         return _decimal(match[1]) * SCALES[match[2]]
-    if match := _FRACTION.fullmatch(_LATEX_FRACTION.sub(r" \1\2/\3\4", text, count=1).strip()):
+    with_slash = _LATEX_FRACTION.sub(r" \1\2/\3\4", text, count=1).strip()
+    if match := _FRACTION.fullmatch(with_slash):
         whole, numerator, denominator = (_decimal(part or "0") for part in match.groups())
         return whole + numerator / denominator if denominator else None
     return None
@@ -65,14 +73,18 @@ def _in_words(words: list[str]) -> Fraction | None:
         place = words.index("point")
         units = _count(words[:place] or ["zero"])
         digits = [COUNTS.get(word, 10) for word in words[place + 1 :]]
-        return None if units is None or max(digits) > 9 else Fraction(f"{units}.{''.join(map(str, digits))}")
+        if units is None or max(digits) > 9:
+            return None
+        decimals = "".join(map(str, digits))
+        return Fraction(f"{units}.{decimals}")
     if words[-3:] == ["and", "a", "half"]:
         whole = _in_digits(" ".join(words[:-3])) or _count(words[:-3])
         return whole + Fraction(1, 2) if whole else None
     if words and words[-1] in _DENOMINATORS:
         numerator = 1 if words[:-1] in ([], ["a"]) else _count(words[:-1])
         return Fraction(numerator, _DENOMINATORS[words[-1]]) if numerator and numerator < 20 else None
-    return None if (count := _count(words)) is None else Fraction(count)
+    count = _count(words)
+    return None if count is None else Fraction(count)
 
 
 def _count(words: list[str]) -> int | None:
@@ -102,7 +114,8 @@ def float_as_written(value: float) -> str:
     """The decimal that someone typed, before float32 or arithmetic added digits to it: 0.1 for 0.10000000149."""
     text = repr(value) if value.is_integer() else f"{value:.15g}"
     if not value.is_integer() and len(Decimal(text).as_tuple().digits) > 9 and _as_float32(value) == value:
-        text = next(short for digits in range(1, 10) if _as_float32(float(short := f"{value:.{digits}g}")) == value)
+        roundings = (f"{value:.{digits}g}" for digits in range(1, 10))
+        text = next(rounding for rounding in roundings if _as_float32(float(rounding)) == value)
     return format(Decimal(text), "f")
 
 

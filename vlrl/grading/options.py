@@ -65,7 +65,9 @@ def column_options(row: Mapping[str, Any]) -> Options:
             value = value["text"]
         if isinstance(value, Mapping) and [str(key).upper() for key in value] == list(LETTERS[: len(value)]):
             value = list(value.values())
-        if isinstance(value, list | tuple) and (options := _tidied(value)):
+        if not isinstance(value, list | tuple):
+            continue
+        if options := _tidied(value):
             return options
     return ()
 
@@ -79,7 +81,7 @@ def _has_letter_labels(value: Mapping[str, Any]) -> bool:
 def _tidied(items: Sequence[Any]) -> Options:
     is_nested = len(items) == 1 and isinstance(items[0], list)
     items = list(items[0] if is_nested else items)
-    while items and items[-1] in (None, ""):  # a table pads every row to the most options
+    while items and items[-1] in (None, ""):  # A table pads every row to the most options.
         items.pop()
     if not 2 <= len(items) <= len(LETTERS) or not all(isinstance(item, str | int | float) for item in items):
         return ()

@@ -10,7 +10,7 @@ from vlrl.grading.options import read_letters
 from vlrl.grading.spelling import bare
 from vlrl.grading.words import CHANGES_THE_LAST, CONCLUDERS, GRAMMAR, LINKS, MONTHS, QUALIFIERS, any_of
 
-_MAX_VALUES = 12  # looked at, from the end
+_MAX_VALUES = 12  # Only so many values are looked at, counted from the end.
 _LIST_MARK = re.compile(r"^ {0,8}(?:\d{1,2}[.)]|[-*•]) +(?=\S)", re.MULTILINE)
 SENTENCE_END = re.compile(
     r"""
@@ -135,7 +135,8 @@ def _without_listing(text: str) -> str:
 
 def without_reason(sentence: str) -> str:
     """Cuts "5, because 2 + 3 = 5" to 5, but leaves "So, since 2 + 3 = 5, it is 5" whole."""
-    if not (reason := _REASON.search(sentence)):
+    reason = _REASON.search(sentence)
+    if not reason:
         return sentence
     claim = sentence[: reason.start()]
     rest = sentence[reason.end() :]

@@ -5,7 +5,7 @@ import unicodedata
 
 _MAX_WRAPPERS = 4
 _WRAPPERS = {*('""', "''", "``", "**", "__"), *("“”", "‘’", "„“", "«»", "「」", "『』", "《》")}
-_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")  # but not the power in 2**3
+_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")  # The power in 2**3 is not bold.
 
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")

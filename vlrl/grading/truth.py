@@ -13,7 +13,7 @@ from vlrl.grading.marks import last_answer
 from vlrl.grading.numbers import float_as_written
 from vlrl.grading.spelling import bare
 
-_LONG_DECIMAL = re.compile(r"-?\d{1,8}\.\d{13,20}")  # a float that was printed
+_LONG_DECIMAL = re.compile(r"-?\d{1,8}\.\d{13,20}")  # So many digits come from printing a float.
 _EXPLAINED_VERDICT = re.compile(r"(yes|no)[,.] (?!\d)", re.IGNORECASE)
 
 
@@ -21,7 +21,8 @@ def written_truths(ground_truth: Any) -> list[str]:
     """Each acceptable answer as text; ValueError if there is none."""
     if not isinstance(ground_truth, list | tuple):
         return [_as_text(ground_truth)]
-    if not (items := [item for item in ground_truth if item not in (None, "")]):
+    items = [item for item in ground_truth if item not in (None, "")]
+    if not items:
         raise ValueError("it is empty")
     return [_as_text(item) for item in items]
 
@@ -35,11 +36,15 @@ def _as_text(truth: Any) -> str:
         return float_as_written(truth)
     if not isinstance(truth, str | int | Decimal):
         raise ValueError(f"it should be text, a number or a list of those, not {type(truth).__name__}")
-    if not (text := str(truth).strip()):
+    text = str(truth).strip()
+    if not text:
         raise ValueError("it is empty")
-    if (block := last_answer(text)) is not None and not block.strip():
+    block = last_answer(text)
+    if block is None:
+        return text
+    if not block.strip():
         raise ValueError("its <answer> block is empty")
-    return text if block is None else block.strip()
+    return block.strip()
 
 
 @lru_cache(maxsize=1024)
@@ -53,7 +58,8 @@ def true_value(written: str) -> str:
     answer = extract(written)
     if answer and (answer.is_boxed or answer.stated != answer.written):
         return answer.value if not isinstance(classify(answer.value), Text) else answer.stated
-    if (verdict := _EXPLAINED_VERDICT.match(written)) and prose.is_sentence(written):  # "Yes, the car is red."
+    verdict = _EXPLAINED_VERDICT.match(written)
+    if verdict and prose.is_sentence(written):  # "Yes, the car is red."
         return verdict[1]
     is_worked = answer and prose.is_sentence(written) and isinstance(classify(written), Text)
     if answer and is_worked and isinstance(classify(answer.value), Quantity) and bare(written).endswith(answer.value):

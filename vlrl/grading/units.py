@@ -5,7 +5,7 @@ import re
 from vlrl.grading.numbers import NUMBER_WORDS
 from vlrl.grading.words import CHANGES_THE_LAST, FUNCTION_NAMES, GRAMMAR, QUALIFIERS
 
-Unit = frozenset[str]  # its words, each in one spelling; empty if there is none
+Unit = frozenset[str]  # It holds the unit's words, each in one spelling, and is empty if there is no unit.
 
 # The spellings of one unit, in the singular.
 _SPELLINGS = (
@@ -77,7 +77,7 @@ def _read_unit(text: str) -> Unit | None:
     for index, word in enumerate(words):
         last = index == len(words) - 1
         if word.lower() in GRAMMAR and not (word == "in" and (last or words[index + 1][0] == "^")):
-            break  # the rest is a remark, as in "5 in all"
+            break  # The rest is a remark, as in "5 in all".
         if word.lower() in _POWERS and not last:
             power = _POWERS[word.lower()]
         elif word.startswith("^") or word in ("squared", "cubed"):

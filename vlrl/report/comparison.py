@@ -118,7 +118,9 @@ def shared_rows(before: SampleFile, after: SampleFile) -> list[Pair]:
         if old not in earlier or new not in later:
             continue  # One of the two has a closer match.
         same_row = [Pair(earlier[old][row], group) for row, group in later[new].items() if row in earlier[old]]
-        same_truth = [p for p in same_row if p.before.outline.truth_checksum == p.after.outline.truth_checksum]
+        same_truth = [
+            pair for pair in same_row if pair.before.outline.truth_checksum == pair.after.outline.truth_checksum
+        ]
         if old == new or len(same_truth) == len(same_row):
             pairs += same_truth
             del earlier[old], later[new]

@@ -139,7 +139,7 @@ class Run:
 
         config_path = folder / "config.yaml"
         self.config_text = config_path.read_text("utf-8", errors="replace") if config_path.exists() else ""
-        self.config: Record = {}  # by dotted key
+        self.config: Record = {}  # Its keys are dotted.
         with suppress(yaml.YAMLError):
             self.config = dict(flat_values(yaml.safe_load(self.config_text) or {}, whole=()))
         self.name = str(self.config.get("name") or folder.resolve().name)

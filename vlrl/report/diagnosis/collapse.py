@@ -38,7 +38,7 @@ class Fall:
 
 def collapse(histories: Sequence[History]) -> Finding | None:
     """One finding for all the domains that fell, since they share one model and so one last good checkpoint."""
-    falls = [fall for history in histories if (fall := _collapse_of(history))]
+    falls = [fall for fall in map(_collapse_of, histories) if fall]
     if not falls:
         return None
     run = histories[0].run
@@ -123,7 +123,7 @@ def _held_out_has_halved(history: History) -> bool:
 
 
 def fall_in_held_out(history: History) -> Fall | None:
-    """From the best evaluation to the last."""
+    """The fall from the best evaluation to the last, if it is a collapse."""
     rewards = history.held_out_rewards
     if not rewards or not _has_lost(_FALL_SHARE, max(rewards.values()), rewards[max(rewards)]):
         return None

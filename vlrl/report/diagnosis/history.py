@@ -111,7 +111,7 @@ class History:
         return Change(before, after, standard_error)
 
     def training_change(self, after_step: int, last_step: int) -> Change | None:
-        """From the first fifth of these steps to their last fifth."""
+        """How the reward changed from the first fifth of these steps to their last fifth."""
         rewards = [reward for step, reward in self.training_rewards.items() if after_step < step <= last_step]
         if len(rewards) < 4:
             return None

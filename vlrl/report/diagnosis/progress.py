@@ -19,10 +19,10 @@ from vlrl.report.diagnosis.history import (
 from vlrl.report.outlines import REPEATED
 from vlrl.report.reading import HELD_OUT, TRAINING, Run, StoredGroup
 
-_HELD_OUT_GAIN_SHARE = 0.2  # of the gain in training
+_HELD_OUT_GAIN_SHARE = 0.2  # This is a share of the gain in training.
 _MIN_STALLED_STEPS = 100
 _NEARLY_ALL = 0.8
-_ENTROPY_SHARE = 0.25  # of its value at the start
+_ENTROPY_SHARE = 0.25  # This is a share of the entropy at the start.
 
 
 def no_transfer(history: History) -> Finding | None:
@@ -70,7 +70,7 @@ def no_transfer(history: History) -> Finding | None:
 
 
 def _is_left_behind(held_out: Change, training: Change) -> bool:
-    could_be_as_large = held_out.gain + 2 * held_out.standard_error >= training.gain  # as with few rows
+    could_be_as_large = held_out.gain + 2 * held_out.standard_error >= training.gain  # That happens with few rows.
     return held_out.gain <= _HELD_OUT_GAIN_SHARE * training.gain and not could_be_as_large
 
 

@@ -10,7 +10,7 @@ from vlrl.report.reading import StoredGroup
 
 _CUT_OFF_SHARE = 0.1
 _RIGHT_SHARE = 0.25  # A limit that cuts off the final answer leaves fewer than this right.
-_RIGHT_RATIO = 0.75  # of the share that is right among the answers that ended by themselves
+_RIGHT_RATIO = 0.75  # It is relative to the share that is right among the answers that ended by themselves.
 
 
 def truncation(history: History) -> Finding | None:
