@@ -1,6 +1,8 @@
 """What only the embedded engine does. tests/parity/test_engines.py has the contract that it shares with vLLM."""
 
+import itertools
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -9,14 +11,13 @@ import transformers
 from tests.support.backends import TEMPERATURE, make_backend, prompt_format_of
 from tests.support.embedded import SAMPLING, RehearsingGraphs, finished, generate, make_engine, tokens_of
 from tests.support.engines import converse, worst_gap
-from tests.support.tiny import Plain, mixed_prompts
+from tests.support.tiny import Plain, as_work, mixed_prompts
 from vlrl.engines.embedded.cache import cache_bytes_per_token
 from vlrl.engines.embedded.engine import EmbeddedEngine
 from vlrl.engines.embedded.sampling import Stages, row_settings, sample
 from vlrl.models.attention import AttentionRule
 from vlrl.models.layers import LayerRunner
 from vlrl.models.network import Network
-from vlrl.training.work import Trajectory, Work
 from vlrl.types import Request, Sampling
 
 
@@ -26,7 +27,12 @@ from vlrl.types import Request, Sampling
         "qwen2_5_vl",
         "qwen3_vl",
         "idefics3",
-        *("internvl", "gemma3", "gemma4", "glm4v", "qwen2_vl", "llava_onevision"),
+        "internvl",
+        "gemma3",
+        "gemma4",
+        "glm4v",
+        "qwen2_vl",
+        "llava_onevision",
         "qwen3",
         "llama",
         "qwen3_5",
@@ -38,8 +44,10 @@ from vlrl.types import Request, Sampling
 )
 def test_logprobs_match_transformers_as_sequences_drop_out(tiny_model, family):
     folder = tiny_model(family)
-    groups, plain = generate(make_engine(folder), mixed_prompts(prompt_format_of(folder))), Plain(folder)
-    assert len(set(map(len, tokens_of(groups)))) > 3
+    groups = generate(make_engine(folder), mixed_prompts(prompt_format_of(folder)))
+    lengths = {len(tokens) for tokens in tokens_of(groups)}
+    assert len(lengths) > 3
+    plain = Plain(folder)
     barred = prompt_format_of(folder).barred_ids
     for group in groups:
         for completion in group.completions:
@@ -47,95 +55,131 @@ def test_logprobs_match_transformers_as_sequences_drop_out(tiny_model, family):
             assert completion.logprobs == pytest.approx(expected, abs=1e-4)
 
 
-def watch_batches(engine):
-    """The cache's size, and the slots with running sequences, at each pass."""
-    seen = []
+class Pass(NamedTuple):
+    """The engine's state at one forward pass."""
+
+    cache_bytes: int
+    slots: list[int]
+    """The slot of each running sequence."""
+
+
+def watch_passes(engine):
+    """Return a list that gains an entry with each of the engine's passes."""
+    passes = []
 
     def note(*_):
-        seen.append((engine._held_bytes, [sequence.job.request.slot for sequence in engine._batch.sequences]))
+        slots = [sequence.job.request.slot for sequence in engine._batch.sequences]
+        passes.append(Pass(engine._held_bytes, slots))
 
     engine._network.decoder.norm.register_forward_hook(note)
-    return seen
+    return passes
+
+
+def bytes_for(tokens, prompt_format):
+    return tokens * cache_bytes_per_token(prompt_format.family, torch.float32)
 
 
 @pytest.mark.parametrize("pads", [False, True])
 @pytest.mark.parametrize("cache_tokens", [280, 700, 2000])
 def test_neither_a_small_cache_nor_the_padding_of_cuda_graphs_changes_a_completion(tiny_vl, cache_tokens, pads):
-    described, engine = prompt_format_of(tiny_vl), make_engine(tiny_vl)
-    prompts = [prompt for seed in range(3) for prompt in mixed_prompts(described, seed)]
+    prompt_format = prompt_format_of(tiny_vl)
+    engine = make_engine(tiny_vl)
+    prompts = [prompt for seed in range(3) for prompt in mixed_prompts(prompt_format, seed)]
     expected = tokens_of(generate(engine, prompts))
-    engine.cache_bytes = cache_tokens * cache_bytes_per_token(described.family, torch.float32)
-    engine._decoder.pads, seen = pads, watch_batches(engine)
+    engine.cache_bytes = bytes_for(cache_tokens, prompt_format)
+    engine._decoder.pads = pads
+    passes = watch_passes(engine)
     assert tokens_of(generate(engine, prompts[::-1])) == expected
-    assert max(size for size, _ in seen) <= engine.cache_bytes
+    assert max(seen.cache_bytes for seen in passes) <= engine.cache_bytes
 
 
 @pytest.mark.parametrize("cache_tokens", [900, 4000])
 def test_recurrent_states_survive_a_small_cache_and_the_warming_up_of_cuda_graphs(tiny_model, cache_tokens):
-    described, engine = prompt_format_of(tiny_model("qwen3_5")), make_engine(tiny_model("qwen3_5"))
-    prompts = [prompt for seed in range(2) for prompt in mixed_prompts(described, seed)]
+    folder = tiny_model("qwen3_5")
+    prompt_format = prompt_format_of(folder)
+    engine = make_engine(folder)
+    prompts = [prompt for seed in range(2) for prompt in mixed_prompts(prompt_format, seed)]
     expected = tokens_of(generate(engine, prompts))
-    engine.cache_bytes = cache_tokens * cache_bytes_per_token(described.family, torch.float32)
-    engine._decoder.pads, engine._decoder.graphs, seen = True, RehearsingGraphs(), watch_batches(engine)
+    engine.cache_bytes = bytes_for(cache_tokens, prompt_format)
+    engine._decoder.pads = True
+    engine._decoder.graphs = RehearsingGraphs()
+    passes = watch_passes(engine)
     assert tokens_of(generate(engine, prompts[::-1])) == expected
-    assert max(size for size, _ in seen) <= engine.cache_bytes
+    assert max(seen.cache_bytes for seen in passes) <= engine.cache_bytes
 
 
 def test_a_group_stores_its_prompt_once(tiny_vl):
-    engine, prompt = make_engine(tiny_vl), mixed_prompts(prompt_format_of(tiny_vl))[2]
-    seen = watch_batches(engine)
+    engine = make_engine(tiny_vl)
+    prompt = mixed_prompts(prompt_format_of(tiny_vl))[2]
+    passes = watch_passes(engine)
     generate(engine, [prompt])
-    token_bytes = 2 * 2 * 2 * 32 * 4  # keys and values, layers, heads, head size, float32
-    assert seen[0][0] == token_bytes * (len(prompt.token_ids) + 4 * 20)
+    token_bytes = 2 * 2 * 2 * 32 * 4  # The factors are keys and values, layers, heads, the head's size and float32.
+    completion_tokens = SAMPLING.completions_per_prompt * SAMPLING.max_completion_tokens
+    assert passes[0].cache_bytes == token_bytes * (len(prompt.token_ids) + completion_tokens)
 
 
 def test_prompts_are_admitted_as_sequences_finish(tiny_text):
-    engine, prompt = make_engine(tiny_text), mixed_prompts(prompt_format_of(tiny_text))[1]
-    engine.cache_bytes = 400 * cache_bytes_per_token(prompt_format_of(tiny_text).family, torch.float32)
-    seen = watch_batches(engine)
+    prompt_format = prompt_format_of(tiny_text)
+    prompt = mixed_prompts(prompt_format)[1]
+    engine = make_engine(tiny_text)
+    engine.cache_bytes = bytes_for(400, prompt_format)
+    passes = watch_passes(engine)
     generate(engine, [replace(prompt, row=row) for row in range(20)])
-    rows = max(len(slots) for _, slots in seen)
-    while_waiting = [len(slots) for _, slots in seen if max(slots) < 19]
-    assert 4 < rows < 20 and sum(while_waiting) > 0.8 * rows * len(while_waiting)
+    largest_batch = max(len(seen.slots) for seen in passes)
+    batches_while_prompts_wait = [len(seen.slots) for seen in passes if max(seen.slots) < 19]
+    assert 4 < largest_batch < 20
+    assert sum(batches_while_prompts_wait) > 0.8 * largest_batch * len(batches_while_prompts_wait)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
 def test_the_cache_grows_under_running_sequences(tiny_model, family):
-    engine, prompts = make_engine(tiny_model(family)), mixed_prompts(prompt_format_of(tiny_model(family)))
-    expected, seen = tokens_of(generate(engine, prompts)), watch_batches(engine)
+    folder = tiny_model(family)
+    engine = make_engine(folder)
+    prompts = mixed_prompts(prompt_format_of(folder))
+    expected = tokens_of(generate(engine, prompts))
+    passes = watch_passes(engine)
     for prompt in prompts:
         engine.submit([Request(slot=prompt.row, prompt=prompt, seed=prompt.row)], SAMPLING)
         with torch.no_grad():
             assert not any(engine._work() for _ in range(3))
     assert tokens_of(finished(engine, 3)) == expected
-    assert len({size for size, _ in seen}) == 3 and any(len(set(slots)) == 3 for _, slots in seen)
+    assert len({seen.cache_bytes for seen in passes}) == 3
+    assert any(len(set(seen.slots)) == 3 for seen in passes)
 
 
 def test_each_prompt_is_prefilled_once_and_finished_sequences_cost_nothing(tiny_vl):
-    engine, prompts, rows = make_engine(tiny_vl), mixed_prompts(prompt_format_of(tiny_vl)), []
+    engine = make_engine(tiny_vl)
+    prompts = mixed_prompts(prompt_format_of(tiny_vl))
+    rows = []
     engine._network.decoder.layers[0].register_forward_hook(lambda _, __, output: rows.append(len(output)))
     tokens = tokens_of(generate(engine, prompts))
-    assert rows[0] == sum(len(prompt.token_ids) for prompt in prompts)
-    assert sum(rows[1:]) == sum(len(completion) - 1 for completion in tokens)
+    prefill_rows, *decoding_rows = rows
+    assert prefill_rows == sum(len(prompt.token_ids) for prompt in prompts)
+    assert sum(decoding_rows) == sum(len(completion) - 1 for completion in tokens)
 
 
 def draw(logits, uniforms, barred, samplings):
-    settings = torch.tensor(list(map(row_settings, samplings, uniforms.tolist()))).T
-    tokens, logprobs = sample(logits, settings, barred, Stages.of(samplings), LayerRunner())
+    """Sample one token for each row of `logits`, with that row's settings and its random number from 0 to 1."""
+    rows = [row_settings(sampling, uniform) for sampling, uniform in zip(samplings, uniforms.tolist(), strict=True)]
+    tokens, logprobs = sample(logits, torch.tensor(rows).T, barred, Stages.of(samplings), LayerRunner())
     return tokens.long(), logprobs
 
 
 @pytest.mark.parametrize("spread", [0.01, 3, 40])
 def test_each_row_draws_what_sorting_a_wide_vocabulary_would(spread):
     torch.manual_seed(0)
-    options = [(t, k, p) for t in (0.7, 1) for k in (None, 1, 50, 9000) for p in (1, 0.95, 0.3, 1e-9)] * 3
-    logits, uniforms = spread * torch.randn(len(options), 5000), torch.rand(len(options))
-    samplings = [replace(SAMPLING, temperature=t, top_k=k, top_p=p) for t, k, p in options]
+    options = list(itertools.product((0.7, 1), (None, 1, 50, 9000), (1, 0.95, 0.3, 1e-9))) * 3
+    logits = spread * torch.randn(len(options), 5000)
+    uniforms = torch.rand(len(options))
+    samplings = [
+        replace(SAMPLING, temperature=temperature, top_k=top_k, top_p=top_p) for temperature, top_k, top_p in options
+    ]
     tokens, _ = draw(logits, uniforms, torch.zeros(5000, dtype=torch.bool), samplings)
     for row, uniform, token, (temperature, top_k, top_p) in zip(logits, uniforms, tokens, options, strict=True):
         scores = transformers.TopKLogitsWarper(top_k or 5000)(None, row[None].double() / temperature)
         chances = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(1)[0]
-        assert chances[token] > 0 and chances[:token].sum() - 1e-3 < uniform < chances[: token + 1].sum() + 1e-3
+        assert chances[token] > 0
+        assert chances[:token].sum() - 1e-3 < uniform < chances[: token + 1].sum() + 1e-3
 
 
 def test_tokens_that_tie_with_the_last_of_top_k_stay_and_count_towards_top_p():
@@ -152,9 +196,13 @@ def test_tokens_that_tie_with_the_last_of_top_k_stay_and_count_towards_top_p():
 )
 def test_sampling_follows_transformers_distribution(temperature, top_k, top_p):
     torch.manual_seed(0)
-    logits, barred, draws = 2 * torch.randn(1, 30), torch.arange(30) % 7 == 0, 20000
-    scores = transformers.TemperatureLogitsWarper(float(temperature))(None, logits.masked_fill(barred, -torch.inf))
-    scores = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(top_k or 30)(None, scores))
+    logits = 2 * torch.randn(1, 30)
+    barred = torch.arange(30) % 7 == 0
+    draws = 20000
+    scores = logits.masked_fill(barred, -torch.inf)
+    scores = transformers.TemperatureLogitsWarper(float(temperature))(None, scores)
+    scores = transformers.TopKLogitsWarper(top_k or 30)(None, scores)
+    scores = transformers.TopPLogitsWarper(top_p)(None, scores)
     sampling = Sampling(
         completions_per_prompt=1, max_completion_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p
     )
@@ -166,18 +214,19 @@ def test_sampling_follows_transformers_distribution(temperature, top_k, top_p):
 
 def test_a_model_that_favours_placeholders_never_samples_one(tiny_model):
     folder = tiny_model("qwen2_5_vl", tied=False)
-    described, backend = prompt_format_of(folder), make_backend(folder)
+    prompt_format = prompt_format_of(folder)
+    backend = make_backend(folder)
     names = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
-    favoured = [*described.tokenizer.convert_tokens_to_ids(names), len(described.tokenizer)]
+    favoured = [*prompt_format.tokenizer.convert_tokens_to_ids(names), len(prompt_format.tokenizer)]
     model = backend.network.model
-    with torch.no_grad():  # one hidden channel is always large, and votes for the favoured ids
+    with torch.no_grad():  # One hidden channel is always large, and votes for the favoured ids.
         model.get_input_embeddings().weight[:, 0] = 30
         model.model.visual.merger.mlp[-1].bias[0] = 30
         model.lm_head.weight[favoured, 0] = 1.5
     engine = EmbeddedEngine(backend.spec.model, LayerRunner(), backend.network)
-    groups = generate(engine, mixed_prompts(described), replace(SAMPLING, temperature=TEMPERATURE))
+    groups = generate(engine, mixed_prompts(prompt_format), replace(SAMPLING, temperature=TEMPERATURE))
     assert not set(favoured) & {token for tokens in tokens_of(groups) for token in tokens}
-    work = [Work(g.prompt, tuple(Trajectory((g.slot, i), c) for i, c in enumerate(g.completions))) for g in groups]
+    work = as_work(groups)
     for (slot, index), (_, as_sampled) in backend.logprobs(work).items():
         assert as_sampled == pytest.approx(groups[slot].completions[index].logprobs, abs=1e-4)
     backend._head = replace(backend._head, barred=torch.zeros_like(backend._head.barred))
@@ -188,29 +237,38 @@ def test_a_model_that_favours_placeholders_never_samples_one(tiny_model):
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "gemma4", "qwen3", "qwen3_5", "qwen3_5_moe"])
 def test_an_episodes_earlier_tokens_are_not_computed_again(tiny_model, family):
-    folder, computed = tiny_model(family), []
-    engine, described = make_engine(folder), prompt_format_of(folder)
-    engine._stop_ids = frozenset(range(128))  # only a turn that stops can hold a call
+    folder = tiny_model(family)
+    prompt_format = prompt_format_of(folder)
+    engine = make_engine(folder)
+    engine._stop_ids = frozenset(range(128))  # Only a turn that stops can hold a call.
+    computed = []
     engine._network.layers[0].register_forward_pre_hook(lambda _, given: computed.append(given[0].shape[-2]))
-    groups = converse(engine, described, mixed_prompts(described), tokens=30)
+    groups = converse(engine, prompt_format, mixed_prompts(prompt_format), tokens=30)
     assert worst_gap(Plain(folder), groups) < 1e-4
-    fed = [len(g.prompt.token_ids) + sum(len(episode.token_ids) - 1 for episode in g.completions) for g in groups]
-    assert sum(computed) == sum(fed)
+    prompt_tokens = sum(len(group.prompt.token_ids) for group in groups)
+    episode_tokens = sum(len(tokens) - 1 for tokens in tokens_of(groups))  # Nothing follows from the last token.
+    assert sum(computed) == prompt_tokens + episode_tokens
 
 
 @pytest.mark.parametrize("trouble", ["few rows", "little host memory", "a sync", "padding"])
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
 def test_episodes_are_the_same_whatever_is_left_of_their_cache(tiny_model, family, trouble):
-    described, engine = prompt_format_of(tiny_model(family)), make_engine(tiny_model(family))
-    prompts, token_bytes = mixed_prompts(described), cache_bytes_per_token(described.family, torch.float32)
+    folder = tiny_model(family)
+    prompt_format = prompt_format_of(folder)
+    prompts = mixed_prompts(prompt_format)
+    engine = make_engine(folder)
     engine._stop_ids = frozenset(range(64))
-    expected = tokens_of(converse(engine, described, prompts))
+    expected = tokens_of(converse(engine, prompt_format, prompts))
     engine.abort()
-    engine.cache_bytes = token_bytes * (600 if trouble == "few rows" else 10_000)
-    engine._paused.max_bytes = token_bytes * (150 if trouble == "little host memory" else 10_000)
+    engine.cache_bytes = bytes_for(600 if trouble == "few rows" else 10_000, prompt_format)
+    engine._paused.max_bytes = bytes_for(150 if trouble == "little host memory" else 10_000, prompt_format)
     engine._decoder.pads = trouble == "padding"
-    found = converse(engine, described, prompts, lambda: trouble == "a sync" and engine.finish_update(1, {}))
-    assert tokens_of(found) == expected
+
+    def between_turns():
+        if trouble == "a sync":
+            engine.finish_update(1, {})
+
+    assert tokens_of(converse(engine, prompt_format, prompts, between_turns)) == expected
 
 
 @pytest.mark.parametrize("pads", [False, True])
@@ -235,8 +293,8 @@ def test_every_pass_of_the_engine_follows_a_layers_rule(tiny_vl, monkeypatch, wi
     engine = make_engine(tiny_vl)
     engine._stop_ids = frozenset(range(32))
     engine._decoder.pads = pads
-    described = prompt_format_of(tiny_vl)
-    groups = converse(engine, described, mixed_prompts(described), tokens=30)
-    work = [Work(g.prompt, tuple(Trajectory((g.slot, i), c) for i, c in enumerate(g.completions))) for g in groups]
-    for (slot, index), (logprobs, _) in make_backend(tiny_vl, "rollout.temperature=1").logprobs(work).items():
+    prompt_format = prompt_format_of(tiny_vl)
+    groups = converse(engine, prompt_format, mixed_prompts(prompt_format), tokens=30)
+    backend = make_backend(tiny_vl, "rollout.temperature=1")
+    for (slot, index), (logprobs, _) in backend.logprobs(as_work(groups)).items():
         assert logprobs == pytest.approx(groups[slot].completions[index].logprobs, abs=1e-4)

@@ -17,7 +17,12 @@ from tests.support.ranks import take_steps
 from tests.support.tiny import Plain
 
 
+def tensor_shapes(folder):
+    return {name: tensor.shape for name, tensor in read_tensors(folder).items()}
+
+
 def trained_and_exported(source, folder, *overrides):
+    """Train `source` for one step, export it to `folder`, and return the trainer's weights."""
     backend = make_backend(source, *overrides)
     take_steps(backend, source, [0])
     backend.save_weights(folder)
@@ -30,36 +35,52 @@ def trained_and_exported(source, folder, *overrides):
 def test_names_and_shapes_are_the_sources_and_values_the_trainers(tiny_model, tmp_path, family, overrides):
     source = tiny_model(family)
     trained = trained_and_exported(source, tmp_path, *overrides)
-    before, after = ({name: tensor.shape for name, tensor in read_tensors(f).items()} for f in (source, tmp_path))
-    assert after == before
+    assert tensor_shapes(tmp_path) == tensor_shapes(source)
     torch.testing.assert_close(dict(Plain(tmp_path).model.named_parameters()), trained, atol=0, rtol=0)
 
 
 def test_a_stored_tied_head_follows_the_embedding(tiny_text, tmp_path):
-    source, tensors = shutil.copytree(tiny_text, tmp_path / "source"), read_tensors(tiny_text)
-    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, source / "model.safetensors")
+    source = shutil.copytree(tiny_text, tmp_path / "source")
+    tensors = read_tensors(tiny_text)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, source / "model.safetensors")
     trained = trained_and_exported(source, tmp_path / "model")
     assert read_tensors(tmp_path / "model")["lm_head.weight"].equal(trained["model.embed_tokens.weight"])
 
 
-def test_vectors_published_in_float32_stay_so_and_round_to_the_trained_weights(tiny_model, tmp_path):
+@pytest.fixture
+def mixed_precision_source(tiny_model, tmp_path):
+    """Qwen3.5 is published in bfloat16, except for a few vectors in float32."""
     source = shutil.copytree(tiny_model("qwen3_5"), tmp_path / "source")
     published = {name: tensor.bfloat16() for name, tensor in read_tensors(source).items()}
-    float32_names = [name for name in published if name.endswith(("A_log", "linear_attn.norm.weight"))]
-    for name in float32_names:
+    for name in float32_names(published):
         published[name] = published[name].float() + 1e-4
     save_file(published, source / "model.safetensors")
+    return source
 
-    trained = trained_and_exported(source, tmp_path / "full", "model.dtype=bfloat16")
-    exported = read_tensors(tmp_path / "full")
+
+def float32_names(tensors):
+    names = [name for name in tensors if name.endswith(("A_log", "linear_attn.norm.weight"))]
+    assert names
+    return names
+
+
+def test_vectors_published_in_float32_stay_so_and_round_to_the_trained_weights(mixed_precision_source, tmp_path):
+    published = read_tensors(mixed_precision_source)
+    trained = trained_and_exported(mixed_precision_source, tmp_path / "model", "model.dtype=bfloat16")
+    exported = read_tensors(tmp_path / "model")
     for name, tensor in exported.items():
         assert tensor.dtype == published[name].dtype
-    for name in float32_names:
+    for name in float32_names(published):
         assert exported[name].bfloat16().equal(trained[name])
 
-    trained_and_exported(source, tmp_path / "lora", "model.dtype=bfloat16", "model.lora.rank=4")
-    untouched = read_tensors(tmp_path / "lora")
-    assert float32_names and all(untouched[name].equal(published[name]) for name in float32_names)
+
+def test_lora_leaves_vectors_published_in_float32_untouched(mixed_precision_source, tmp_path):
+    published = read_tensors(mixed_precision_source)
+    trained_and_exported(mixed_precision_source, tmp_path / "model", "model.dtype=bfloat16", "model.lora.rank=4")
+    exported = read_tensors(tmp_path / "model")
+    for name in float32_names(published):
+        assert exported[name].equal(published[name])
 
 
 def test_tokenizer_files_are_copied_byte_for_byte(tiny_vl, tmp_path):
@@ -80,8 +101,11 @@ def test_the_generation_config_names_every_stop_token(tiny_text, tmp_path, gener
         (source / "generation_config.json").write_text(json.dumps(generation))
     save_model_files(prompt_format_of(source), tmp_path / "model", "float32")
     exported = transformers.GenerationConfig.from_pretrained(tmp_path / "model")
-    assert set(torch.tensor(exported.eos_token_id).flatten().tolist()) == set(prompt_format_of(source).stop_ids)
-    assert not generation or (exported.top_k, len(exported.eos_token_id)) == (3, 2)
+    exported_ids = torch.tensor(exported.eos_token_id).flatten().tolist()  # It may be one id or a list.
+    assert set(exported_ids) == set(prompt_format_of(source).stop_ids)
+    if generation:
+        assert exported.top_k == 3
+        assert len(exported.eos_token_id) == 2
 
 
 # Saves a source as transformers 4 does, or prints what it makes of an export.

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 VLRL = [sys.executable, "-m", "vlrl"]
-OFFLINE = str(Path(__file__).parents[2] / "scripts" / "offline.sh")  # a loopback-only network, for Ray and vLLM
+# This script runs a command in a network that has only loopback, which Ray and vLLM are kept to.
+OFFLINE = str(Path(__file__).parents[2] / "scripts" / "offline.sh")
 # Overrides that make the quick start's config a run of a few seconds.
 THREE_STEPS = ["train.steps=3", "rollout.prompts_per_step=8", "eval.every_steps=0", "tracking.tensorboard=false"]
 # math-verify takes two seconds to load in each worker. Where rewards are not the subject, detection gives the gradient.
@@ -17,7 +18,9 @@ BRIEF = THREE_STEPS + QUICK_REWARDS
 
 
 def run_cli(*arguments, offline=False, **options):
-    command = [*[OFFLINE] * offline, *VLRL, *map(str, arguments)]
+    command = [*VLRL, *map(str, arguments)]
+    if offline:
+        command.insert(0, OFFLINE)
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
@@ -41,13 +44,20 @@ def read_summary(run_dir, step=0):
 def read_tensors(folder):
     from safetensors.torch import load_file
 
-    return {name: tensor for path in Path(folder).glob("*.safetensors") for name, tensor in load_file(path).items()}
+    tensors = {}
+    for path in Path(folder).glob("*.safetensors"):
+        tensors |= load_file(path)
+    return tensors
 
 
 def read_weights(folder):
-    """By the names of transformers' modules, also from Qwen2.5-VL's published layout."""
+    """Read the tensors under the names of transformers' modules, which Qwen2.5-VL's published layout does not use."""
     tensors = read_tensors(folder)
     if not any(name.startswith("visual.") for name in tensors):
         return tensors
-    renamed = (re.sub(r"^model\.", "model.language_model.", name) for name in tensors)
-    return dict(zip((re.sub(r"^visual\.", "model.visual.", name) for name in renamed), tensors.values(), strict=True))
+    weights = {}
+    for published_name, tensor in tensors.items():
+        name = re.sub(r"^model\.", "model.language_model.", published_name)
+        name = re.sub(r"^visual\.", "model.visual.", name)
+        weights[name] = tensor
+    return weights

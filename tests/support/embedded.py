@@ -25,9 +25,8 @@ class RehearsingGraphs:
 
 def make_engine(folder, device="cpu", dtype="float32", runner=None):
     """Its stop tokens are common, so that sequences end at all lengths."""
-    engine = EmbeddedEngine(
-        ModelSpec(folder, prompt_format_of(folder), device, dtype), runner or LayerRunner(), vision_cache_bytes=1 << 20
-    )
+    model = ModelSpec(folder, prompt_format_of(folder), device, dtype)
+    engine = EmbeddedEngine(model, runner or LayerRunner(), vision_cache_bytes=1 << 20)
     engine._stop_ids = frozenset(range(25))
     return engine
 
@@ -39,6 +38,7 @@ def generate(engine, prompts, sampling=SAMPLING):
 
 
 def finished(engine, count):
+    """Wait for so many groups, and return them in the order of their slots."""
     groups = []
     while len(groups) < count:
         groups += engine.poll()

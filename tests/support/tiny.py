@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.processor_families import BUILDERS, ROPE_BY_AXIS, TEXT
 from vlrl.demo.model import IMAGE_SETTINGS, byte_tokenizer, save_model, vision_token_ids
+from vlrl.training.work import Trajectory, Work
 from vlrl.types import Completion, Group, Prompt, shapes_of
 
 DELTA_NET = {
@@ -32,7 +33,8 @@ def write_model(folder, model_type, seed=0, tied=True, replies=(), words=(), **s
     With `replies`, the model answers every prompt with one of them, at random. Each is a tuple of texts, and each text
     becomes one token, whose successors are all the texts that follow it in some reply.
     """
-    words = list(dict.fromkeys(word for reply in (words, *replies) for word in reply if len(word) > 1))
+    texts = itertools.chain(words, *replies)
+    words = list(dict.fromkeys(text for text in texts if len(text) > 1))  # A single character has a token already.
     shape = {"tie_word_embeddings": tied and not replies, **shape}
     processor = None
     image_settings = None
@@ -60,9 +62,11 @@ def write_model(folder, model_type, seed=0, tied=True, replies=(), words=(), **s
 
 def _name_tower_as_published(path):
     """Published SigLIP towers lie one level deeper than transformers now saves them, and vLLM reads only those."""
-    tensors = load_file(path)
-    renamed = {re.sub(r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name): name for name in tensors}
-    save_file({new: tensors[old].clone() for new, old in renamed.items()}, path, {"format": "pt"})
+    renamed = {}
+    for name, tensor in load_file(path).items():
+        published_name = re.sub(r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name)
+        renamed[published_name] = tensor.clone()
+    save_file(renamed, path, {"format": "pt"})
 
 
 def _decoder_settings(model_type, tokenizer, shape):
@@ -136,7 +140,9 @@ def _auto_class(config):
 
 
 def noise_image(seed, size):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+    width, height = size
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(pixels)
 
 
 def make_prompt(prompt_format, text, images=(), row=0, **fields):
@@ -155,31 +161,43 @@ def mixed_prompts(prompt_format, seed=0):
     rows = [("What is 2+2?", []), ("<image>Count them.", [(90, 60)]), ("A<image>or<image>?", [(170, 120), (56, 84)])]
     if not prompt_format.pixels:
         rows = [("What is 2+2?", []), ("Hi", []), ("Name a colour that is not red, please.", [])]
-    return [
-        make_prompt(prompt_format, text, [noise_image([seed, row, *size], size) for size in sizes], 10 * seed + row)
-        for row, (text, sizes) in enumerate(rows)
-    ]
+    prompts = []
+    for row, (text, sizes) in enumerate(rows):
+        images = [noise_image([seed, row, *size], size) for size in sizes]
+        prompts.append(make_prompt(prompt_format, text, images, row=10 * seed + row))
+    return prompts
 
 
 def random_groups(prompts, seed=0, lengths=(7, 1, 12, 4)):
+    """Give each prompt one completion of random tokens for each of `lengths`."""
     random = np.random.default_rng(seed)
-    return [
-        Group(
-            slot=slot,
-            prompt=prompt,
-            completions=tuple(
-                Completion(token_ids=random.integers(0, 256, n), logprobs=np.zeros(n, np.float32), finish_reason="stop")
-                for n in lengths
-            ),
-        )
-        for slot, prompt in enumerate(prompts)
-    ]
+    groups = []
+    for slot, prompt in enumerate(prompts):
+        completions = []
+        for length in lengths:
+            token_ids = random.integers(0, 256, length)
+            logprobs = np.zeros(length, np.float32)
+            completions.append(Completion(token_ids=token_ids, logprobs=logprobs, finish_reason="stop"))
+        groups.append(Group(slot=slot, prompt=prompt, completions=tuple(completions)))
+    return groups
+
+
+def as_work(groups):
+    """The groups as a backend takes them. A trajectory's key is its group's slot and its place in the group."""
+    work = []
+    for group in groups:
+        trajectories = [
+            Trajectory((group.slot, member), completion) for member, completion in enumerate(group.completions)
+        ]
+        work.append(Work(group.prompt, tuple(trajectories)))
+    return work
 
 
 def with_reply(prompt_format, episode, sizes, seed=0):
     """The episode, then a tool's reply with an image of each size."""
     images = [prompt_format.pixels.media(noise_image([seed, *size], size)) for size in sizes]
-    reply, length = prompt_format.tool_turn([["seen", *images]], episode.token_ids[-1], {}), len(episode.token_ids)
+    reply = prompt_format.tool_turn([["seen", *images]], episode.token_ids[-1], {})
+    length = len(episode.token_ids)
     return replace(
         episode,
         token_ids=np.append(episode.token_ids, reply),
@@ -189,14 +207,19 @@ def with_reply(prompt_format, episode, sizes, seed=0):
 
 
 def with_turn(episode, turn):
-    joined = {name: np.append(getattr(episode, name), getattr(turn, name)) for name in ("token_ids", "logprobs")}
-    return replace(episode, **joined)
+    token_ids = np.append(episode.token_ids, turn.token_ids)
+    logprobs = np.append(episode.logprobs, turn.logprobs)
+    return replace(episode, token_ids=token_ids, logprobs=logprobs)
 
 
 def with_episodes(prompt_format, group):
     """Its first three completions go on, after replies that hold 0, 1 and 3 images in all."""
     completions = list(group.completions)
-    for index, replies in enumerate([[[]], [[(60, 90)]], [[(120, 60), (56, 56)], [(64, 100)]]]):
+    # A reply is given as the sizes of its images.
+    one_reply_of_text = [[]]
+    one_reply_with_an_image = [[(60, 90)]]
+    two_replies_with_images = [[(120, 60), (56, 56)], [(64, 100)]]
+    for index, replies in enumerate([one_reply_of_text, one_reply_with_an_image, two_replies_with_images]):
         for sizes in replies:
             replied = with_reply(prompt_format, completions[index], sizes if prompt_format.pixels else [], index)
             completions[index] = with_turn(replied, group.completions[index - 1])
@@ -212,7 +235,8 @@ class Plain:
         config = transformers.AutoConfig.from_pretrained(folder)
         self.model = _auto_class(config).from_pretrained(folder, dtype=torch.float32)
         if hasattr(config, "audio_config"):  # vlrl does not load these, and the tests compare weights by name.
-            self.model.model.audio_tower = self.model.model.embed_audio = None
+            self.model.model.audio_tower = None
+            self.model.model.embed_audio = None
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.vision = hasattr(config, "vision_config")
 
@@ -222,7 +246,10 @@ class Plain:
             return dict(self.processor.apply_chat_template([message], add_generation_prompt=True, return_tensors="pt"))
         parts = []
         for index, text in enumerate(message["content"].split("<image>")):
-            parts += [{"type": "image"}] * (index > 0) + [{"type": "text", "text": text}] * bool(text)
+            if index > 0:
+                parts.append({"type": "image"})
+            if text:
+                parts.append({"type": "text", "text": text})
         text = self.processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
         images = [Image.fromarray(item.frames[0]) for item in prompt.media]
         # vlrl resizes the images of Qwen's own families, and hands those of the others over as they are.
@@ -233,9 +260,14 @@ class Plain:
     def logits(self, prompt, token_ids, media=()):
         """The logits that predict each of `token_ids`, among which stand the placeholders of `media`."""
         assert self.inputs(prompt)["input_ids"][0].tolist() == prompt.token_ids.tolist()
-        marks = ({"role": "user", "content": "<image>" * len(prompt.media + media)},)
-        inputs = self.inputs(replace(prompt, messages=marks, media=prompt.media + media) if media else prompt)
-        inputs["input_ids"] = ids = torch.tensor([[*prompt.token_ids, *token_ids]], dtype=torch.long)
+        with_all_media = prompt
+        if media:  # Only this prompt's pixels are used, since its token ids are replaced below.
+            all_media = prompt.media + media
+            marks = {"role": "user", "content": "<image>" * len(all_media)}
+            with_all_media = replace(prompt, messages=(marks,), media=all_media)
+        inputs = self.inputs(with_all_media)
+        ids = torch.tensor([[*prompt.token_ids, *token_ids]], dtype=torch.long)
+        inputs["input_ids"] = ids
         inputs["attention_mask"] = torch.ones_like(ids)
         # Without the tokens' types, Gemma would quietly make its images causal.
         for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
@@ -244,7 +276,8 @@ class Plain:
 
     def sampled_logprobs(self, prompt, episode, temperature=1.0, barred=(), **cuts):
         """One pass over the whole transcript, of which the tools' replies are then left out."""
-        written = [i for i in range(len(episode.token_ids)) if not any(i in reply for reply in episode.replies)]
+        replied = set(itertools.chain(*episode.replies))
+        written = [place for place in range(len(episode.token_ids)) if place not in replied]
         return self.logprobs(prompt, episode.token_ids, temperature, barred, episode.media, **cuts)[written]
 
     def logprobs(self, prompt, token_ids, temperature=1.0, barred=(), media=(), top_k=None, top_p=1.0):
