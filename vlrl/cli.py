@@ -133,7 +133,12 @@ def _version() -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("vlrl", description="GRPO for vision-language models, from verifiable rewards.")
+    parser = argparse.ArgumentParser(
+        "vlrl",
+        description="GRPO for vision-language models, from verifiable rewards.",
+        epilog="examples:\n  vlrl demo\n  vlrl train config.yaml train.steps=500\n  vlrl train --help",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"vlrl {_version()}")
     parser.add_argument("--traceback", action="store_true", help="show the cause of any error")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

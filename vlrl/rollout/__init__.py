@@ -1,1 +1,1 @@
-"""Where completions come from: the engines, and the collector that feeds them to rewards."""
+"""Where completions come from: the sources of groups, and the collector that takes each from an engine to rewards."""
