@@ -167,9 +167,11 @@ def _take_prompt(record: Record, template: str | None) -> Cell:
         names = template_columns(template)
         for name in names:
             _refuse_spreadsheet_error(Cell(name, record.values.get(name)))
-        record.mark_read(*(record.values if "row" in names else names))
+        read_columns = record.values if "row" in names else names  # Through `row`, a template can read any column.
+        record.mark_read(*read_columns)
         return Cell("", as_written(render(template, record.values)))
-    name, prompt = cell = record.take("prompt")
+    cell = record.take("prompt")
+    name, prompt = cell
     if prompt is None and SEED_COLUMN in record.values:
         return _NO_PROMPT
     if prompt is None:

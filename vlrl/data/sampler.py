@@ -14,7 +14,7 @@ from vlrl.data.prompts import Pending
 from vlrl.errors import UserError
 from vlrl.types import Prompt
 
-CYCLE, REDRAW, SLOTS = range(3)  # independent random streams
+CYCLE, REDRAW, SLOTS = range(3)  # Each names an independent stream of random numbers.
 
 
 class Quotas:
@@ -23,7 +23,7 @@ class Quotas:
     def __init__(self, weights: Mapping[str, Fraction], prompts_per_step: int) -> None:
         total = sum(weights.values())
         shares = {name: weights[name] * prompts_per_step / total for name in sorted(weights)}
-        self._unit = math.lcm(*(share.denominator for share in shares.values()))  # integers, to avoid rounding drift
+        self._unit = math.lcm(*(share.denominator for share in shares.values()))  # Integers do not drift.
         self._per_step = {name: int(share * self._unit) for name, share in shares.items()}
         self._fractions = {name: share % self._unit for name, share in self._per_step.items() if share % self._unit}
         self._spare_slots = sum(self._fractions.values()) // self._unit

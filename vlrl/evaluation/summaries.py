@@ -42,7 +42,8 @@ def write_evaluation(
         journal.extend("blind", map(_blind_record, blind_groups))
         with new_folder(folder) as partial:
             summary = _summarise(journal, partial / "samples.jsonl")
-            summary = plain_json(summary | {**(loss or {}), "skipped_rows": skipped_rows, "settings": settings})
+            summary.update(loss or {})
+            summary = plain_json(summary | {"skipped_rows": skipped_rows, "settings": settings})
             (partial / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n")
             (partial / TIMING_FILE).write_text(json.dumps({"seconds": round(journal.seconds(), 3)}) + "\n")
     return summary
@@ -142,7 +143,8 @@ def distinct_entries(summary: Mapping[str, Any]) -> Iterator[tuple[str, str, Rec
     for kind in KINDS:
         entries = summary.get(f"{kind}s", {})
         for name, entry in entries.items():
-            is_a_domain = domains.get(name) == entry if kind == "tag" else entry in domains.values()
+            same_domains = [domains.get(name)] if kind == "tag" else list(domains.values())
+            is_a_domain = entry in same_domains
             if kind == "domain" or not is_a_domain:
                 yield kind, name, entry
 

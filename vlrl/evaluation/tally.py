@@ -95,10 +95,12 @@ class Tally:
         """Count one row, given the records of its samples, and its rewards with shuffled images if it has some."""
         self._rows += 1
         samples = [record for record in row if record["response"] is not None]
-        self._rows_by_result[len(samples), sum(bool(record["correct"]) for record in samples)] += 1
+        correct_samples = [record for record in samples if record["correct"]]
+        self._rows_by_result[len(samples), len(correct_samples)] += 1
         self._is_graded |= any(record["correct"] is not None for record in samples)
         self._majority.add(majority_is_correct(samples[: self._k]))
-        self._mixed.add(len({record["reward"] for record in samples} - {None}) > 1)
+        distinct_rewards = {record["reward"] for record in samples} - {None}
+        self._mixed.add(len(distinct_rewards) > 1)
         self._add_scores(row, floor)
         self._add_blind_score(row, floor, blind_rewards)
         self._add_boxes(row)
@@ -182,10 +184,14 @@ class Tally:
         self._counts["errors"] += sum(record["error"] is not None for record in samples)
         for record in samples:
             verdicts = [turn["success"] for turn in record["turns"] if turn.get("success") is not None]
-            self._counts["episodes"] += record["ending"] is not None
-            self._counts["out_of_turns"] += record["ending"] == "max_turns"
-            self._counts["verdicts"] += bool(verdicts)
-            self._counts["successes"] += bool(verdicts and verdicts[-1] and record["error"] is None)
+            if record["ending"] is not None:
+                self._counts["episodes"] += 1
+            if record["ending"] == "max_turns":
+                self._counts["out_of_turns"] += 1
+            if verdicts:
+                self._counts["verdicts"] += 1
+                if verdicts[-1] and record["error"] is None:
+                    self._counts["successes"] += 1
         self._counts["tool_calls"] += len(calls)
         self._counts["tool_errors"] += sum(call["error"] is not None for call in calls)
         self._counts["tool_failures"] += sum(call["tool_failed"] for call in calls)

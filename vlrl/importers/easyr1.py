@@ -240,21 +240,24 @@ def _trainer(translation: Translation) -> None:
     shared.write_sizes(translation, "data.rollout_batch_size", ACTOR + "global_batch_size")
     shared.write_offload(translation, ACTOR + "offload.offload_params", ACTOR + "offload.offload_optimizer")
     limits = "trainer.max_steps", "trainer.total_epochs", "trainer.total_episodes"
-    if steps := translation.read(limits[0], None, count):
+    if steps := translation.read("trainer.max_steps", None, count):
         translation.write("train.steps", steps, *limits)
     else:
-        translation.write("train.epochs", translation.read(limits[1], translation.read(limits[2], 15)), *limits)
+        epochs = translation.read("trainer.total_epochs", translation.read("trainer.total_episodes", 15))
+        translation.write("train.epochs", epochs, *limits)
     steps_key = OPTIMIZER + "lr_warmup_steps"
     share_key = OPTIMIZER + "lr_warmup_ratio"
     share = translation.read(share_key, 0, number) if translation.read(steps_key) is None else 0
     shared.write_warmup(translation, translation.read(steps_key, 0, whole), share, steps, steps_key, share_key)
     shared.write_lowest_rate(translation, OPTIMIZER + "min_lr_ratio")
-    lora = under(MODEL + "lora.", "rank", "alpha", "target_modules", "exclude_modules")
-    shared.write_lora(translation, lora, translation.read(lora[0], 0, whole), translation.read(lora[1], 64))
+    lora_keys = under(MODEL + "lora.", "rank", "alpha", "target_modules", "exclude_modules")
+    rank_key, alpha_key, *_ = lora_keys
+    shared.write_lora(translation, lora_keys, translation.read(rank_key, 0, whole), translation.read(alpha_key, 64))
 
 
 def _records(translation: Translation) -> None:
-    for name, theirs in (("completions_per_prompt", "n"), *same("temperature", "top_p", "top_k").items()):
+    their_names = {"completions_per_prompt": "n"} | same("temperature", "top_p", "top_k")
+    for name, theirs in their_names.items():
         value = translation.read(VALIDATION + theirs, translation.value(f"rollout.{name}"))
         translation.write(f"eval.{name}", None if value == -1 else value, VALIDATION + theirs)
     if keep := translation.read("trainer.save_limit", -1, positive_or_off):

@@ -17,8 +17,9 @@ _ENGINE_KEYS = {
 
 
 def fit_rules(translation: Translation) -> None:
-    """Settles the source's remaining keys too."""
-    if is_torch_only := _is_torch_only(translation.value("model.path")):
+    """Settle the source's remaining keys, and then change the settings that vlrl would refuse together."""
+    is_torch_only = _is_torch_only(translation.value("model.path"))
+    if is_torch_only:
         translation.ignore("FSDP2 shards the experts with all other weights", "*expert_model_parallel_size")
     translation.apply(common.TABLE)
     translation.finish()

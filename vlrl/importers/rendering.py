@@ -39,7 +39,8 @@ def render(translation: Translation) -> str:
     except UserError as error:
         raise UserError("\n".join(_with_origin(translation, line) for line in str(error).splitlines())) from error
     for target, reason in translation.placeholders.items():
-        log.warning("warning: %s%s", ".".join(target) + ": " if target else "", reason)
+        where = f"{'.'.join(target)}: " if target else ""
+        log.warning("warning: %s%s", where, reason)
     for note in translation.notes:
         log.warning("note: %s", note)
     return text

@@ -22,9 +22,12 @@ class ModelSpec:
 
     folder: Path
     prompt_format: PromptFormat
-    device_type: str  # cpu or cuda
-    dtype_name: str  # float32 or bfloat16
-    bars_ids: bool = True  # whether probabilities leave out the ids that are never sampled
+    device_type: str
+    """It is "cpu" or "cuda"."""
+    dtype_name: str
+    """It is "float32" or "bfloat16"."""
+    bars_ids: bool = True
+    """Whether probabilities leave out the ids that are never sampled."""
 
     @property
     def family(self) -> Family:

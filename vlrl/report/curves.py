@@ -138,7 +138,9 @@ def _chart_data(chart: _Chart, runs: Sequence[Run]) -> Record:
         if len(runs) > 1:
             name = f"{line.run.name} {name}"
             colour_number = runs.index(line.run)
-        marks_best = line.run.best if line.intervals else None
+        best_step = None
+        if line.intervals and line.run.best:  # Only a held-out line marks the best checkpoint.
+            best_step = line.run.best.step
         lines.append(
             {
                 "name": name,
@@ -147,7 +149,7 @@ def _chart_data(chart: _Chart, runs: Sequence[Run]) -> Record:
                 "steps": line.steps,
                 "values": [float(f"{value:.6g}") for value in line.values],
                 "intervals": line.intervals,
-                "best_step": marks_best and marks_best.step,
+                "best_step": best_step,
             }
         )
     kind = "health" if chart.domain is None else "rewards"

@@ -23,7 +23,7 @@ FORMAT_VERSION = 3
 # Version 1 passed over these columns, and asked about none. In a run's earlier defaults, this key lists them.
 _UNUSED_KEY = "data.*.columns.unused"
 _UNUSED_IN_VERSION_1 = ["*", "hint", "history", "split", "tools"]
-_COPY_SECONDS = 2  # a copy of a whole project may write the data a moment after the run
+_COPY_SECONDS = 2  # A copy of a whole project may write the data a moment after the run.
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -58,7 +58,8 @@ def _settings_from_version_1(stored: Settings, model_folder: Path) -> Settings:
     earlier_defaults = {"data.seed": stored["seed"], "data.on_overlong": "skip", "eval.temperature": 0.0}
     earlier_defaults[_UNUSED_KEY] = _UNUSED_IN_VERSION_1
     if settings["grpo.loss"]["type"] == "sft":
-        settings["data.taught_turns"] = earlier_defaults["data.taught_turns"] = "last"
+        settings["data.taught_turns"] = "last"
+        earlier_defaults["data.taught_turns"] = "last"
     for name in stored["domains"]:
         earlier_defaults[f"domains.{name}.on_error"] = stored[f"domains.{name}.on_error"]
         rewards = stored[f"domains.{name}.rewards"]
@@ -68,7 +69,8 @@ def _settings_from_version_1(stored: Settings, model_folder: Path) -> Settings:
     processor_path = model_folder / "preprocessor_config.json"
     if stored["data.max_pixels"] is None and processor_path.exists():
         max_pixels = json.loads(processor_path.read_text()).get("max_pixels")
-        settings["data.max_pixels"] = earlier_defaults["data.max_pixels"] = max_pixels
+        settings["data.max_pixels"] = max_pixels
+        earlier_defaults["data.max_pixels"] = max_pixels
     return settings | {EARLIER_DEFAULTS_KEY: earlier_defaults}
 
 
@@ -135,7 +137,7 @@ def as_read_today(
     stored = stored | {"data.train": current["data.train"]}
     counts_epochs = config.train.steps is None and earlier.train.steps is None
     if counts_epochs and earlier.train.epochs == config.train.epochs:
-        stored["train.steps"] = current["train.steps"]  # the run's length follows the number of rows
+        stored["train.steps"] = current["train.steps"]  # The run's length follows the number of rows.
     return stored
 
 

@@ -26,12 +26,12 @@ from vlrl.workers.jobs import WorkerPool, reporting
 _HASH_SIDE = 16  # The hash has this many bits squared.
 _HASHED_SIDE_PIXELS = 4 * _HASH_SIDE  # This is the size to which ImageHash shrinks an image.
 _MAX_DIFFERING_BITS = 48
-_NEIGHBOURS = 2  # on each side of a hash, in each sorted order
-_CANDIDATES = 3  # for each held-out image
+_NEIGHBOURS = 2  # So many are compared on each side of a hash, in each sorted order.
+_CANDIDATES = 3  # Each held-out image is compared with at most so many training images.
 _COMPARED_SIDE_PIXELS = 128
-_MAX_DIFFERENCE = 40  # of 255, in any pixel of the two shrunken images
+_MAX_DIFFERENCE = 40  # This is out of 255, and holds for every pixel of the two shrunken images.
 _MAX_MEAN_DIFFERENCE = 6
-_MAX_COMPRESSION_NOISE = 24  # the root mean square, over the values that differ
+_MAX_COMPRESSION_NOISE = 24  # This is the root mean square over the values that differ.
 _MAX_ASPECT_CHANGE = 2.0  # Datasets often stretch photos to a square.
 _PAIRS_PER_TASK = 32
 

@@ -12,7 +12,7 @@ from vlrl.config.sections.data import Keep
 from vlrl.data.verdicts import CheckedFile, Verdict
 from vlrl.errors import UserError, counted
 
-Place = tuple[int, int, int]  # an entry of the config, one of its files, and a row
+Place = tuple[int, int, int]  # These number an entry of the config, one of its files, and a row.
 
 
 def held_out(entries: Sequence[tuple[float, Sequence[CheckedFile]]], seed: int) -> set[Place]:
@@ -25,8 +25,9 @@ def held_out(entries: Sequence[tuple[float, Sequence[CheckedFile]]], seed: int) 
     # In an order that follows from content, so that rows which are added or moved leave most choices as they were.
     for key in sorted(groups, key=lambda key: hashlib.sha256(f"{seed} {key}".encode()).digest()):
         sizes = Counter(entry for entry, _, _ in groups[key])
-        nearer = any(taken[e] + size / 2 <= wanted[e] or not taken[e] for e, size in sizes.items())
-        if nearer and all(taken[entry] + size < totals[entry] for entry, size in sizes.items()):
+        is_wanted = any(taken[entry] + size / 2 <= wanted[entry] or not taken[entry] for entry, size in sizes.items())
+        leaves_training_rows = all(taken[entry] + size < totals[entry] for entry, size in sizes.items())
+        if is_wanted and leaves_training_rows:
             taken += sizes
             held.update(groups[key])
     return held
@@ -37,8 +38,10 @@ def _groups(entries: Sequence[Sequence[CheckedFile]]) -> dict[int, list[Place]]:
     parents: dict[int, int] = {}
 
     def root(key: int) -> int:
-        while (parent := parents.setdefault(key, key)) != key:
-            parents[key] = key = parents[parent]
+        while parents.setdefault(key, key) != key:
+            grandparent = parents[parents[key]]
+            parents[key] = grandparent  # This shortens the path for the next search.
+            key = grandparent
         return key
 
     keys: dict[Place, int] = {}

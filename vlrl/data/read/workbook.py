@@ -123,8 +123,9 @@ def _read_sheet(book: Any, page: Any) -> _Sheet:
                 text = _cell_text(page, cell, has_stand_in_zeros)
                 if text:
                     _put(texts_by_row.setdefault(number, []), cell["column"], text)
-    for span in parser.merged_cells.mergeCell if parser.merged_cells else ():
-        _fill_merged(texts_by_row, span.ref)
+    if parser.merged_cells:
+        for span in parser.merged_cells.mergeCell:
+            _fill_merged(texts_by_row, span.ref)
     hidden_rows = {int(row) for row, style in parser.row_dimensions.items() if style.get("hidden") in ("1", "true")}
     lines = [Line(number, texts) for number, texts in sorted(texts_by_row.items())]
     return _Sheet(lines, page.sheet_state == "visible", hidden_rows, _pictured_rows(book._archive, page))

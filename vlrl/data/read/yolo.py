@@ -67,8 +67,10 @@ class Yolo:
 
     def _images(self, split: str | None) -> list[Path]:
         entries = _settings(self.settings_file)[split] if split else "."
+        if not isinstance(entries, list):
+            entries = [entries]
         images = []
-        for entry in entries if isinstance(entries, list) else [entries]:
+        for entry in entries:
             place = self._locate(entry)
             if place.is_dir():
                 images += files_under(place, IMAGE_SUFFIXES)
