@@ -47,6 +47,19 @@ def test_anything_but_one_overlapping_span_earns_nothing(response):
     assert (score.value, score.correct) == (0, False)
 
 
+@pytest.mark.parametrize(
+    ("response", "truth"),
+    [
+        ("1m30s - 2m", [90, 120]),
+        ("from 1 minute and 5.5 seconds to 1 minute 45 seconds", [65.5, 105]),
+        ("59 min 50 s to 1h2m3s", [3590, 3723]),
+        ("between 1 minute and 90 seconds", [60, 90]),
+    ],
+)
+def test_a_time_may_have_several_units(response, truth):
+    assert scored(response, truth).value == 1
+
+
 def test_a_threshold_makes_the_reward_all_or_nothing():
     sample = Sample(response="0 to 15", ground_truth=[10, 20])
     assert [Interval(iou_threshold=threshold)(sample).value for threshold in (0.25, 0.3)] == [1, 0]

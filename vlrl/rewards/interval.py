@@ -14,7 +14,10 @@ MAX_ANSWER_CHARS = 2000
 _MAX_SECONDS = 1e12
 _CLOCK = r"\d+(?::[0-5]\d){1,2}(?:\.\d+)?"
 _NUMBER = r"\d+(?:\.\d+)?|\.\d+"
-_UNIT = r"hours?|hrs?|h|minutes?|mins?|ms|m|milliseconds?|seconds?|secs?|s"
+_HOURS = r"hours?|hrs?|h"
+_MINUTES = r"minutes?|mins?|m"
+_SECONDS = r"seconds?|secs?|s"
+_UNIT = rf"{_HOURS}|{_MINUTES}|milliseconds?|ms|{_SECONDS}"
 _TIME = re.compile(rf"(?<![a-z\d_.])({_CLOCK}|{_NUMBER})(?:\s*({_UNIT})(?![a-z]))?", re.IGNORECASE)
 _NEGATIVE = re.compile(r"(?:^|[\[(,:=]|\b(?:to|from|and))\s*[-−]\.?\d")
 _SPAN_KEYS = ("time", "timestamp", "timestamps", "interval", "span", "segment")
@@ -101,11 +104,24 @@ def _span_in_value(value: Any) -> Span | None:
 
 def _span_in_text(text: str) -> Span | None:
     """The text must have exactly two times, so that a second guess earns nothing."""
+    text = _in_smaller_unit(text, _HOURS, _MINUTES)
+    text = _in_smaller_unit(text, _MINUTES, _SECONDS)
     times = _TIME.findall(text)
     if len(times) != 2 or _NEGATIVE.search(text):
         return None
     (start, start_unit), (end, end_unit) = times
     return _ordered(_seconds(start, start_unit or end_unit), _seconds(end, end_unit))
+
+
+def _in_smaller_unit(text: str, larger: str, smaller: str) -> str:
+    """Write each time that has both units as one number, so that `1 min 30 s` becomes `90 s`."""
+    whole = rf"(?<![\d.])(\d+)\s*(?:{larger})"
+    rest = rf"([0-5]?\d(?:\.\d+)?)\s*({smaller})(?![a-z])"
+
+    def joined(time: re.Match[str]) -> str:
+        return f"{60 * float(time[1]) + float(time[2]):.15g} {time[3]}"
+
+    return re.sub(rf"{whole}\s*(?:and\s+)?{rest}", joined, text, flags=re.IGNORECASE)
 
 
 def _seconds(written: str, unit: str) -> float:
