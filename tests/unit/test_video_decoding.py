@@ -58,6 +58,11 @@ def test_times_count_from_the_first_frame(container):
     assert shown(data, [0, 10, 19]) == ([0, 10, 19], [0, 1, 1.9])
 
 
+def test_joined_recordings_whose_clocks_restart_play_one_after_the_other():
+    data = 2 * encoded_clip(30, container="mpegts")
+    assert shown(data, [0, 29, 31, 59]) == ([0, 29, 1, 29], [0, 2.9, 3.1, 5.9])
+
+
 @pytest.mark.parametrize("container", ["mp4", "matroska"])
 def test_a_varying_rate_is_sampled_by_time(container):
     milliseconds = [*range(0, 1000, 50), *range(1000, 6001, 1000)]
@@ -94,6 +99,11 @@ def test_memory_does_not_grow_with_a_videos_length():
     assert peak_bytes < 100 * numbered_frame(0).nbytes
 
 
+def first_half(avi):
+    """The cut falls between two frames, so that what is left decodes without an error."""
+    return avi[: avi.index(b"00dc", len(avi) // 2)]
+
+
 def scrambled(data):
     middle = len(data) // 3
     return data[:middle] + random.Random(0).randbytes(300) + data[middle + 300 :]
@@ -106,6 +116,7 @@ def scrambled(data):
         (lambda: b"not a video" * 100, "is not a video"),
         (lambda: encoded_clip(200)[:3000], "is damaged"),
         (lambda: encoded_clip(200, container="matroska")[:4000], "cut short"),
+        (lambda: first_half(encoded_clip(200, container="avi", codec="mpeg4")), "cut short"),
         (lambda: scrambled(encoded_clip(200)), "is damaged"),
         (lambda: b"ffconcat version 1.0\nfile other.mp4\n", "is not a video"),
     ],

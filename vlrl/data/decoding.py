@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from vlrl.workers.jobs import reporting
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,gif,apng,ivf,yuv4mpegpipe,mxf,nut,h264,hevc,m4v"
 _INDEXED_CONTAINERS = ("mov", "matroska")  # These give each frame its time, and can seek to one exactly.
 _MAX_MISSING_SECONDS = 0.5  # A file whose contents end this much earlier than its header says was cut short.
+_MAX_REORDERED_SECONDS = 0.5  # Some containers, such as AVI, hand their times to nearby frames out of order.
+_UNKNOWN_AVI_BYTES = 0xFFFFFFFF  # An AVI file that was written to a pipe states this size.
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,15 @@ class Timeline:
             return cls(seconds, stated_fps)
         return cls(seconds, (len(seconds) - 1) / float(seconds[-1]))
 
+    @classmethod
+    def of_decoded(cls, stamps: Sequence[Any], stream: Any) -> Timeline:
+        """Decoded frames come in the order of showing, so times that jump back belong to recordings that were joined."""
+        if stamps and None not in stamps:
+            step_back_seconds = -np.diff(stamps).min(initial=0) * float(stream.time_base)
+            if step_back_seconds > _MAX_REORDERED_SECONDS:
+                return cls.of([None] * len(stamps), stream)
+        return cls.of(stamps, stream)
+
     def on_screen(self, indices: Sequence[int]) -> list[int]:
         """The frame that is on screen at the time of each index, which is the index over the average rate."""
         count = len(self.seconds)
@@ -70,7 +82,8 @@ def examine(file: BinaryIO) -> tuple[Timeline, Size]:
             if not stamps:
                 size = _upright(frame, _turns(frame)).size
             stamps.append(frame.pts)
-        timeline = Timeline.of(stamps, stream)
+        timeline = Timeline.of_decoded(stamps, stream)
+    _require_whole_avi(file)
     packets = _Packets.of(file)
     if not packets:
         return timeline, size
@@ -101,7 +114,20 @@ def read_frames(file: BinaryIO, indices: Sequence[int]) -> Iterator[tuple[Image.
 
 def _decoded_timeline(file: BinaryIO) -> Timeline:
     with _opened(file) as stream:
-        return Timeline.of([frame.pts for frame in reporting(stream.container.decode(stream))], stream)
+        stamps = [frame.pts for frame in reporting(stream.container.decode(stream))]
+        return Timeline.of_decoded(stamps, stream)
+
+
+def _require_whole_avi(file: BinaryIO) -> None:
+    """FFmpeg takes a cut AVI file for a shorter video, but the file's header still states its size."""
+    file.seek(0)
+    header = file.read(12)
+    if not header.startswith(b"RIFF"):
+        return
+    stated_bytes = int.from_bytes(header[4:8], "little")
+    actual_bytes = file.seek(0, io.SEEK_END)
+    if actual_bytes < stated_bytes < _UNKNOWN_AVI_BYTES:
+        raise BadRow(f"was cut short: it has {actual_bytes:,} of its {stated_bytes:,} bytes")
 
 
 @dataclass(frozen=True)
