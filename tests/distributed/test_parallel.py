@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.backends import make_backend, weights_of
+from tests.support.backends import make_backend, on_policy_loss, weights_of
 from tests.support.commands import read_weights
-from tests.support.ranks import take_steps
+from tests.support.ranks import take_steps, text_and_clips
 from tests.support.tiny import write_model
 
 
@@ -79,6 +79,7 @@ TRAINED = {
     "megatron-decay-all": ([*megatron(), "train.decay_norms_and_biases=true"], {"rate": 1e-3, "seeds": [0, 1]}),
     "fsdp-lora": (["model.lora={rank: 4}"], {"rate": 1e-3, "seeds": [0, 1]}),
 }
+CLIP_MODELS = ["qwen3_vl", "smolvlm"]
 TINY_STEPS = {"fsdp": [], "fsdp-compensated": ["train.master_weights=compensated"], "megatron": megatron(tensor=2)}
 
 
@@ -97,6 +98,8 @@ def results(tiny_model, tmp_path_factory):
         cases[ranks][name] = "resume", folder / f"saved-{saved}" / "model", ADAM + overrides, {}
     for name, (overrides, options) in TRAINED.items():
         cases[2][f"trained-{name}"] = "train", vl, ADAM + overrides, options
+    for name in CLIP_MODELS:
+        cases[2][f"clips-{name}"] = "train_on_clips", tiny_model(name), ADAM, {}
     for name, overrides in TINY_STEPS.items():
         cases[2][f"tiny-steps-{name}"] = "train", vl, [BF16, *overrides], {"rate": 1e-6, "seeds": [0] * 12}
     for name, overrides in {"fsdp": [], "megatron": megatron()}.items():
@@ -154,6 +157,15 @@ def test_clipping_decay_and_lora_match_one_process(results, tiny_vl, name):
     )
     take_steps(alone, tiny_vl, **options)
     torch.testing.assert_close(read_weights(results.folder / f"trained-{name}"), weights_of(alone), atol=5e-6, rtol=0)
+
+
+@pytest.mark.parametrize("name", CLIP_MODELS)
+def test_a_step_with_clips_on_one_rank_only_matches_one_process(results, tiny_model, name):
+    results(f"clips-{name}")
+    alone = make_backend(tiny_model(name), *ADAM)
+    alone.forward_backward(text_and_clips(tiny_model(name)), on_policy_loss(alone))
+    alone.step(1e-3)
+    torch.testing.assert_close(read_weights(results.folder / f"clips-{name}"), weights_of(alone), atol=5e-6, rtol=0)
 
 
 @pytest.mark.parametrize("name", TINY_STEPS)

@@ -27,13 +27,16 @@ from tests.support.backends import (
     on_policy_loss,
     plain_pass,
     probed_gradients,
+    prompt_format_of,
     save_model_files,
     weights_of,
     worst_gradient_error,
 )
+from tests.support.clips import as_work, clip_prompts
 from tests.support.commands import read_weights
 from tests.support.compiler import graphs_without_code_generation
 from tests.support.memory import run_out_of_memory
+from tests.support.tiny import random_groups
 from vlrl.training.work import share
 
 
@@ -123,6 +126,18 @@ def resume(backend, model, folder):
 
 def train(backend, model, folder, rate, seeds):
     take_steps(backend, model, seeds, rate)
+    backend.save_weights(folder)
+    return {}
+
+
+def text_and_clips(model):
+    return [make_work(model)[0], *as_work(random_groups(clip_prompts(prompt_format_of(model))))]
+
+
+def train_on_clips(backend, model, folder):
+    """Take a step in which one rank has all the clips, and the other has only text."""
+    backend.forward_backward(rank_share(backend, text_and_clips(model), text_apart=True), on_policy_loss(backend))
+    backend.step(1e-3)
     backend.save_weights(folder)
     return {}
 
