@@ -54,7 +54,7 @@ class Timeline:
 
     @classmethod
     def of_decoded(cls, stamps: Sequence[Any], stream: Any) -> Timeline:
-        """Decoded frames come in the order of showing, so times that jump back belong to recordings that were joined."""
+        """Decoded frames come in order, so times that jump back belong to recordings that were joined."""
         if stamps and None not in stamps:
             step_back_seconds = -np.diff(stamps).min(initial=0) * float(stream.time_base)
             if step_back_seconds > _MAX_REORDERED_SECONDS:
