@@ -18,7 +18,9 @@ MAX_COLUMN_CHARS = 1000
 def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> list[Record]:
     """One record of strict JSON for each completion. `image_names` is what `save_group` gave, or is empty."""
     prompt = group.prompt
-    of_prompt, *of_episodes = image_names or [[]] * (1 + len(group.completions))
+    if not image_names:
+        image_names = [[]] * (1 + len(group.completions))
+    prompt_images, *images_by_episode = image_names
     text = _prompt_text(prompt)
     truth = plain_json(prompt.ground_truth)
     columns = _small_columns(prompt.columns)
@@ -32,7 +34,7 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
             "domain": prompt.domain,
             "sample": index,
             "response": outcome.response,
-            "turns": _turn_records(completion, outcome.response, iter(of_episodes[index])),
+            "turns": _turn_records(completion, outcome.response, iter(images_by_episode[index])),
             "reward": outcome.reward,
             "parts": dict(outcome.parts),
             "error": outcome.error,
@@ -42,7 +44,7 @@ def sample_records(group: ScoredGroup, image_names: Sequence[Sequence[str]]) -> 
             "ending": completion.ending,
             "token_count": completion.sampled_count,
             "prompt": text,
-            "images": list(of_prompt),
+            "images": list(prompt_images),
             "ground_truth": truth,
             "columns": columns,
             "true_boxes": _box_records(outcome.true_boxes),
@@ -61,13 +63,15 @@ def _turn_records(completion: Completion, response: str | None, image_names: Ite
         for call in turn.calls:
             calls.append(plain_json(vars(call)) | {"images": list(islice(image_names, call.image_count))})
         images = list(islice(image_names, turn.image_count))
-        fields = vars(turn) | {"images": images} if completion.ending or turn.observation else {"text": turn.text}
+        fields: Record = {"text": turn.text}
+        if completion.ending or turn.observation:
+            fields = vars(turn) | {"images": images}
         records.append(fields | {"calls": calls})
     return records
 
 
 def _small_columns(columns: Mapping[str, Any]) -> Record:
-    """Such as an id or a category, which a benchmark's own scorer may need."""
+    """Keep columns such as an id or a category, which a benchmark's own scorer may need."""
     plain = {name: plain_json(value) for name, value in columns.items() if not isinstance(value, bytes)}
     return {
         name: value for name, value in plain.items() if len(json.dumps(value, ensure_ascii=False)) <= MAX_COLUMN_CHARS

@@ -32,11 +32,12 @@ _PLACEHOLDER = re.compile(r"\W*(?:(?:option|figure|picture|image) ?)?(?:[a-z]|<i
 
 
 def true_letters(written: str, options: Options, insist: bool = False) -> Lettered | None:
-    """None if the truth is no option. With `insist`, letters count as such even where no options are known."""
+    """The options that a truth names, if any. With `insist`, letters count even where no options are known."""
     if len(written) > 1 and written in options:
         return Lettered(_with_text(written, options))
     truth = true_value(written)
-    offered = _offered(options) or (frozenset(LETTERS) if insist else _USUAL_LETTERS)
+    usual_letters = frozenset(LETTERS) if insist else _USUAL_LETTERS
+    offered = _offered(options) or usual_letters
     is_a_choice = bool(options) or insist
     lettered = _read_letters(truth, options, joined=is_a_choice)
     if lettered and lettered.letters <= offered and (is_a_choice or not truth.islower()):
@@ -106,7 +107,7 @@ def _by_letter(options: Options) -> dict[str, str]:
 
 
 def _text_of(letters: Letters, options: Options) -> str:
-    """Empty where an option has no text of its own, as when the options are pictures."""
+    """The first option's text. It is empty where an option has none of its own, as when the options are pictures."""
     text = _by_letter(options).get(min(letters), "")
     return "" if _PLACEHOLDER.fullmatch(plain_math(text)) else text
 

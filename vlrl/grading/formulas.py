@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, lru_cache
-from itertools import accumulate
 from typing import Any
 
 MAX_MATH_CHARS = 2000
@@ -47,8 +46,12 @@ def _time_limit() -> Iterator[None]:
 def within_limits(text: str) -> bool:
     if len(text) > MAX_MATH_CHARS or sum(map(text.count, "-+*/^!|,")) > MAX_OPERATORS:
         return False
-    steps = (1 if bracket in "([{" else -1 for bracket in re.findall(r"[][(){}]", text))
-    return max(accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0)) <= MAX_NESTING
+    depth = 0
+    for bracket in re.findall(r"[][(){}]", text):
+        depth = depth + 1 if bracket in "([{" else max(depth - 1, 0)
+        if depth > MAX_NESTING:
+            return False
+    return True
 
 
 @lru_cache(maxsize=4096)
@@ -83,12 +86,12 @@ def _verify(truth: str, answer: str) -> bool:
 
 
 def equal(truth: str, answer: str) -> bool:
-    """TimeoutError if math-verify cannot tell."""
+    """Whether two formulas are equal. It raises TimeoutError if math-verify cannot tell."""
     return within_limits(truth) and within_limits(answer) and _verify(truth, answer)
 
 
 def real_value(latex: str) -> float | None:
-    """None unless the formula is a finite real constant."""
+    """The formula's value, or None unless it is a finite real constant."""
     with _time_limit():
         value = _value(latex) if within_limits(latex) else None
     return value if value is not None and math.isfinite(value) else None

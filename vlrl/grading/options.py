@@ -37,7 +37,8 @@ def read_letters(text: str) -> Lettered | None:
     if introduction:
         text = text[introduction.end() :]
     if len(text) < 100 and _LETTER_LIST.fullmatch(text):
-        return Lettered(frozenset(letter.upper() for letter in re.findall(r"\b[A-Za-z]\b", text.replace("和", " "))))
+        letters = re.findall(r"\b[A-Za-z]\b", text.replace("和", " "))
+        return Lettered(frozenset(letter.upper() for letter in letters))
     labelled = _LABELLED.fullmatch(text)
     if not labelled:
         return None
@@ -111,8 +112,10 @@ def lettered_options(question: str) -> Options:
     best: list[re.Match[str]] = []
     for label in _LABEL_IN_PROMPT.finditer(question):
         letter = label[1] or label[2]
-        opens_line = not question[max(label.start() - 3, 0) : label.start()].rpartition("\n")[2].strip(" -*")
-        run = runs.setdefault((letter.isupper(), label[0].replace(letter, "").strip()), [])
+        just_before = question[max(label.start() - 3, 0) : label.start()]
+        opens_line = not just_before.rpartition("\n")[2].strip(" -*")
+        punctuation = label[0].replace(letter, "").strip()
+        run = runs.setdefault((letter.isupper(), punctuation), [])
         if letter.upper() == "A" and (opens_line or len(run) < 2 or "\n" in question[run[-1].end() : label.start()]):
             run[:] = [label]
         elif letter.upper() == LETTERS[len(run) : len(run) + 1] and run:
@@ -134,7 +137,10 @@ def unshown_options(row: Mapping[str, Any], messages: Sequence[Message]) -> str:
     text = plain_text(prompt)
     lines = {plain_text(line.lstrip("-*•1234567890.) ")) for line in prompt.split("\n")}
     wanted = [plain_text(option) for option in options]
-    listed = text if lettered_options(prompt) else "".join(re.split(r"(?:options|choices) ?:", text, maxsplit=1)[1:])
+    listed = text
+    if not lettered_options(prompt):
+        _, *after_heading = re.split(r"(?:options|choices) ?:", text, maxsplit=1)
+        listed = "".join(after_heading)
     if all(option in listed or option in lines for option in wanted):
         return ""
     return "".join(f"\n{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))

@@ -112,7 +112,7 @@ def _without_circumstances(sentence: str) -> str:
 
 
 def last_sentence(text: str) -> str:
-    """Without its full stop, or the reason that it ends with."""
+    """The last sentence, without its full stop or the reason that it ends with."""
     sentences = [sentence for sentence in SENTENCE_END.split(text) if sentence.strip(" \t\r*`")]
     return without_reason(sentences[-1].strip()) if sentences else ""
 
@@ -150,7 +150,7 @@ def is_a_value(text: str) -> bool:
 
 
 def _opens_with_its_choice(text: str) -> bool:
-    """As in "B. dog", with or without an explanation; but not a review of the options one by one."""
+    """Whether it opens as "B. dog" does. A review of the options one by one does not count."""
     first, _, rest = text.strip().partition("\n")
     return read_letters(bare(first)) is not None and not any(map(read_letters, rest.split("\n")))
 

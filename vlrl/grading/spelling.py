@@ -53,7 +53,7 @@ def without_text_command(text: str) -> str:
 
 
 def bare(text: str) -> str:
-    """Without the spaces, quotes, emphasis and full stop around it."""
+    """The text without the spaces, quotes, emphasis and full stop around it."""
     inner = text.strip()
     for _ in range(_MAX_WRAPPERS):
         inner = inner.rstrip(".。．").strip()
@@ -65,14 +65,16 @@ def bare(text: str) -> str:
 
 def plain_text(text: str) -> str:
     """One spelling for each letter case, Unicode normal form and run of spaces."""
-    return " ".join(bare(unicodedata.normalize("NFKC", text)).casefold().split())
+    text = bare(unicodedata.normalize("NFKC", text))
+    return " ".join(text.casefold().split())
 
 
 def plain_math(text: str) -> str:
     """LaTeX with no delimiters, fonts or spacing commands, also for what was written in Unicode's math symbols."""
     text = bare(text)
     if not text.isascii():
-        text = _SUPERSCRIPTS.sub(r"^{\g<0>}", _VULGAR_FRACTION.sub(r" \g<0>", text)).replace("º", "°")
+        text = _VULGAR_FRACTION.sub(r" \g<0>", text)
+        text = _SUPERSCRIPTS.sub(r"^{\g<0>}", text).replace("º", "°")
         text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
     text = _NESTED_FONT.sub(r"\1", _without_dollar_delimiters(text))
     for pattern, replacement in _LATEX_REWRITES:

@@ -58,10 +58,13 @@ def _opens_a_unit(word: str, before: str) -> bool:
     ends_in_math = body[-1].isdigit() or body.endswith(("}", ")", r"\pi"))
     if not ends_in_math and re.split("[ -]", body)[-1].lower() not in NUMBER_WORDS:
         return False
+    follows_a_space = before != body
     if len(word) == 1 and word.isascii() and word.isalpha():
         has_variables = re.search(r"(?<![\\a-zA-Z])[a-zA-Z](?![a-zA-Z])", body)
-        return _known(word) is not None and not has_variables and (before != body or body.replace(".", "").isdigit())
-    is_word = len(word) > (2 if before != body else 3) and not word.isupper()
+        is_plain_number = body.replace(".", "").isdigit()
+        return _known(word) is not None and not has_variables and (follows_a_space or is_plain_number)
+    longest_product = 2 if follows_a_space else 3
+    is_word = len(word) > longest_product and not word.isupper()
     return _known(word) is not None or is_word or not word.isascii()
 
 
@@ -75,17 +78,19 @@ def _read_unit(text: str) -> Unit | None:
     unit: list[str] = []
     power = ""
     for index, word in enumerate(words):
-        last = index == len(words) - 1
-        if word.lower() in GRAMMAR and not (word == "in" and (last or words[index + 1][0] == "^")):
+        is_last = index == len(words) - 1
+        means_inches = word == "in" and (is_last or words[index + 1].startswith("^"))
+        if word.lower() in GRAMMAR and not means_inches:
             break  # The rest is a remark, as in "5 in all".
-        if word.lower() in _POWERS and not last:
+        if word.lower() in _POWERS and not is_last:
             power = _POWERS[word.lower()]
         elif word.startswith("^") or word in ("squared", "cubed"):
             if not unit:
                 return None
             unit[-1] += "^3" if word[-1] == "3" or word == "cubed" else "^2"
         elif word in ("/", "per"):
-            unit[-1:] = ["".join(unit[-1:]) + "/"]
+            numerator = unit.pop() if unit else ""
+            unit.append(numerator + "/")
         else:
             before = unit.pop() if unit and unit[-1].endswith("/") else ""
             unit.append(before + (_known(word) or _singular(word.lower())) + power)
@@ -94,8 +99,13 @@ def _read_unit(text: str) -> Unit | None:
 
 
 def _known(word: str) -> str | None:
-    return _UNITS.get(word) or _UNITS.get(word.lower()) or (_UNITS.get(_singular(word.lower())) if word[2:] else None)
+    """The usual spelling of the unit that this word names, if it names one."""
+    unit = _UNITS.get(word) or _UNITS.get(word.lower())
+    if not unit and len(word) > 2:
+        return _UNITS.get(_singular(word.lower()))
+    return unit
 
 
 def _singular(noun: str) -> str:
-    return re.sub(r"(?:(?<=[cs]h)|(?<=ss)|(?<=x))es$|(?<!s)s$", "", re.sub("ies$", "y", noun))
+    noun = re.sub("ies$", "y", noun)
+    return re.sub(r"(?:(?<=[cs]h)|(?<=ss)|(?<=x))es$|(?<!s)s$", "", noun)
