@@ -47,7 +47,8 @@ def token_step(
     """Halfway through the completions, against the time to read the weights and the KV cache in use once."""
     engine.abort()
     engine.submit(requests, sampling_to(max(tokens, 2 * _STEPS_PER_ROUND * (rounds + 2))))
-    sequences, token_bytes = len(requests) * GROUP_SIZE, cache_bytes_per_token(spec.family, spec.dtype)
+    sequences = len(requests) * GROUP_SIZE
+    token_bytes = cache_bytes_per_token(spec.family, spec.dtype)
     engine._work()
     batch = engine._batch
     while len(batch.sequences) < sequences or len(batch.sequences[-1].tokens) <= max(2, tokens // 2):

@@ -46,9 +46,10 @@ def measure(
     first_rows = {name: itertools.count(0, groups) for name in engines}
 
     def tokens_per_second(name: str, count: int = groups) -> float:
-        requests, found = make_requests(workload, spec.prompt_format, count, next(first_rows[name])), []
-        seconds = seconds_of(lambda: found.extend(generate(engines[name], requests, sampling)))
-        return sum(len(completion.token_ids) for group in found for completion in group.completions) / seconds
+        requests = make_requests(workload, spec.prompt_format, count, next(first_rows[name]))
+        finished = []
+        seconds = seconds_of(lambda: finished.extend(generate(engines[name], requests, sampling)))
+        return sum(len(completion.token_ids) for group in finished for completion in group.completions) / seconds
 
     for name in engines:
         tokens_per_second(name, groups if ON_GPU else 1)

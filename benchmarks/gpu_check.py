@@ -44,7 +44,11 @@ def stages(models: Path, dry_run: bool) -> Iterator[Stage]:
         return [_OFFLINE, sys.executable, "-m", "pytest", "-q", "--tb=short", *only_list, "-m", marks, *paths]
 
     def benchmark(name: str, workloads: str, *words: str, family: str = "qwen2_5_vl") -> list[str]:
-        small = ["--rounds=1", "--completion-tokens=4", *["--groups=1"] * (name != "update")] * dry_run
+        small = []
+        if dry_run:
+            small = ["--rounds=1", "--completion-tokens=4"]
+            if name != "update":
+                small.append("--groups=1")
         chosen = ["--workloads", *(["clevr"] if dry_run else workloads.split()), f"--model={models / family}"]
         return [_OFFLINE, sys.executable, f"benchmarks/{name}.py", *chosen, "--json", *small, *words]
 
@@ -83,10 +87,12 @@ def run_stage(stage: Stage, limit_seconds: float) -> dict[str, Any]:
             process.wait()
         out.seek(0)
         err.seek(0)
-        printed, log = out.read(), err.read()
+        printed = out.read()
+        log = err.read()
     result: dict[str, Any] = {"status": status, "seconds": round(time.monotonic() - started)}
     with suppress(ValueError):
-        result["figures"], printed = json.loads(printed), ""
+        result["figures"] = json.loads(printed)
+        printed = ""
     return result | {"command": " ".join(stage.command), "log": (log + printed)[-_LOG_CHARACTERS:]}
 
 
@@ -108,8 +114,10 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=[stage.name for stage in stages(ROOT, False)], metavar="STAGE")
     parser.add_argument("--stage-seconds", type=float, default=STAGE_SECONDS)
     parser.add_argument("--dry-run", action="store_true", help="on the CPU, even if there is a GPU")
-    arguments, machine = parser.parse_args(), describe_machine()
-    if dry_run := arguments.dry_run or not machine["gpus"]:
+    arguments = parser.parse_args()
+    machine = describe_machine()
+    dry_run = arguments.dry_run or not machine["gpus"]
+    if dry_run:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         print("A dry run on the CPU: the GPU tests are only listed, and the figures mean nothing.")
     results: dict[str, Any] = {}

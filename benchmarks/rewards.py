@@ -42,7 +42,10 @@ def reasoning(rng: random.Random) -> str:
 
 
 def math_group(rng: random.Random) -> list[Sample]:
-    a, b, root = rng.randint(2, 60), rng.randint(2, 60), rng.choice([2, 3, 5, 7])
+    a = rng.randint(2, 60)
+    b = rng.randint(2, 60)
+    root = rng.choice([2, 3, 5, 7])
+    # Each kind of truth comes with a function that writes an answer of that kind in another form.
     truth, write = rng.choice(
         [
             (rf"\frac{{{a}}}{{{b}}}", lambda n, m: rf"\dfrac{{{n * m}}}{{{b * m}}}"),

@@ -135,7 +135,8 @@ def run_vlrl(
         plain = getattr(owner, name)
 
         def timed(*arguments: Any, **options: Any) -> Any:
-            started, result = time.perf_counter(), plain(*arguments, **options)
+            started = time.perf_counter()
+            result = plain(*arguments, **options)
             seconds[stage] += time.perf_counter() - started
             return result
 

@@ -105,13 +105,14 @@ def _qwen2_5_vl(narrower: int) -> ModelShape:
         "num_key_value_heads": max(1, 2 // narrower),
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
     }
+    depth = 32 if ON_GPU else CPU_LAYERS
     vision = {
-        "depth": 32 if ON_GPU else CPU_LAYERS,
+        "depth": depth,
         "hidden_size": 1280 // narrower,
         "intermediate_size": 3420 // narrower,
         "num_heads": 16 // narrower,
         "out_hidden_size": text["hidden_size"],
-        "fullatt_block_indexes": [7, 15, 23, 31] if ON_GPU else [3],
+        "fullatt_block_indexes": [7, 15, 23, 31] if ON_GPU else [depth - 1],
     }
     return ModelShape(text, vision, IMAGE_SETTINGS)
 
