@@ -53,17 +53,27 @@ class Escaper:
         return value
 
     def token_ids(self, text: str, given_ids: Sequence[list[int]] = ()) -> list[int]:
-        """`given_ids` holds the ids for each `IDS_PLACE` in the text."""
+        """`given_ids` holds the ids for each `IDS_PLACE` in the text. Each list ends in an added token."""
         unplaced = iter(given_ids)
         ids: list[int] = []
+        follows_given_ids = False
         with TOKENIZER_LOCK:
             # Splitting gives plain text and the contents of escapes in turn.
             for index, piece in enumerate(_ESCAPES.split(text)):
-                if index % 2 == 0:
+                if follows_given_ids:
+                    ids += self._ids_after(ids[-1], piece)
+                    follows_given_ids = False
+                elif index % 2 == 0:
                     ids += self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
                 elif piece == _GIVEN_IDS:
                     ids += next(unplaced)
+                    follows_given_ids = True
                 elif piece:
                     special = self.special_tokens[int(piece)]
                     ids += self._tokenizer.encode(special, add_special_tokens=False, split_special_tokens=True)
         return ids
+
+    def _ids_after(self, added_id: int, text: str) -> list[int]:
+        """Some tokenizers, such as LLaVA's, put a space before a text that stands alone, but not after a token."""
+        added_token = self._tokenizer.convert_ids_to_tokens(added_id)
+        return self._tokenizer.encode(added_token + text, add_special_tokens=False, verbose=False)[1:]
