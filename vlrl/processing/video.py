@@ -70,10 +70,10 @@ class ClipSampler:
         """The frames between the row's `video_start` and `video_end`."""
         start_seconds = self._settings.video_start or 0
         end_seconds = self._settings.video_end
-        first = math.ceil(start_seconds * self._source_fps)
+        first = math.ceil(min(start_seconds * self._source_fps, self._video.frame_count))
         last = self._video.frame_count - 1
         if end_seconds is not None:
-            last = min(last, math.floor(end_seconds * self._source_fps))
+            last = math.floor(min(end_seconds * self._source_fps, last))
         if first > last:
             seconds = self._video.frame_count / self._source_fps
             raise ValueError(f"has no frame between its video_start and video_end; it lasts {seconds:.1f} s")
