@@ -1,16 +1,19 @@
 """Rows with clips, in the layouts that people have, from the file to the prompt."""
 
 import base64
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from tests.support.clips import encoded_clip, number_of, numbered_frame
-from tests.support.data import all_prompts, check, encoded, messages_by_row, write_jsonl, write_parquet
+from tests.support.data import all_prompts, check, encoded, make_config, messages_by_row, write_jsonl, write_parquet
 from vlrl.config.sections.data import Columns
 from vlrl.data.rows import parse_row
 from vlrl.engines.endpoint import chat_messages
 from vlrl.evaluation.blind import blinded_batches, choose_donors
+from vlrl.runs.migrations import read_versioned, with_earlier_defaults
+from vlrl.runs.settings import EARLIER_DEFAULTS_KEY
 from vlrl.runs.thumbnails import Thumbnails
 
 SMALL = {"max_pixels": 56 * 56}
@@ -182,6 +185,8 @@ def test_a_model_that_takes_no_video_refuses_the_row(folder, tiny_model):
     [
         ({"clip": "a.mp4"}, "columns: {videos: [clip]}"),
         ({"video": "a.mp4", "video_2": "b.mp4"}, "columns: {videos: [video_2]}"),
+        ({"clip": "a.m2ts"}, "columns: {videos: [clip]}"),
+        ({"video": "a.mp4", "video_start": 2}, "video_start is not applied"),
         ({"video": {"video": "a.mp4", "resized_height": 280}}, "resized_height is a setting"),
     ],
 )
@@ -193,3 +198,13 @@ def test_what_is_not_shown_or_applied_is_objected_to(row, named):
 def test_a_video_column_beside_an_image_may_be_only_a_name():
     row = parse_row({"question": "Why?", "image": "a.png", "video": "v_0012"}, Columns())
     assert (row.clips, row.objections, row.unused) == ([], {}, ["video"])
+
+
+@pytest.mark.parametrize(("stored", "unused"), [("format-1", []), ("format-2", ["*"])])
+@pytest.mark.parametrize("columns", [{"video": "a.mp4"}, {"path": "a.mp4", "data_type": "video"}])
+def test_a_stored_run_that_passed_over_its_clips_goes_on_without_them(stored, unused, columns):
+    state = Path(__file__).parents[1] / "stored" / stored / "run/checkpoints/step-000002/state.json"
+    config = make_config("model", [{"path": "rows.jsonl", "columns": {"unused": unused}}])
+    config = with_earlier_defaults(config, read_versioned(state)["settings"][EARLIER_DEFAULTS_KEY])
+    row = parse_row({"question": "Why?", **columns}, config.data.train[0].columns)
+    assert (row.clips, row.objections) == ([], {})

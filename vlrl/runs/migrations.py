@@ -23,6 +23,9 @@ FORMAT_VERSION = 3
 # Version 1 passed over these columns, and asked about none. In a run's earlier defaults, this key lists them.
 _UNUSED_KEY = "data.*.columns.unused"
 _UNUSED_IN_VERSION_1 = ["*", "hint", "history", "split", "tools"]
+# Until version 3, `unused: ["*"]` also covered the columns that clips are now read from. This key lists them.
+_UNDER_STAR_KEY = "data.*.columns.unused.*"
+_CLIP_COLUMNS = ["videos", "video", "path"]
 _COPY_SECONDS = 2  # A copy of a whole project may write the data a moment after the run.
 
 
@@ -75,14 +78,16 @@ def _settings_from_version_1(stored: Settings, model_folder: Path) -> Settings:
 
 
 def _settings_from_version_2(stored: Settings, model_folder: Path) -> Settings:
-    """Until version 3, SmolVLM saw each image as one tile, resized once."""
+    """Until version 3, no model saw a clip, and SmolVLM saw each image as one tile, resized once."""
+    earlier_defaults = stored.get(EARLIER_DEFAULTS_KEY, {}) | {_UNDER_STAR_KEY: _CLIP_COLUMNS}
+    stored = stored | {EARLIER_DEFAULTS_KEY: earlier_defaults}
     config_path = model_folder / "config.json"
     if not config_path.exists():  # A run's folder has no model until it has finished. Its checkpoints have theirs.
         return stored
     if json.loads(config_path.read_text()).get("model_type") != "idefics3":
         return stored | {"model.processor_args": {}}
     one_tile = {"model.processor_args": {"do_image_splitting": False, "do_resize": False}}
-    return stored | one_tile | {EARLIER_DEFAULTS_KEY: stored.get(EARLIER_DEFAULTS_KEY, {}) | one_tile}
+    return stored | one_tile | {EARLIER_DEFAULTS_KEY: earlier_defaults | one_tile}
 
 
 def with_earlier_defaults(config: Config, earlier_defaults: Mapping[str, Any]) -> Config:
@@ -94,6 +99,11 @@ def with_earlier_defaults(config: Config, earlier_defaults: Mapping[str, Any]) -
         held_out = [_with_unused(source, unused) for source in config.data.eval]
         # The run's rows passed its own release's check, so one that is bad today must not keep it from going on.
         data = data.model_copy(update={"train": train, "eval": held_out, "on_bad_row": "skip"})
+    if _UNDER_STAR_KEY in earlier_defaults:
+        unused = earlier_defaults[_UNDER_STAR_KEY]
+        train = [_with_unused_under_star(source, unused) for source in data.train]
+        held_out = [_with_unused_under_star(source, unused) for source in data.eval]
+        data = data.model_copy(update={"train": train, "eval": held_out})
     evaluation = _with_defaults(config.eval, "eval", earlier_defaults)
     domains = {
         name: _with_defaults(domain, f"domains.{name}", earlier_defaults) for name, domain in config.domains.items()
@@ -105,6 +115,10 @@ def with_earlier_defaults(config: Config, earlier_defaults: Mapping[str, Any]) -
 def _with_unused(source: Source, names: list[str]) -> Source:
     unused = list(dict.fromkeys([*source.columns.unused, *names]))
     return source.model_copy(update={"columns": source.columns.model_copy(update={"unused": unused})})
+
+
+def _with_unused_under_star(source: Source, names: list[str]) -> Source:
+    return _with_unused(source, names) if "*" in source.columns.unused else source
 
 
 def _with_defaults(section: BaseModel, prefix: str, defaults: Mapping[str, Any]) -> BaseModel:
@@ -120,7 +134,8 @@ def as_read_today(
     stored: Settings, saved: Path, current: Settings, config: Config, data_modified: Callable[[], float]
 ) -> Settings:
     """`stored`, without the differences from `current` that come from this release and not from the user."""
-    if EARLIER_DEFAULTS_KEY in stored:
+    began_in_version_1 = _UNUSED_KEY in stored.get(EARLIER_DEFAULTS_KEY, {})
+    if began_in_version_1:
         stored = _with_secrets_hidden(stored, current)
     if stored["data.train"] == current["data.train"] or stored.get(READER_KEY) == current[READER_KEY]:
         return stored
