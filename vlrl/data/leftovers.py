@@ -130,6 +130,9 @@ def _examine_column(name: str, value: Any, shown: Shown, leftovers: Leftovers) -
         leftovers.object_to(name, f"{unshown}, and looks like options", fix, scope="always")  # Graders read them.
     elif _SETTING.fullmatch(words):
         leftovers.object_to(name, f"{name} is a setting, and vlrl does not apply a row's own")
+    elif shown.clips and words in ("video_start", "video_end"):
+        fix = f"to cut the clip, give it as a mapping such as {{video: PATH, {words}: SECONDS}}"
+        leftovers.object_to(name, f"the column {name} is not applied to the row's clip", fix)
     elif _is_for_rewards(words, value, shown):
         return
     elif kind := _unshown_media(words, value, shown):
