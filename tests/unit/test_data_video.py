@@ -1,6 +1,7 @@
 """Rows with clips, in the layouts that people have, from the file to the prompt."""
 
 import base64
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image
 from tests.support.clips import encoded_clip, number_of, numbered_frame
 from tests.support.data import all_prompts, check, encoded, make_config, messages_by_row, write_jsonl, write_parquet
 from vlrl.config.sections.data import Columns
+from vlrl.data.check.rows import inspect_rows
 from vlrl.data.rows import parse_row
 from vlrl.engines.endpoint import chat_messages
 from vlrl.evaluation.blind import blinded_batches, choose_donors
@@ -173,6 +175,22 @@ def test_a_spreadsheet_may_name_its_clips(folder, tiny_vl):
     (folder / "table.csv").write_text("Question,Video Path,Answer\nWhy?,a.mp4,4\n")
     with check(tiny_vl, [folder / "table.csv"], video=SMALL) as result:
         assert numbers(all_prompts(result)[0].media[0]) == A_FRAMES
+
+
+def test_a_held_out_clip_that_training_has_too_is_named(folder, tiny_vl):
+    train = write_jsonl(folder / "trained.jsonl", [{"question": "Why?", "video": "a.mp4"}])
+    rows = [{"question": "When?", "video": clip} for clip in (["0.png", "1.png"], "a.mp4")]
+    held_out = write_jsonl(folder / "held_out.jsonl", rows)
+    with check(tiny_vl, [train], splits=("train", "eval"), eval=[str(held_out)], video=SMALL) as result:
+        assert any("1 row (1) with a duplicate" in warning for warning in result.as_json()["warnings"])
+
+
+def test_a_missing_decoder_stops_even_a_run_that_skips_bad_rows(checked, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    rows = checked[0].dataset("train")
+    video, frames = inspect_rows(rows._files[0].store, [0, 1], None, rows.loader.rules)
+    assert 'pip install ".[video]"' in video.objections[0]
+    assert (frames.objections, frames.problem) == ([], None)
 
 
 def test_a_model_that_takes_no_video_refuses_the_row(folder, tiny_model):

@@ -15,7 +15,7 @@ from PIL import Image
 
 from vlrl.data.images import MAX_IMAGE_PIXELS
 from vlrl.data.problems import BadRow
-from vlrl.errors import missing_extra
+from vlrl.errors import require_extra
 from vlrl.models.pixels import as_rgb
 from vlrl.types import Size
 from vlrl.workers.jobs import reporting
@@ -229,9 +229,7 @@ def _upright(frame: Any, turns: Sequence[Image.Transpose]) -> Image.Image:
 @contextmanager
 def _opened(file: BinaryIO) -> Iterator[Any]:
     """The file's video stream, from its start. Whatever FFmpeg objects to becomes a BadRow."""
-    missing = missing_extra("av", "video", "reading it")
-    if missing:
-        raise BadRow(f"is not read: {missing}")
+    require_extra("av", "video", "reading a video")
     import av
 
     file.seek(0)

@@ -1,4 +1,4 @@
-"""Held-out images that training has too, as they are, resized or saved again.
+"""Held-out images that training has too, as they are, resized or saved again, and exact copies of clips.
 
 A perceptual hash finds each held-out image's few nearest training images. Their pixels are then compared, since charts
 or pages that share a layout have nearly the same hash.
@@ -100,9 +100,10 @@ def duplicate_warnings(
         example = places[0].picture
         original = originals[int(example["digest"])]
         listed = ", ".join(map(str, rows[:20])) + (", ..." if len(rows) > 20 else "")
+        kind = "image or clip" if len(places[0].file.clips.clips) else "image"
         yield (
             f"data.eval: {name} has {counted(len(rows), 'row')} ({listed}) with a duplicate or near-duplicate of a "
-            f"training image, so its score may be too high. Row {example['row']} has the image of "
+            f"training {kind}, so its score may be too high. Row {example['row']} has the {kind} of "
             f"{original.file.name}, row {original.picture['row']}"
         )
 

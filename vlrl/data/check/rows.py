@@ -22,7 +22,7 @@ from vlrl.data.record import SEED_COLUMN
 from vlrl.data.routing import Chat, Domain, RowRules
 from vlrl.data.rows import EMPTY_PROMPT, Row, tool_name
 from vlrl.data.videos import content_digest, measure
-from vlrl.errors import counted
+from vlrl.errors import counted, missing_extra
 from vlrl.processing.tool_prompt import text_with_calls
 from vlrl.processing.video import VideoInfo
 from vlrl.rewards import truth_doubts, truth_problem
@@ -67,7 +67,7 @@ class Inspection:
     pictures: list[int] = field(default_factory=list)
     """A hash of each image, and then of each clip."""
     perceptual_hashes: dict[int, bytes] = field(default_factory=dict)
-    """These are by position, for the images that were decoded."""
+    """These are by position, for the images that were decoded. A clip has its digest, so only exact copies match."""
 
 
 def inspect_rows(store: RowStore, rows: Sequence[int], given_tag: str | None, rules: RowRules) -> list[Inspection]:
@@ -204,6 +204,10 @@ def _inspect_clip(row: Row[Any], index: int, rules: RowRules, result: Inspection
     if len(row.clips) > rules.max_images:
         raise BadRow(f"has {counted(len(row.clips), 'video')}, above data.max_images_per_prompt ({rules.max_images})")
     clip = row.clips[index]
+    missing = None if clip.is_frame_list else missing_extra("av", "video", "reading a video")
+    if missing:
+        result.objections.append(missing)  # This is no fault of the row, so `on_bad_row: skip` must not pass over it.
+        raise BadRow(f"video {index} is not read")
     try:
         result.videos.append(measure(clip))
         digest = content_digest(clip)
@@ -211,6 +215,7 @@ def _inspect_clip(row: Row[Any], index: int, rules: RowRules, result: Inspection
         is_own_file = not clip.is_frame_list and clip.files[0].length < 0
         name = f" ({shown(os.path.basename(clip.files[0].path))})" if is_own_file else ""
         raise BadRow(f"video {index}{name} {error}") from error
+    result.perceptual_hashes[len(result.pictures)] = digest
     result.pictures.append(_digest(digest))
     return digest
 
