@@ -7,7 +7,7 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -19,6 +19,7 @@ from vlrl.errors import UserError
 from vlrl.runs.settings import EARLIER_DEFAULTS_KEY, READER_KEY, Settings, loss_setting
 
 log = logging.getLogger("vlrl")
+SectionT = TypeVar("SectionT", bound=BaseModel)
 FORMAT_VERSION = 3
 # Version 1 passed over these columns, and asked about none. In a run's earlier defaults, this key lists them.
 _UNUSED_KEY = "data.*.columns.unused"
@@ -121,7 +122,7 @@ def _with_unused_under_star(source: Source, names: list[str]) -> Source:
     return _with_unused(source, names) if "*" in source.columns.unused else source
 
 
-def _with_defaults(section: BaseModel, prefix: str, defaults: Mapping[str, Any]) -> BaseModel:
+def _with_defaults(section: SectionT, prefix: str, defaults: Mapping[str, Any]) -> SectionT:
     changes = {}
     for name, value in section:
         is_set = name in section.model_fields_set and value not in (None, {})
