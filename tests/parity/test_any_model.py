@@ -1,6 +1,7 @@
 """Models that run through transformers' own forward pass and their own processor, against plain transformers."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -165,6 +166,7 @@ def test_a_frozen_tower_gives_the_same_logprobs_and_does_not_move(tiny_model, fa
         ("mistral", {"sliding_window": 5}),
         ("gemma3_text", {"head_dim": 32, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
         ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.3, "residual_multiplier": 0.5}),
+        ("stablelm", {}),  # It hands no keyword arguments down to its attention.
         ("mixtral", {"num_local_experts": 4}),
     ],
 )
@@ -187,6 +189,19 @@ def test_a_mixer_that_the_config_does_not_give_away_is_caught_as_the_model_loads
     folder = write_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
     with pytest.raises(UserError, match="lfm2 models, since their logits then differ from plain transformers'"):
         make_backend(folder, f"model.dtype={dtype}")
+
+
+def test_a_processor_that_rewrites_the_text_around_an_image_is_refused(tiny_model, monkeypatch):
+    """Idefics2's puts a space between an image and a word. Here Pixtral's is made to."""
+    plain_call = transformers.PixtralProcessor.__call__
+
+    def with_space(processor, text, **inputs):
+        return plain_call(processor, text=[re.sub(r"(?<=\[IMG\])\b", " ", each) for each in text], **inputs)
+
+    folder = tiny_model("mistral3")
+    monkeypatch.setattr(transformers.PixtralProcessor, "__call__", with_space)
+    with pytest.raises(UserError, match="mistral3 models, since their processor rewrites the text around an image"):
+        PromptFormat.load(folder)
 
 
 def test_attention_that_the_kernels_cannot_compute_is_refused(tmp_path):

@@ -31,7 +31,7 @@ def plan(config: Config, gpu_gib: float | None) -> dict[str, Any]:
         raise UserError(f"--gpu-gib ({gpu_gib:g}) must be one GPU's memory in GiB, as in 24 or 80")
     family = load_family(configured_folder(config.model, weights=False), processor_options(config))
     frozen_families = [
-        family if path == config.model.path else load_family(model_folder(path, weights=False))
+        family if path == config.model.path else load_family(model_folder(path, weights=False), family.options)
         for path in config.frozen_models.values()
     ]
 

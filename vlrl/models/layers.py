@@ -7,6 +7,7 @@ on a cache. A family chooses each decoder layer's `Mixer` and MLP.
 
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
@@ -109,7 +110,12 @@ def _recomputed(function: Callable[..., Any], *arguments: Any, **keywords: Any) 
     """Keep nothing for the backward pass, which calls the function again."""
     if not torch.is_grad_enabled():
         return function(*arguments, **keywords)
-    return checkpoint(partial(function, **keywords), *arguments, use_reentrant=False, preserve_rng_state=False)
+    context = copy_context()  # It holds the pass's attention function, which the second call needs too.
+
+    def in_context(*inputs: Any) -> Any:
+        return context.copy().run(function, *inputs, **keywords)
+
+    return checkpoint(in_context, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 def _compiled_forward(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:

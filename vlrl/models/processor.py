@@ -88,6 +88,10 @@ class Processor:
         images = [Image.fromarray(item.frames[0]) for item in media]
         return dict(self._process(images).to(device=device, dtype=dtype))
 
+    def token_ids(self, text: str, size: Size) -> list[int]:
+        """The ids of a text that has one placeholder, for an image of this size."""
+        return self._call(text, [Image.new("RGB", size)])["input_ids"][0].tolist()
+
     def clip_text(self, timing: Timing) -> str:
         """What replaces a clip's placeholder, in a model whose tokens do not depend on the size of the frames."""
         frames = torch.zeros(len(timing.indices), 3, 2, 2, dtype=torch.uint8)
@@ -159,7 +163,9 @@ class Processor:
         return {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.content.strip()}
 
     def _process(self, images: Sequence[Image.Image | Tensor], separator: str = " ") -> Any:
-        text = separator.join([self.image_placeholder] * len(images))
+        return self._call(separator.join([self.image_placeholder] * len(images)), images)
+
+    def _call(self, text: str, images: Sequence[Image.Image | Tensor]) -> Any:
         with _LOCK:
             return self.own(
                 text=[text],

@@ -4,8 +4,9 @@ Norms, rotations, embeddings by layer and shared keys all stay transformers' bus
 tokens see one another through attention alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -21,13 +22,14 @@ from vlrl.models.probe import PROBE, ProbedLayer, probe
 
 # No mask function is registered under this name, so transformers builds no masks.
 _PACKED = "vlrl"
+# transformers calls one global function, so each pass leaves its own here. Not every model hands arguments down.
+_attend_in_this_pass: ContextVar[Callable[..., Tensor]] = ContextVar("attend_in_this_pass")
 
 
 def _packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, vlrl_attention: Any, **__: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
 ) -> tuple[Tensor, None]:
-    """A model hands its keyword arguments down to this function, and that is how each pass brings its own mixing."""
-    return vlrl_attention(module, query, key, value), None
+    return _attend_in_this_pass.get()(module, query, key, value), None
 
 
 transformers.AttentionInterface.register(_PACKED, _packed_attention)
@@ -69,12 +71,11 @@ class StockPass:
             config._attn_implementation = previous
 
     def states(self, token_ids: Tensor, positions: Tensor, mixing: Mixing, images: SlotFeatures | None) -> Tensor:
-        with self._features_placed(images):
+        with self._features_placed(images), self._attending_through(mixing):
             output = self._model.base_model(
                 input_ids=token_ids[None],
                 position_ids=positions[:, None] if self._family.rotates_by_axis else positions[:1],
                 use_cache=False,
-                vlrl_attention=partial(self._attend, mixing),
             )
         return output.last_hidden_state[0]
 
@@ -83,6 +84,14 @@ class StockPass:
         if self._logit_scale == 1:
             return states
         return states * self._logit_scale
+
+    @contextmanager
+    def _attending_through(self, mixing: Mixing) -> Iterator[None]:
+        token = _attend_in_this_pass.set(partial(self._attend, mixing))
+        try:
+            yield
+        finally:
+            _attend_in_this_pass.reset(token)
 
     @contextmanager
     def _features_placed(self, images: SlotFeatures | None) -> Iterator[None]:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vlrl.models.families.general import GeneralVision
 from vlrl.models.family import ImageTokens, VisionFamily
+from vlrl.models.probe import SharingRefused
 from vlrl.processing.escaping import BREAK, IDS_PLACE, TOKENIZER_LOCK, Escaper
 from vlrl.types import MediaShape
 
@@ -15,6 +17,15 @@ class MediaTokens:
         self._family = family
         self._tokenizer = tokenizer
         self._escaper = escaper
+        if isinstance(family, GeneralVision) and not family.is_tested:
+            self._require_processors_ids(family)
+
+    def _require_processors_ids(self, family: GeneralVision) -> None:
+        """A few processors also change the text next to an image, which expanding its placeholder would miss."""
+        text = f"Look at{family.image_placeholder}this.\n"
+        size = (112, 112)
+        if self.expanded(text, [MediaShape(size)]) != family.processor.token_ids(text, size):
+            raise SharingRefused(family, "their processor rewrites the text around an image")
 
     def expanded(self, text: str, shapes: Sequence[MediaShape]) -> list[int]:
         """The ids of a rendered prompt. Raises ValueError unless it has a placeholder for each of `shapes`."""
