@@ -168,3 +168,9 @@ def test_fitting_lowers_only_what_the_settings_leave_open(settings, token_cap, f
     shape = ClipSampler(VideoInfo((1920, 1080), 1800, 30), QWEN, settings).shape(token_cap)
     assert (shape.frame_count, shape.size) == (frame_count, size)
     assert (shape.timing.indices[0], shape.timing.indices[-1]) == (0, 1799)
+
+
+def test_a_span_of_one_frame_repeats_it_and_shows_no_later_one():
+    video = VideoInfo(size=(56, 56), frame_count=50, fps=10, settings={"video_start": 1.0, "video_end": 1.05})
+    sampler = ClipSampler(video, ClipRule(frames_per_step=2, max_pixels=56 * 56), {})
+    assert sampler.shape().timing.indices == (10, 10)

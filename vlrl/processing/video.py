@@ -108,8 +108,10 @@ class ClipSampler:
         if frame_count == len(self._own_choice):
             indices = self._own_choice
         elif frame_count > len(span):  # The last frame is repeated, to fill the last time step.
+            indices = list(range(span.start, span.start + frame_count))
+            if span.stop < self._video.frame_count:  # Only past the video's end does an index mean its last frame.
+                indices = [min(index, span[-1]) for index in indices]
             span = range(span.start, span.start + frame_count)
-            indices = list(span)
         else:
             indices = np.linspace(span[0], span[-1], frame_count).round().astype(int).tolist()
         return Timing(indices=tuple(indices), source_fps=self._source_fps, source_frame_count=len(span))

@@ -19,6 +19,7 @@ from vlrl.config.sections.base import (
 )
 
 _MAX_SEEDS = 1_000_000
+FramePixels = Annotated[Count, Field(le=4096 * 2160)]
 FrameCount = Annotated[Count, Field(le=MAX_CLIP_FRAMES)]
 
 
@@ -120,8 +121,8 @@ class VideoConfig(Section):
     """The fewest frames of a clip, as long as the video has so many."""
     max_frames: FrameCount | None = None
     """The most frames of a clip. Without it, a clip also loses frames if its prompt would not fit."""
-    min_pixels: Count | None = None
-    """A smaller frame is enlarged to this area."""
+    min_pixels: FramePixels | None = None
+    """A smaller frame is enlarged to this area, which can be at most that of a 4K frame."""
     max_pixels: Count | None = None
     """A larger frame is shrunk to this area. Without it, frames are also shrunk if their prompt would not fit."""
 
