@@ -42,7 +42,7 @@ def kernel_calls():
     ("dtype", "head_size", "kernel"),
     [(torch.bfloat16, 16, "flash"), (torch.bfloat16, 264, "efficient"), (torch.float32, 16, "efficient")],
 )
-@pytest.mark.parametrize("rule", ["plain", "window that spares images"])
+@pytest.mark.parametrize("rule", ["plain", "window that cuts images"])
 def test_each_kernel_gives_a_dense_masks_outputs_and_gradients(kernel_calls, rule, dtype, head_size, kernel):
     torch.manual_seed(0)
     segments, tokens = random_segments(np.random.default_rng(1))

@@ -275,7 +275,7 @@ def test_episodes_are_the_same_whatever_is_left_of_their_cache(tiny_model, famil
 @pytest.mark.parametrize("window", [7, 40])
 def test_every_pass_of_the_engine_follows_a_layers_rule(tiny_vl, monkeypatch, window, pads):
     """The trainer is the truth here, since tests/parity/test_attention.py holds it to a dense mask."""
-    rules = [AttentionRule(0.3, window, True, False), AttentionRule(sees_whole_image=True)]
+    rules = [AttentionRule(scale=0.3, window=window, sees_whole_image=True), AttentionRule(sees_whole_image=True)]
 
     def under_the_rules(method):
         def run(*arguments):
