@@ -45,8 +45,6 @@ from vlrl.weights.routes import Route, choose_route
 from vlrl.weights.sender import WeightSender
 from vlrl.weights.sync import WeightSync
 
-_TRIAL_SIZES = ((224, 224), (896, 672))  # Two models must give images of these sizes the same number of tokens.
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -162,7 +160,7 @@ class Plan:
         key = "grpo.distill.path" if name == "teacher" else "reference.path"
         path = config.frozen_models[name]
         theirs = PromptFormat.for_config(path, config)
-        has_same_images = all(theirs.image_token_count(size) == ours.image_token_count(size) for size in _TRIAL_SIZES)
+        has_same_images = theirs.image_token_counts == ours.image_token_counts
         if theirs.tokenizer.get_vocab() != ours.tokenizer.get_vocab() or not has_same_images:
             raise UserError(f"{key}: {path} must have the tokenizer and image grid of model.path")
         check_frozen_model_fits(config, theirs.family)

@@ -31,6 +31,7 @@ _VISION_MARK = re.compile(r"<\|(?:image|video|vision)_\w+\|>")  # Qwen's text mo
 _OPEN_THOUGHT = re.compile(r"<think>\s*$")
 _EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
 _OPENING_TOKENS = 32  # This is enough for an empty thought and its newlines, byte by byte.
+_TRIAL_SIZES = ((224, 224), (896, 672), (448, 1792))
 _OBSERVATION = "vlrl.observation"  # This field of a message holds the parts that follow its content.
 
 
@@ -122,8 +123,7 @@ class PromptFormat:
     @cached_property
     def fingerprint(self) -> str:
         described = f"{self.tokenizer.backend_tokenizer.to_str()}{self.tokenizer.chat_template}{self.pixels}"
-        if isinstance(self.family, VisionFamily):  # The number of an image's tokens follows from these.
-            described += repr((self.family.image_settings, self.family.options.arguments))
+        described += repr((self.family.options.arguments, self.image_token_counts))
         return hashlib.sha256(described.encode()).hexdigest()
 
     @cached_property
@@ -296,6 +296,11 @@ class PromptFormat:
     def media_token_count(self, shape: MediaShape) -> int:
         """How many tokens of a prompt an image takes, or a clip with its timestamps."""
         return self._media.token_count(shape) if self._media else 0
+
+    @property
+    def image_token_counts(self) -> list[int]:
+        """The tokens of images of a few sizes. Two models that see images differently differ in these."""
+        return [self.image_token_count(size) for size in _TRIAL_SIZES]
 
     def image_token_count(self, size: Size) -> int:
         return self.media_token_count(MediaShape(size))
