@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.backends import prompt_format_of
 from tests.support.clips import noise_clip
-from vlrl.engines.vllm.clips import as_video, prepare_vllm
+from vlrl.engines.vllm.clips import as_video
+from vlrl.engines.vllm.internals.inputs import prepare_vllm
 
 pytestmark = pytest.mark.vllm
 

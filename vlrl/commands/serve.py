@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from vlrl.config import Config
-from vlrl.engines.vllm.clips import prepare_vllm
 from vlrl.engines.vllm.http import server_token, server_url
+from vlrl.engines.vllm.internals.inputs import prepare_vllm
 from vlrl.engines.vllm.settings import SERVER_PID_VARIABLE, check_installed_vllm, engine_arguments, environment
 from vlrl.engines.vllm.token_guard import TOKEN_VARIABLE, TokenGuard
 from vlrl.errors import RunError, UserError, require_extra

@@ -24,7 +24,7 @@ class EngineProcess:
     def start(self, arguments: dict[str, Any], device_type: str) -> None:
         from vllm import LLM
 
-        from vlrl.engines.vllm.clips import prepare_vllm
+        from vlrl.engines.vllm.internals.inputs import prepare_vllm
         from vlrl.engines.vllm.settings import check_installed_vllm
 
         check_installed_vllm(arguments, device_type)

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from vlrl.engines.vllm import internals
+from vlrl.engines.vllm.internals import workers as internals
 from vlrl.engines.vllm.settings import SERVER_PID_VARIABLE, architecture
 
 

@@ -1,8 +1,4 @@
-"""All that vlrl relies on inside vLLM's workers, and the faults there that it mends. It is written for vLLM 0.32.
-
-None of this is vLLM's public interface, so a new release may change any of it. To allow one, check this file against
-it, run `make test-vllm`, and widen the `vllm` extra in pyproject.toml.
-"""
+"""Inside vLLM's workers: loading new weights, and reading back those that it holds."""
 
 import re
 from collections.abc import Iterator
@@ -27,8 +23,8 @@ from vlrl.protocols import BucketHandle, NcclGroup
 from vlrl.weights.checksums import checksum
 from vlrl.weights.gpu_routes import open_shared
 
-# Patterns for parts of transformers' weight names, and what they become in the tensors that vLLM fuses them into.
 _LATE_TOWER_PART = re.compile(r"vision_model\.(encoder\.layers\.[1-9]\d*|post_layernorm|head)\.")
+# Patterns for parts of transformers' weight names, and what they become in the tensors that vLLM fuses them into.
 _FUSED_IN_VLLM = {
     r"\.[qkv]_proj\.": ".qkv_proj.",
     r"\.(gate|up)_proj\.": ".gate_up_proj.",
