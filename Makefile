@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 GPU_CHECK := import sys, torch, vllm; sys.exit(not torch.cuda.is_available())
 
-.PHONY: docs gpu-check demo install test test-unit test-slow test-vllm test-oldest test-wheel lint vllm-env
+.PHONY: docs gpu-check demo install test test-unit test-slow test-slow-runs test-slow-rest test-vllm test-oldest test-wheel lint vllm-env
 
 demo: .venv/.installed
 	$(BIN)/vlrl demo
@@ -19,8 +19,14 @@ test-unit: install
 test: install
 	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
 
-test-slow: install
-	$(PYTEST) -m "slow and not gpu"
+# The two halves take about as long as each other, so `make --jobs=2` can run them side by side.
+test-slow: test-slow-runs test-slow-rest
+
+test-slow-runs: install
+	$(PYTEST) -m "slow and not gpu" tests/runs
+
+test-slow-rest: install
+	$(PYTEST) -m "slow and not gpu" --ignore=tests/runs
 
 test-vllm: vllm-env
 	if $(BIN)/python -c '$(GPU_CHECK)' 2>/dev/null; then \
