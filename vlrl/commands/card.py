@@ -1,11 +1,13 @@
 """Gathers what a run's model card says, from its config and its model."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from vlrl.config import Config
 from vlrl.data.routing import Domain, Routing
-from vlrl.models.family import VisionFamily
+from vlrl.models.family import Family, VisionFamily
+from vlrl.models.pixels import PixelRule
 from vlrl.processing.prompts import PromptFormat
 from vlrl.runs.model_card import EXAMPLE_QUESTION, DomainUsage, ModelCard
 
@@ -17,11 +19,12 @@ def model_card(config: Config, prompt_format: PromptFormat) -> ModelCard:
     domains = Routing(_with_references(config)).domains.values()
     trained_first = sorted(domains, key=lambda domain: domain.config.probability == 0)
     base_name = config.model.path if is_on_hub else base.resolve().name
+    rules = prompt_format.domain_pixels(config)
     return ModelCard(
         base_name=base_name,
         base_is_on_hub=is_on_hub,
         method="supervised fine-tuning" if config.supervised else "reinforcement learning",
-        domains=[_usage(domain, config, prompt_format) for domain in trained_first],
+        domains=[_usage(domain, config, prompt_format.family, rules) for domain in trained_first],
     )
 
 
@@ -36,12 +39,11 @@ def _with_references(config: Config) -> Config:
     return config.model_copy(update={"data": shown(config.data, ("data",)), "domains": domains})
 
 
-def _usage(domain: Domain, config: Config, prompt_format: PromptFormat) -> DomainUsage:
-    family = prompt_format.family
+def _usage(domain: Domain, config: Config, family: Family, rules: Mapping[str, PixelRule]) -> DomainUsage:
     pixel_limits = None
     processor_args = {}
     if isinstance(family, VisionFamily):
-        rule = prompt_format.domain_pixels(config)[domain.name]
+        rule = rules[domain.name]
         pixel_limits = rule.min_pixels, rule.max_pixels
         processor_args = family.processor_args(rule)
     return DomainUsage(

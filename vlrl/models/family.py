@@ -140,10 +140,6 @@ class Family:
         """The layers that have gated DeltaNet in place of attention."""
         return [index for index, kind in enumerate(self.layer_types) if kind == "linear_attention"]
 
-    @property
-    def attention_layer_count(self) -> int:
-        return len(self.attention_layers)
-
     @cached_property
     def attention_layers(self) -> list[AttentionLayer]:
         """The shape of each layer that has attention, as far as the config tells. Estimates of memory follow this."""
