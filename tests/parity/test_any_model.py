@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -47,6 +48,34 @@ def test_token_ids_are_the_processors_own_at_any_size(tiny_model, family):
     for size in [(30, 40), *SIZES[1:3]]:
         prompt = make_prompt(prompt_format_of(folder), "<image>\n<image>What?", [noise_image(0, size)] * 2)
         assert prompt.token_ids.tolist() == plain.inputs(prompt)["input_ids"][0].tolist()
+
+
+def random_sizes(count):
+    """From thumbnails to large photos, and up to 40 times as long as they are wide."""
+    sides = 2 ** np.random.default_rng(0).uniform(5.5, 10.8, (count, 2))
+    return [(int(width), int(height)) for width, height in sides]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        *[(family, []) for family in VISION_FAMILIES],
+        ("qwen2_vl", ["data.max_pixels=20000"]),
+        ("smolvlm", ["model.processor_args.do_resize=false"]),
+        ("gemma3", ["model.processor_args={do_pan_and_scan: true, pan_and_scan_min_crop_size: 256}"]),
+    ],
+)
+def test_a_stand_in_size_gets_the_tokens_of_the_size_that_it_stands_for(tiny_model, family, overrides):
+    prompt_format = format_under(tiny_model(family), *overrides)
+    image_tokens = prompt_format.family.image_tokens
+    for size in random_sizes(40):
+        assert image_tokens(prompt_format.stand_in_shape(size)) == image_tokens(MediaShape(size))
+
+
+def test_images_of_many_sizes_need_few_runs_of_the_processor(tiny_model):
+    prompt_format = format_under(tiny_model("llava_onevision"))
+    stand_ins = {prompt_format.stand_in_shape(size) for size in random_sizes(200)}
+    assert len(stand_ins) < 20
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3", "gemma3", "llava_onevision"])

@@ -26,7 +26,7 @@ from vlrl.models.expert_layouts import fused_name
 from vlrl.models.files import read_json
 from vlrl.models.layers import LayerRunner
 from vlrl.models.pixels import PixelRule
-from vlrl.types import BoxFrame, Completion, Media, MediaShape, Prompt
+from vlrl.types import BoxFrame, Completion, Media, MediaShape, Prompt, Size
 
 
 @dataclass(frozen=True)
@@ -311,6 +311,10 @@ class VisionFamily(Family, ABC):
 
     @abstractmethod
     def image_tokens(self, shape: MediaShape) -> ImageTokens: ...
+
+    def stand_in_size(self, size: Size) -> Size:
+        """A size that gets the same tokens as this one, and whose tokens may be known already."""
+        return size
 
     @abstractmethod
     def pixel_rule(self, min_pixels: int | None, max_pixels: int | None, section: str = "data") -> PixelRule:

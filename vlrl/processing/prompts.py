@@ -303,7 +303,13 @@ class PromptFormat:
         return [self.image_token_count(size) for size in _TRIAL_SIZES]
 
     def image_token_count(self, size: Size) -> int:
-        return self.media_token_count(MediaShape(size))
+        return self.media_token_count(self.stand_in_shape(size))
+
+    def stand_in_shape(self, size: Size) -> MediaShape:
+        """An image that gets the same tokens as one of this size, and may be quicker to encode."""
+        if isinstance(self.family, VisionFamily):
+            size = self.family.stand_in_size(size)
+        return MediaShape(size)
 
     def decode(self, token_ids: NDArray[Any]) -> str:
         ids = [token for token in token_ids.tolist() if token not in self._unwritten_ids]

@@ -45,7 +45,8 @@ def judge(row: Inspection, config: Config, loader: Loader) -> Judgement:
             judgement = _judge_with_clips(row, loader)
             token_ids = loader.encode(row.chat, _shapes(row, judgement, loader), row.domain)
         else:
-            token_ids = loader.encode(row.chat, [MediaShape(size) for size in row.resized_sizes], row.domain)
+            shapes = [loader.prompt_format.stand_in_shape(size) for size in row.resized_sizes]
+            token_ids = loader.encode(row.chat, shapes, row.domain)
             judgement = _judge_length(row, len(token_ids), loader)
         if row.lesson and judgement.verdict == Verdict.USABLE:
             lesson_problem = _overlong_lesson(row, token_ids, judgement, config, loader)

@@ -22,7 +22,8 @@ from vlrl.models.pixel_limits import arguments_for_limits, arguments_for_rule, m
 from vlrl.models.pixels import PixelRule
 from vlrl.models.probe import SharingRefused
 from vlrl.models.processor import Processor
-from vlrl.types import BoxFrame, Media, MediaShape
+from vlrl.models.stand_in_sizes import StandInSizes
+from vlrl.types import BoxFrame, Media, MediaShape, Size
 
 # tests/parity/test_packed_pass.py holds each of these types against plain transformers. The values say how they write
 # boxes. Gemma puts y before x, which is none of vlrl's frames.
@@ -172,6 +173,14 @@ class GeneralVision(GeneralText, VisionFamily):
 
     def image_tokens(self, shape: MediaShape) -> ImageTokens:
         return self.processor.layout(shape).tokens
+
+    def stand_in_size(self, size: Size) -> Size:
+        """tests/parity/test_any_model.py holds the tested types' arithmetic against their processors."""
+        return self._stand_in_sizes.stand_in_for(size) if self.is_tested else size
+
+    @cached_property
+    def _stand_in_sizes(self) -> StandInSizes:
+        return StandInSizes(self.processor, self.slot_count)
 
     def slot_count(self, shape: MediaShape) -> int:
         ids = self.image_tokens(shape).ids
