@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 GPU_CHECK := import sys, torch, vllm; sys.exit(not torch.cuda.is_available())
 
-.PHONY: docs gpu-check demo install test test-unit test-slow test-slow-runs test-slow-rest test-vllm test-oldest test-wheel lint vllm-env
+.PHONY: docs gpu-check demo install test test-unit test-slow test-slow-runs test-slow-rest test-vllm test-oldest test-fla test-wheel lint vllm-env
 
 demo: .venv/.installed
 	$(BIN)/vlrl demo
@@ -37,6 +37,9 @@ test-vllm: vllm-env
 
 test-oldest: install
 	scripts/test-oldest.sh
+
+test-fla: install
+	scripts/test-fla.sh
 
 gpu-check: install
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)

@@ -118,15 +118,6 @@ def test_a_failed_nccl_rendezvous_is_reported_at_once_and_as_the_cause(monkeypat
         sender.raise_for_failure()
 
 
-def test_ipc_memory_is_allocated_without_expandable_segments(monkeypatch):
-    settings = []
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64,expandable_segments:True")
-    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
-    with gpu_routes._shareable_allocations():
-        assert settings == ["max_split_size_mb:64,expandable_segments:False"]
-    assert settings[-1] == "max_split_size_mb:64,expandable_segments:True"
-
-
 def test_under_ipc_a_replica_gets_only_the_bucket_handles_of_its_gpus():
     config = make_config("model", "rollout.engine=vllm", "train.ranks=8", "rollout.parallel.tensor=2")
     bucket_handles = [{"handles": {f"gpu{rank}": []}} for rank in range(8)]

@@ -1,5 +1,6 @@
 """Gated DeltaNet with the prompt run once. test_packed_pass.py holds whole models against transformers."""
 
+import os
 import sys
 from types import SimpleNamespace
 
@@ -11,9 +12,11 @@ from tests.support.backends import make_backend, make_work
 from tests.support.parity import assert_parity, random_segments
 from tests.support.tiny import Plain
 from vlrl.models import recurrence
-from vlrl.models.recurrence import Carry, recur
+from vlrl.models.fla_kernels import uses_fla
+from vlrl.models.recurrence import Carry, recur, recur_once
 from vlrl.models.recurrence_plan import RecurrencePlan
 
+IN_TRITONS_INTERPRETER = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="make test-fla runs it")
 FAULTS = {
     "state dropped": lambda tails, states: (tails, 0 * states),
     "tail dropped": lambda tails, states: (0 * tails, states),
@@ -39,11 +42,29 @@ def test_a_group_runs_its_prompt_through_the_recurrence_once(tiny_model, monkeyp
     assert sum(seen) == tokens * len(backend.family.recurrent_layers)
 
 
-def packed_output(mixer, hidden, segments):
+def as_it_is(function):
+    return function
+
+
+def mixer_inputs(mixer, hidden):
     log_decay = -mixer.A_log.float().exp() * torch.nn.functional.softplus(mixer.in_proj_a(hidden) + mixer.dt_bias)
-    inputs = mixer.in_proj_qkv(hidden), log_decay, mixer.in_proj_b(hidden).sigmoid()
-    recalled, _ = recur(mixer, *inputs, RecurrencePlan(segments, hidden.device), lambda function: function)
-    return mixer.out_proj(mixer.norm(recalled, mixer.in_proj_z(hidden).view_as(recalled)).flatten(1))
+    return mixer.in_proj_qkv(hidden), log_decay, mixer.in_proj_b(hidden).sigmoid()
+
+
+def mixer_output(mixer, hidden, recalled):
+    gate = mixer.in_proj_z(hidden).view_as(recalled)
+    return mixer.out_proj(mixer.norm(recalled, gate).flatten(1))
+
+
+def packed_output(mixer, hidden, segments):
+    recalled, _ = recur(mixer, *mixer_inputs(mixer, hidden), RecurrencePlan(segments, hidden.device), as_it_is)
+    return mixer_output(mixer, hidden, recalled)
+
+
+def stepped_output(mixer, hidden, carry, commits):
+    flag = torch.tensor(commits, device=hidden.device)
+    recalled = recur_once(mixer, *mixer_inputs(mixer, hidden), carry, flag, as_it_is)
+    return mixer_output(mixer, hidden, recalled)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -74,11 +95,41 @@ def test_flash_linear_attention_matches_the_torch_path(tiny_model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("capability", "triton", "expected"), [((9, 0), "3.7.0", False), ((9, 0), "3.7.1", True), ((8, 0), "3.6.0", True)]
+    "device", [pytest.param("cpu", marks=IN_TRITONS_INTERPRETER), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-def test_the_fused_kernels_are_left_out_where_they_would_raise(monkeypatch, capability, triton, expected):
-    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__spec__="installed"))
+@torch.inference_mode()
+def test_flash_linear_attentions_token_steps_match_transformers(tiny_model, monkeypatch, device):
+    if device == "cuda":
+        pytest.importorskip("fla")
+    monkeypatch.setattr(recurrence, "uses_fla", lambda *_: True)
+    mixer = Plain(tiny_model("qwen3_5_text")).model.model.layers[0].linear_attn
+    torch.manual_seed(0)
+    hidden = torch.randn(2, 5, 128)
+    expected = mixer(hidden)
+
+    mixer.to(device)
+    tails = torch.zeros(2, mixer.conv_kernel_size - 1, mixer.conv_dim, device=device)
+    states = torch.zeros(2, mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim, device=device)
+    carry = Carry(tails, states)
+    outputs = []
+    for token in hidden.to(device).unbind(1):
+        stepped_output(mixer, token, carry, commits=False)  # The trial run of a CUDA graph must leave no trace.
+        outputs.append(stepped_output(mixer, token, carry, commits=True))
+    torch.testing.assert_close(torch.stack(outputs, 1).cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fla", "capability", "triton", "expected"),
+    [
+        ("0.6.1", (9, 0), "3.7.0", False),
+        ("0.6.1", (9, 0), "3.7.1", True),
+        ("0.6.1", (8, 0), "3.6.0", True),
+        ("0.6.0", (8, 0), "3.6.0", False),
+    ],
+)
+def test_the_fused_kernels_are_left_out_where_they_would_raise(monkeypatch, fla, capability, triton, expected):
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__spec__="installed", __version__=fla))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert recurrence.uses_fla.__wrapped__("cuda", torch.bfloat16) == expected
+    assert uses_fla.__wrapped__("cuda", torch.bfloat16) == expected

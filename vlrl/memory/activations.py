@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vlrl.models.family import ExpertShape
-from vlrl.models.recurrence import uses_fla
+from vlrl.models.fla_kernels import uses_fla
 from vlrl.models.recurrence_plan import CHUNK_TOKENS
 
 

@@ -4,21 +4,15 @@ A prompt runs once. Each completion starts from its final state and from its las
 and gradients flow back through both.
 """
 
-import importlib.util
-import logging
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from packaging.version import Version
 from torch import Tensor
 
+from vlrl.models.fla_kernels import fla_delta_rule, fla_delta_step, uses_fla
 from vlrl.models.layers import Fuser
 from vlrl.models.recurrence_plan import CHUNK_TOKENS, RecurrencePlan, Runs
-
-log = logging.getLogger("vlrl")
-_FLA_MIN_TRITON = Version("3.7.1")
 
 
 class Carry(NamedTuple):
@@ -80,25 +74,39 @@ def fork(carry: Carry, rows: Tensor) -> Carry:
 
 
 def recur_once(
-    mixer: Any, inputs: Tensor, log_decay: Tensor, beta: Tensor, tails: Tensor, states: Tensor, commits: Tensor
+    mixer: Any, inputs: Tensor, log_decay: Tensor, beta: Tensor, carry: Carry, commits: Tensor, fused: Fuser
 ) -> Tensor:
-    """Mix one more token for each sequence. Unless `commits` is false, the tails and states advance in place.
+    """Mix one more token for each sequence. Unless `commits` is false, `carry` advances in place."""
+    token = fused(_next_token)(mixer, inputs, log_decay, beta, carry.tails, commits)
+    if uses_fla(inputs.device.type, inputs.dtype):
+        return fla_delta_step(*token, carry.states)
+    return fused(_delta_step)(*token, carry.states)
+
+
+def _next_token(
+    mixer: Any, inputs: Tensor, log_decay: Tensor, beta: Tensor, tails: Tensor, commits: Tensor
+) -> tuple[Tensor, ...]:
+    """Return the query, key, value, log-decay and beta. With the last two at 0, a state stays as it is."""
+    window = torch.cat([tails, inputs[:, None]], 1)
+    convolved = (window.float() * mixer.conv1d.weight[:, 0].T).sum(1)
+    query, key, value = _heads(mixer, F.silu(convolved).to(inputs.dtype))
+    tails.copy_(torch.where(commits, window[:, 1:], tails))
+    return query.contiguous(), key.contiguous(), value.contiguous(), log_decay * commits, beta * commits
+
+
+def _delta_step(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor) -> Tensor:
+    """The delta rule for one token, which updates `states` in place.
 
     The states are most of a step's bytes. So the key and the query read the old state together, and the output follows
     from that without the new one. Compiled, the update is then the only other time that they are read.
     """
-    window = torch.cat([tails, inputs[:, None]], 1)
-    convolved = (window.float() * mixer.conv1d.weight[:, 0].T).sum(1)
-    query, key, value = _heads(mixer, F.silu(convolved).to(inputs.dtype))
     query, key = _unit_heads(query, key, value.shape[1])
-    tails.copy_(torch.where(commits, window[:, 1:], tails))
-
-    decay = (log_decay * commits).exp()[..., None, None]
+    decay = log_decay.exp()[..., None, None]
     for_key, for_query = (torch.stack([key, query], 2) @ states * decay).unbind(2)
-    correction = (value - for_key) * (beta * commits)[..., None]
+    correction = (value - for_key) * beta[..., None]
     states.mul_(decay).addcmul_(key[..., None], correction[..., None, :])
     output = for_query + (query * key).sum(2, keepdim=True) * correction
-    return output.to(inputs.dtype)
+    return output.to(value.dtype)
 
 
 def _advance(
@@ -109,7 +117,7 @@ def _advance(
     query, key, value = _heads(mixer, fused(_convolved)(stream, mixer.conv1d.weight, layout.output_rows))
     log_decay = log_decay.index_select(0, runs.token_index)
     beta = beta.index_select(0, runs.token_index)
-    rule = _fla_delta_rule if uses_fla(inputs.device.type, inputs.dtype) else _delta_rule
+    rule = fla_delta_rule if uses_fla(inputs.device.type, inputs.dtype) else _delta_rule
     output, states = rule(query, key, value, log_decay, beta, start.states, runs)
     return output, Carry(stream[layout.new_tail_rows], states)
 
@@ -136,39 +144,6 @@ def _unit_heads(query: Tensor, key: Tensor, value_heads: int) -> tuple[Tensor, T
 def _unit_length(heads: Tensor) -> Tensor:
     heads = heads.float()
     return heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-
-
-@cache
-def uses_fla(device_type: str, dtype: torch.dtype) -> bool:
-    """Whether the kernels of flash-linear-attention are installed, and can run."""
-    if device_type != "cuda" or dtype == torch.float32 or importlib.util.find_spec("fla") is None:
-        return False
-    # Under an older triton, its backward pass raises on Hopper, and it may read illegal addresses on Blackwell.
-    is_hopper_or_later = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
-    if is_hopper_or_later and Version(importlib.import_module("triton").__version__) < _FLA_MIN_TRITON:
-        log.warning(
-            "flash-linear-attention needs triton %s or later on this GPU, so the recurrence runs in plain torch, which "
-            "takes more time and memory. Upgrade torch to get a newer triton",
-            _FLA_MIN_TRITON,
-        )
-        return False
-    return True
-
-
-def _fla_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, runs: Runs
-) -> tuple[Tensor, Tensor]:
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    as_one_batch = [tensor[None] for tensor in (query, key, value, log_decay, beta)]
-    output, states = chunk_gated_delta_rule(
-        *as_one_batch,
-        initial_state=states,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-        cu_seqlens=runs.bounds,
-    )
-    return output[0], states
 
 
 def _delta_rule(

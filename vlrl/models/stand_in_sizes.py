@@ -1,7 +1,7 @@
 """Which image sizes a processor gives the same tokens, so that it need not be run for every size in a data set.
 
 Running a processor takes up to 10 ms for each size, even without pixels. Most can also work out an image's tokens by
-arithmetic, a hundred times faster. That leaves out the marks around the tiles, and it ignores some arguments. So it is
+arithmetic, which is far faster. That leaves out the marks around the tiles, and it ignores some arguments. So it is
 used only to sort sizes into classes, and the processor is run on one size of each class.
 """
 
@@ -15,6 +15,7 @@ from vlrl.types import MediaShape, Size
 
 # Arguments that the arithmetic ignores, such as Gemma 3's pan and scan, show at small, large or narrow sizes.
 _TRIAL_SIZES: tuple[Size, ...] = ((32, 32), (640, 480), (480, 640), (4096, 4096), (8192, 512), (512, 8192))
+_MAX_RECENT_SIZES = 4096
 
 
 class _Prediction(NamedTuple):
@@ -30,11 +31,19 @@ class StandInSizes:
         self._processor = processor
         self._measured_slot_count = slot_count
         self._first_sizes: dict[_Prediction, Size] = {}
+        self._recent: dict[Size, Size] = {}
 
     def stand_in_for(self, size: Size) -> Size:
         """Raises ValueError for a size that the processor refuses."""
         if not self._arithmetic_holds:
             return size
+        stand_in = self._recent.get(size) or self._first_of_class(size)
+        if len(self._recent) >= _MAX_RECENT_SIZES:
+            self._recent.clear()
+        self._recent[size] = stand_in
+        return stand_in
+
+    def _first_of_class(self, size: Size) -> Size:
         prediction = self._predict(size)
         if prediction not in self._first_sizes and self._is_predicted(size):
             self._first_sizes[prediction] = size

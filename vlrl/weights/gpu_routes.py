@@ -3,12 +3,10 @@
 import logging
 import math
 import os
-import re
 import socket
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from vlrl.errors import RunError, UserError
 from vlrl.protocols import BucketHandle, BucketLayout, NcclGroup
+from vlrl.system.allocator import without_expandable_segments
 
 log = logging.getLogger("vlrl")
 # The handle begins at this argument of rebuild_cuda_tensor. Those before it describe the tensor and its device.
@@ -52,20 +51,6 @@ def unflatten(flat: Tensor, layout: BucketLayout) -> Iterator[tuple[str, Tensor]
         start = end
 
 
-@contextmanager
-def _shareable_allocations() -> Iterator[None]:
-    """Many users turn torch's expandable segments on, and CUDA IPC cannot share those."""
-    given = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-    plain = re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", given)
-    if plain != given:
-        torch._C._accelerator_setAllocatorSettings(plain)
-    try:
-        yield
-    finally:
-        if plain != given:
-            torch._C._accelerator_setAllocatorSettings(given)
-
-
 class IpcSender:
     """Shares each bucket with the one vLLM worker on this rank's GPU."""
 
@@ -73,7 +58,7 @@ class IpcSender:
         self._shared: Tensor | None = None
 
     def send(self, bucket: Mapping[str, Tensor]) -> BucketHandle:
-        with _shareable_allocations():
+        with without_expandable_segments():
             self._shared, layout = flatten(bucket)
         torch.cuda.synchronize()
         _, rebuild_arguments = reduce_tensor(self._shared)

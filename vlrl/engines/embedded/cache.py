@@ -18,6 +18,9 @@ from vlrl.models.recurrence import carry_shapes
 MAX_SEQUENCES = 512
 FREE_MEMORY_SHARE = 0.6
 """The share of a GPU's free memory that the cache may take. The rest is for prefill and logits."""
+# Free memory differs a little from step to step, and with it the rows that fit. A shape is used again within these limits.
+_REUSED_ROWS_SHARE = 0.9
+_REUSED_MEMORY_SHARE = 1.05
 
 
 def cache_bytes_per_token(model: Family | Network, dtype: torch.dtype) -> int:
@@ -53,6 +56,13 @@ class CacheShape(NamedTuple):
 
     def holds(self, other: "CacheShape") -> bool:
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
+
+    def will_do_for(self, wanted: "CacheShape", max_tokens: float) -> bool:
+        """Whether this shape is near enough to the wanted one that its CUDA graphs are worth keeping."""
+        least_prompts = math.ceil(_REUSED_ROWS_SHARE * wanted.prompts)
+        least_sequences = math.ceil(_REUSED_ROWS_SHARE * wanted.sequences)
+        has_room = self.holds(wanted._replace(prompts=least_prompts, sequences=least_sequences))
+        return has_room and self.tokens <= _REUSED_MEMORY_SHARE * max_tokens
 
     def within(self, max_tokens: float) -> "CacheShape":
         """Return this shape with fewer rows if need be, but with at least one of each kind."""

@@ -18,6 +18,7 @@ from vlrl.models.layers import LayerRunner
 from vlrl.models.network import Network
 from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import POLL_SECONDS, BucketHandle, Components
+from vlrl.system.allocator import AddressRange
 from vlrl.system.device_memory import KEPT_CACHE_SHARE, Parking, free_bytes, total_bytes
 from vlrl.types import Group, Request, Sampling
 from vlrl.weights.checksums import checksum
@@ -52,6 +53,10 @@ class EmbeddedEngine:
         self._batch: Batch | None = None
         self._sized = False  # This says whether the cache has been sized for all that is waiting.
         self._parking = Parking()
+        # The CUDA graphs last from step to step if the weights and the cache come back where they were.
+        self._weight_addresses = AddressRange(self._network.device)
+        self._cache_addresses = AddressRange(self._network.device)
+        self._last_shape: CacheShape | None = None
         self._paused = PausedCache()
         self._version = 0
         self.cache_bytes = None if self._on_gpu else CPU_CACHE_BYTES  # With None, it follows the free memory.
@@ -87,7 +92,7 @@ class EmbeddedEngine:
             self._parking.park(self._network.parameters())
 
     def begin_update(self) -> None:
-        self._parking.restore()
+        self.wake()
 
     @torch.no_grad()
     def receive(self, bucket_handles: Sequence[BucketHandle]) -> None:
@@ -110,7 +115,9 @@ class EmbeddedEngine:
         self._paused.clear()
 
     def wake(self) -> None:
-        self._parking.restore()
+        if self._owns_weights:
+            with self._weight_addresses.allocating():
+                self._parking.restore()
 
     def close(self) -> None:
         if self._decoder.graphs:
@@ -127,6 +134,7 @@ class EmbeddedEngine:
 
     def _drop_cache(self) -> None:
         """Hand its memory back whole. Left to torch, one small lasting tensor inside would keep it from the next."""
+        self._cache_addresses.wait_before_freeing()
         self._batch = None
         self._network.cpu_linears.drop_copies()
         torch.cuda.empty_cache()
@@ -184,14 +192,25 @@ class EmbeddedEngine:
         if self._batch and self._batch.jobs:
             if not self._should_grow(self._batch, shape, budget_tokens):
                 return
-            old_cache = self._batch.cache
-            self._batch.cache = KVCache(self._network, shape)
-            self._batch.cache.copy_from(old_cache)
+            self._grow_cache(self._batch, shape)
         elif not (self._batch and self._batch.cache.shape.holds(shape)):
             self._drop_cache()
-            self._batch = Batch(self._decoder, KVCache(self._network, shape), self._stop_ids, self._paused)
+            if self._decoder.graphs and self._last_shape and self._last_shape.will_do_for(shape, budget_tokens):
+                shape = self._last_shape
+            self._batch = Batch(self._decoder, self._new_cache(shape), self._stop_ids, self._paused)
         if self._decoder.graphs:
             self._decoder.graphs.bind([*self._batch.cache.tensors, *self._network.parameters()])
+
+    def _new_cache(self, shape: CacheShape) -> KVCache:
+        self._last_shape = shape
+        with self._cache_addresses.allocating():
+            return KVCache(self._network, shape)
+
+    def _grow_cache(self, batch: Batch, shape: CacheShape) -> None:
+        cache = self._new_cache(shape)
+        cache.copy_from(batch.cache)
+        self._cache_addresses.wait_before_freeing()
+        batch.cache = cache
 
     def _should_grow(self, batch: Batch, shape: CacheShape, budget_tokens: float) -> bool:
         """Whether to move the running sequences into a cache of this shape."""

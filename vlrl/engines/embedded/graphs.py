@@ -27,8 +27,7 @@ def _capture_stream() -> torch.cuda.Stream:
 class Graphs:
     """One graph for each key and shape of inputs. They hold addresses, and last for as long as those stay the same.
 
-    A large cache, and weights that were parked, come back at other addresses in every training step. Capturing a graph
-    again therefore costs only the launches of one token step, with no trial run and no wait for the device.
+    If the tensors only move, capturing a graph again costs the launches of one token step, with no trial run.
     """
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from vlrl.models.attention import AttentionRule, has_flash_kernel
 from vlrl.models.attention.kernels import Attended, Heads, batch_forward, span_bias
 from vlrl.models.attention.merging import merged_output
 from vlrl.models.layers import Fuser
-from vlrl.models.recurrence import recur_once
+from vlrl.models.recurrence import Carry, recur_once
 
 
 class Sequences(NamedTuple):
@@ -159,7 +159,7 @@ class TokenStep:
     def recurrence(self, layer: int, mixer: nn.Module, inputs: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         tails = self._cache.completions.tails[layer, : len(inputs)]
         states = self._cache.completions.states[layer, : len(inputs)]
-        return self._fused(recur_once)(mixer, inputs, log_decay, beta, tails, states, self._commits)
+        return recur_once(mixer, inputs, log_decay, beta, Carry(tails, states), self._commits, self._fused)
 
     def _plan_reading(self, window: int | None, heads_per_key: int, prompts: Tensor, completions: Tensor) -> _Reading:
         has_flash = has_flash_kernel(prompts.device.type, prompts.dtype, prompts.shape[-1])
