@@ -11,6 +11,7 @@ from tests.support import layouts
 from tests.support.commands import OFFLINE, VLRL, free_port, read_lines, read_metrics, read_summary, read_weights
 from tests.support.recipes import ROOT, deepeyes_rows, environment, orsta_scenes, prepared_cells, video_r1_rows
 from tests.support.tools import call
+from vlrl.cli import main
 from vlrl.config import load_config
 
 MAY_OVERRIDE = """model.path model.dtype data.train data.eval output_dir placement.device rollout.server.url
@@ -27,6 +28,13 @@ def shipped(name):
     return pytest.mark.parametrize("name", [name])
 
 
+def as_words(overrides, run_dir):
+    overrides = {"output_dir": run_dir, "placement.device": "cpu", "model.dtype": "float32", **overrides}
+    for key in overrides:
+        assert any(fnmatchcase(key, pattern) for pattern in MAY_OVERRIDE.split()), key
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in overrides.items()]
+
+
 @pytest.fixture
 def run(name, tmp_path, request):
     """Runs the config as its header says, from the repository's root. Returns the run's folder."""
@@ -34,16 +42,24 @@ def run(name, tmp_path, request):
         pytest.skip("a rehearsal on CPU processes, on which official vLLM does not run")
 
     def launch(overrides, command=(ROOT / "pipelines" / "local.sh",)):
-        overrides = {"output_dir": tmp_path / "run", "placement.device": "cpu", "model.dtype": "float32", **overrides}
-        for key in overrides:
-            assert any(fnmatchcase(key, pattern) for pattern in MAY_OVERRIDE.split()), key
-        words = [f"{key}={json.dumps(value, default=str)}" for key, value in overrides.items()]
-        arguments = [OFFLINE, *command, f"yamls/{name}.yaml", *words]
+        arguments = [OFFLINE, *command, f"yamls/{name}.yaml", *as_words(overrides, tmp_path / "run")]
         result = subprocess.run(arguments, cwd=ROOT, env=environment(tmp_path), capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[-8000:]
         return tmp_path / "run"
 
     return launch
+
+
+@pytest.fixture
+def run_here(name, tmp_path, monkeypatch):
+    """Like `run`, but in this process. That is much quicker, and serves a config that needs neither Ray nor vLLM."""
+    monkeypatch.chdir(ROOT)
+
+    def train(overrides):
+        assert main(["train", f"yamls/{name}.yaml", *as_words(overrides, tmp_path / "run")]) == 0
+        return tmp_path / "run"
+
+    return train
 
 
 def check_training(folder, steps, updates, max_gap=1e-4):
@@ -87,9 +103,9 @@ def test_clevr_on_one_device(run, tmp_path, demo_config):
 
 
 @shipped("clevr_3b_lora_24gb")
-def test_clevr_with_lora(run, tmp_path, demo_config):
+def test_clevr_with_lora(run_here, tmp_path, demo_config):
     model = demo_config.parent / "tiny-model"
-    folder = run({**TWO_STEPS, "model.path": model, "data.train": layouts.clevr(tmp_path / "clevr")[0]})
+    folder = run_here({**TWO_STEPS, "model.path": model, "data.train": layouts.clevr(tmp_path / "clevr")[0]})
     check_training(folder, steps=2, updates=2)
     assert read_weights(folder / "adapter")
     assert not [name for name in moved(folder, model) if "visual" in name or "embed" in name]
@@ -125,23 +141,23 @@ def test_all_of_orstas_tasks(run, name, tmp_path, demo_config):
 
 
 @shipped("qwen3_5_4b")
-def test_qwen3_5(run, tmp_path, tiny_model):
+def test_qwen3_5(run_here, tmp_path, tiny_model):
     data = layouts.geometry3k(tmp_path / "geometry")[0]
-    folder = run({**TWO_STEPS, "model.path": tiny_model("qwen3_5"), "data.train": data, "data.eval": data})
+    folder = run_here({**TWO_STEPS, "model.path": tiny_model("qwen3_5"), "data.train": data, "data.eval": data})
     check_training(folder, steps=2, updates=1)
 
 
 @shipped("internvl3_5_2b")
-def test_internvl(run, tmp_path, tiny_model):
+def test_internvl(run_here, tmp_path, tiny_model):
     data = layouts.geometry3k(tmp_path / "geometry")[0]
-    folder = run({**TWO_STEPS, "model.path": tiny_model("internvl"), "data.train": data, "data.eval": data})
+    folder = run_here({**TWO_STEPS, "model.path": tiny_model("internvl"), "data.train": data, "data.eval": data})
     check_training(folder, steps=2, updates=1)
 
 
 @shipped("gemma3_4b_lora")
-def test_gemma(run, tmp_path, tiny_model):
+def test_gemma(run_here, tmp_path, tiny_model):
     data = layouts.geometry3k(tmp_path / "geometry")[0]
-    folder = run({**TWO_STEPS, "model.path": tiny_model("gemma3"), "data.train": data, "data.eval": data})
+    folder = run_here({**TWO_STEPS, "model.path": tiny_model("gemma3"), "data.train": data, "data.eval": data})
     check_training(folder, steps=2, updates=1)
     assert (folder / "adapter" / "adapter_model.safetensors").exists()
 
@@ -158,23 +174,23 @@ def test_qwen3_5_with_experts(run, tmp_path, tiny_model):
 
 
 @shipped("smolvlm")
-def test_smolvlm(run, name, tiny_model, demo_config):
+def test_smolvlm(run_here, name, tiny_model, demo_config):
     data = load_config(ROOT / "yamls" / f"{name}.yaml").data
     train, held_out = (
         demo_config.parent / sources[0].path.removeprefix("output/demo/") for sources in (data.train, data.eval)
     )
     files = {"data.train": train, "data.eval": [{"path": held_out, "limit": 4}]}
-    folder = run({**files, "model.path": tiny_model("idefics3"), "train.steps": 2})
+    folder = run_here({**files, "model.path": tiny_model("idefics3"), "train.steps": 2})
     check_training(folder, steps=2, updates=1)
     assert [read_summary(folder, step)["domains"]["counting"]["rows"] for step in (0, 2)] == [4, 4]
 
 
 @shipped("smolvlm_cells")
-def test_smolvlm_on_cells(run, name, tiny_model, tmp_path):
+def test_smolvlm_on_cells(run_here, name, tiny_model, tmp_path):
     cells = prepared_cells(tmp_path)
     files = {"data.train": cells / "train.parquet", "data.eval": cells / "test.parquet"}
     model = tiny_model("idefics3", replies=(("A",), ("B",), ("C",)))
-    folder = run({**files, "train.steps": 2, "model.path": model})
+    folder = run_here({**files, "train.steps": 2, "model.path": model})
     check_training(folder, steps=2, updates=1)
     assert max(step["grad_norm"] for step in read_metrics(folder)) > 0
     assert [domain["rows"] for domain in read_summary(folder, 2)["domains"].values()] == [2, 2, 2]

@@ -182,6 +182,7 @@ def test_a_new_stage_changes_data_mix_length_and_schedule_and_keeps_adams_state(
     assert not same_weights(run, continued("without-adam"))
 
 
+@pytest.mark.usefixtures("fresh_workers")
 def test_calls_with_objects_leave_nothing_behind_and_resume(config, tiny_model, tmp_path):
     def leftovers():
         gc.collect()

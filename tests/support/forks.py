@@ -1,22 +1,36 @@
-"""`vlrl` in a process that starts at once: a fork of a server that has already imported torch and transformers."""
+"""Processes that start at once, since each is a fork of a server that has done the slow imports (preloaded.py)."""
 
-import gc
+import importlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
+import socket
 import sys
-from contextlib import contextmanager
+import threading
+from contextlib import chdir, contextmanager
+from pathlib import Path
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["vlrl.cli", "vlrl.commands.train", "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl"])
+_FORKS.set_forkserver_preload(["tests.support.preloaded"])
+_polling = threading.Lock()  # multiprocessing loses an exit status if two threads ask for it at once.
+
+
+def start_server():
+    with chdir(Path(__file__).parents[2]):  # The server finds the tests' package in its working directory.
+        multiprocessing.forkserver.ensure_running()
+
+
+def _use_environment(environment):
+    os.environ.clear()
+    os.environ.update(environment)
 
 
 def _run(arguments, environment, stderr_path):
     from vlrl.cli import main
 
-    gc.freeze()
     os.setsid()
-    os.environ.update(environment)
+    _use_environment(environment)
     os.dup2(os.open(stderr_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     sys.exit(main(arguments))
@@ -24,7 +38,8 @@ def _run(arguments, environment, stderr_path):
 
 @contextmanager
 def forked_cli(arguments, stderr_path):
-    """Yields the `multiprocessing.Process`, which leads a session of its own, and waits for it."""
+    """Run `vlrl`. Yields the `multiprocessing.Process`, which leads a session of its own, and waits for it."""
+    start_server()
     process = _FORKS.Process(target=_run, args=([*map(str, arguments)], dict(os.environ), stderr_path))
     process.start()
     try:
@@ -32,3 +47,35 @@ def forked_cli(arguments, stderr_path):
         process.join()
     finally:
         process.kill()
+
+
+def _serve(module, launch, connection):
+    os.chdir(launch.folder)
+    _use_environment(launch.environment)
+    sys.path[:] = launch.import_path.split(os.pathsep)
+    os.dup2(2, 1)
+    importlib.import_module(module).serve(connection.detach())
+
+
+class ForkedChild:
+    """Takes the place of `vlrl.workers.child.Child`. It runs the same worker, but in a fork and with no guard."""
+
+    def __init__(self, module, launch):
+        self.socket, childs_end = socket.socketpair()
+        self._process = _FORKS.Process(target=_serve, args=(module, launch, childs_end), daemon=True)
+        with childs_end, _polling:
+            self._process.start()
+
+    def has_ended(self):
+        with _polling:
+            return not self._process.is_alive()
+
+    def kill(self):
+        with _polling:
+            self._process.kill()
+            self._process.join()
+        self.socket.close()
+        status = self._process.exitcode
+        if status >= 0:
+            return f"exit status {status}"
+        return f"signal {-status}, {signal.strsignal(-status)}"
