@@ -91,6 +91,7 @@ def results(tiny_model, tmp_path_factory):
     cases = {2: {}, 1: {}, 4: {}}
     for name, (ranks, model, overrides, options) in PARITY.items():
         cases[ranks][name] = "parity", models.get(model) or tiny_model(model), overrides, options
+    cases[1]["prompt-passes"] = "prompt_passes", vl, [*megatron(), "train.max_tokens_per_pack=1"], {}
     for name, overrides in SAVED.items():
         cases[2][f"saved-{name}"] = "save", vl, ADAM + overrides, {}
         cases[2][f"{name}-on-2"] = "resume", folder / f"saved-{name}" / "model", ADAM + overrides, {}
@@ -136,6 +137,12 @@ def test_logprobs_and_each_gradient_match_transformers(results, name):
     found = results(name)
     assert max(found["logprobs"], found["gradients"], found["norm"]) < 1e-4, found
     assert found["frozen_tensors_that_moved"] == 0
+
+
+def test_megatron_does_not_repeat_the_prompt_in_each_piece_of_a_long_group(results):
+    passes = results("prompt-passes")
+    assert passes["scoring"] == [True, False, False, False, False]
+    assert passes["update"] == [True, False, False, False, True]
 
 
 @pytest.mark.parametrize("name", RESUMED)

@@ -92,6 +92,18 @@ def parity(backend, model, folder, text_apart=False, out_of_memory=None, only_on
     }
 
 
+def prompt_passes(backend, model, folder):
+    """For each of Megatron's micro-batches of one group, whether it has the prompt's image."""
+    work = make_work(model)[1:2]
+    has_image = []
+    backend._stage.register_forward_pre_hook(lambda _, inputs: has_image.append(bool(inputs[0].pack.media)))
+    backend.logprobs(work)
+    scoring = list(has_image)
+    has_image.clear()
+    backend.forward_backward(work, on_policy_loss(backend))
+    return {"scoring": scoring, "update": has_image}
+
+
 def take_steps(backend, model, seeds, rate=1e-3):
     for seed in seeds:
         backend.forward_backward(rank_share(backend, make_work(model, seed)), on_policy_loss(backend))

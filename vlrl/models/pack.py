@@ -59,6 +59,28 @@ def build_pack(
     return builder.pack(device)
 
 
+def without_prompt(whole: Pack, cut_tokens: int, cut_media: int) -> Pack:
+    """Cut the prompt, and the targets that it predicts, off a pack of one group. Its last tokens of text may stay."""
+
+    def moved_back(span: range) -> range:
+        return range(span.start - cut_tokens, span.stop - cut_tokens)
+
+    prompt, *completions = whole.segments
+    segments = [Segment(moved_back(one.tokens), images=tuple(map(moved_back, one.images))) for one in completions]
+    if cut_tokens < len(prompt.tokens):
+        segments.insert(0, Segment(range(len(prompt.tokens) - cut_tokens)))
+    is_later = whole.sources >= cut_tokens
+    return Pack(
+        media=whole.media[cut_media:],
+        token_ids=whole.token_ids[cut_tokens:],
+        positions=whole.positions[:, cut_tokens:],
+        segments=tuple(segments),
+        image_slots=whole.image_slots[whole.image_slots >= cut_tokens] - cut_tokens,
+        sources=whole.sources[is_later] - cut_tokens,
+        targets=whole.targets[is_later],
+    )
+
+
 class _PackBuilder:
     """Collects a pack's arrays on the host, one segment at a time."""
 

@@ -77,15 +77,14 @@ def recur_once(
     mixer: Any, inputs: Tensor, log_decay: Tensor, beta: Tensor, carry: Carry, commits: Tensor, fused: Fuser
 ) -> Tensor:
     """Mix one more token for each sequence. Unless `commits` is false, `carry` advances in place."""
-    token = fused(_next_token)(mixer, inputs, log_decay, beta, carry.tails, commits)
-    if uses_fla(inputs.device.type, inputs.dtype):
-        return fla_delta_step(*token, carry.states)
-    return fused(_delta_step)(*token, carry.states)
+    query, key, value, log_decay, beta = fused(_next_token)(mixer, inputs, log_decay, beta, carry.tails, commits)
+    step = fla_delta_step if uses_fla(inputs.device.type, inputs.dtype) else fused(_delta_step)
+    return step(query, key, value, log_decay, beta, carry.states)
 
 
 def _next_token(
     mixer: Any, inputs: Tensor, log_decay: Tensor, beta: Tensor, tails: Tensor, commits: Tensor
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the query, key, value, log-decay and beta. With the last two at 0, a state stays as it is."""
     window = torch.cat([tails, inputs[:, None]], 1)
     convolved = (window.float() * mixer.conv1d.weight[:, 0].T).sum(1)

@@ -88,7 +88,7 @@ class BackendSpec:
 class _Limits:
     """What a backend has learnt from running out of memory."""
 
-    holds_prompts: bool
+    holds_prompts: bool = True
     max_pack_tokens: int = sys.maxsize
 
 
@@ -97,8 +97,6 @@ class Backend(ABC):
 
     reports = True
     """Whether this rank speaks for its data-parallel share, which several ranks may hold."""
-    can_hold_prompts = False
-    """Whether `_run` takes a plan with long groups."""
 
     def __init__(self, spec: BackendSpec) -> None:
         self.spec = spec
@@ -108,8 +106,8 @@ class Backend(ABC):
         self.footprint = Footprint(spec.config, self.family, spec.model.dtype, spec.model.device_type, spec.trains)
         self._parked_weights = Parking()
         self._parked_optimizer = Parking()
-        self._learning_limits = _Limits(self.can_hold_prompts)
-        self._forward_limits = _Limits(self.can_hold_prompts)
+        self._learning_limits = _Limits()
+        self._forward_limits = _Limits()
 
     def logprobs(self, work: Sequence[Work]) -> Logprobs:
         def attempt(plan: PackPlan) -> list[tuple[Sequence[Work], Tensor]]:

@@ -5,17 +5,16 @@ backward against the prompt's keys, values and recurrent states, whose gradients
 those sums through the prompt. The memory is about that of the prompt and one piece together.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from vlrl.models.attention import AttentionPlan, AttentionRule, Segment, attend
+from vlrl.models.attention import AttentionPlan, AttentionRule, attend
 from vlrl.models.head import Head, TokenScores
 from vlrl.models.mixing import Mixing
 from vlrl.models.network import Network
-from vlrl.models.pack import Pack, build_pack
+from vlrl.models.pack import Pack, build_pack, without_prompt
 from vlrl.models.recurrence import Carry, fork, recur
 from vlrl.models.recurrence_plan import RecurrencePlan
 from vlrl.training.work import Work
@@ -53,7 +52,7 @@ class HeldPrompt:
         has_inputs = any(len(completion.token_ids) > 1 for completion in completions)
         multiple = 1 if has_inputs else self._prompt_tokens + 1
         whole = build_pack(network.family, [(piece.prompt, completions)], network.device, multiple)
-        pack = _without_prompt(whole, len(piece.prompt.media))
+        pack = without_prompt(whole, self._prompt_tokens, len(piece.prompt.media))
         later_scores = network(pack, self._head, self._continuing_mixing(whole, pack))
 
         keys = [trajectory.key for trajectory in self._group.trajectories]
@@ -121,27 +120,3 @@ class HeldPrompt:
             return output
 
         return Mixing(attention, recurrence)
-
-
-def _without_prompt(whole: Pack, prompt_media_count: int) -> Pack:
-    """Cut the prompt, and the targets that it predicts, off a pack of one group."""
-    prompt, *completions = whole.segments
-    cut = len(prompt.tokens)
-    is_later = whole.sources >= cut
-    return replace(
-        whole,
-        media=whole.media[prompt_media_count:],
-        token_ids=whole.token_ids[cut:],
-        positions=whole.positions[:, cut:],
-        segments=_moved_back(completions, cut),
-        image_slots=whole.image_slots[whole.image_slots >= cut] - cut,
-        sources=whole.sources[is_later] - cut,
-        targets=whole.targets[is_later],
-    )
-
-
-def _moved_back(segments: Sequence[Segment], distance: int) -> tuple[Segment, ...]:
-    def moved(span: range) -> range:
-        return range(span.start - distance, span.stop - distance)
-
-    return tuple(Segment(moved(segment.tokens), images=tuple(map(moved, segment.images))) for segment in segments)

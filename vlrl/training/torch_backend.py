@@ -36,8 +36,6 @@ class _Round(NamedTuple):
 class TorchBackend(Backend):
     """One rank's model, LoRA adapters and AdamW state."""
 
-    can_hold_prompts = True
-
     def __init__(self, spec: BackendSpec, frozen_features: FeatureCache | None = None) -> None:
         """`frozen_features` is the cache of another backend in this process that has the same frozen tower."""
         super().__init__(spec)

@@ -102,7 +102,7 @@ class LongGroup:
 class PackPlan:
     """How one rank's work is cut into micro-batches."""
 
-    packs: list[list[Work]]
+    packs: Sequence[Sequence[Work]]
     long_groups: list[LongGroup]
 
     @property
@@ -115,7 +115,7 @@ class PackPlan:
     def largest_divisible_tokens(self) -> int:
         """The size of the largest pack that a lower limit would cut further, or 0 if there is none."""
         held_pieces = [[piece] for long_group in self.long_groups for piece in long_group.pieces]
-        divisible = [pack for pack in self.packs + held_pieces if len(trajectories_of(pack)) > 1]
+        divisible = [pack for pack in [*self.packs, *held_pieces] if len(trajectories_of(pack)) > 1]
         return max((sum(piece.token_count for piece in pack) for pack in divisible), default=0)
 
 

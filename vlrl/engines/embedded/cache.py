@@ -18,7 +18,7 @@ from vlrl.models.recurrence import carry_shapes
 MAX_SEQUENCES = 512
 FREE_MEMORY_SHARE = 0.6
 """The share of a GPU's free memory that the cache may take. The rest is for prefill and logits."""
-# Free memory differs a little from step to step, and with it the rows that fit. A shape is used again within these limits.
+# Free memory, and so the rows that fit, differ a little from step to step. Within these limits a shape is used again.
 _REUSED_ROWS_SHARE = 0.9
 _REUSED_MEMORY_SHARE = 1.05
 

@@ -1,7 +1,7 @@
 """One rank of a policy or reference under Megatron's schedules."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,9 +17,10 @@ from torch import Tensor
 from vlrl.errors import RunError, UserError
 from vlrl.training.backend import FILLER_PACK, Backend, BackendSpec, Consumer
 from vlrl.training.megatron import weights
+from vlrl.training.megatron.microbatches import Microbatch, microbatch_count, microbatches
 from vlrl.training.megatron.optimizer import Optimizer
 from vlrl.training.megatron.stage import Stage
-from vlrl.training.work import PackPlan, Work
+from vlrl.training.work import PackPlan
 
 
 class MegatronBackend(Backend):
@@ -111,29 +112,33 @@ class MegatronBackend(Backend):
         self._stage.sum_tower_gradients()
 
     def _run(self, plan: PackPlan, consume: Consumer) -> None:
-        packs: Sequence[Sequence[Work]] = plan.packs or [FILLER_PACK]
+        if not microbatch_count(plan):
+            plan = replace(plan, packs=[FILLER_PACK])
         parallel = self.spec.parallel
+        multiple = 2 * parallel.context * parallel.tensor
+        learning = torch.is_grad_enabled()
 
-        def forward(remaining: Iterator[Sequence[Work]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            work = next(remaining)
-            pack = self._build(work, multiple=2 * parallel.context * parallel.tensor)
+        def forward(remaining: Iterator[Microbatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            microbatch = next(remaining)
 
             def loss(hidden: Tensor) -> tuple[Tensor, int, dict[str, Any]]:
-                scores = self._stage.scores(hidden, pack, self._head)
                 # Megatron also expects a count of tokens and a dict of metrics. vlrl uses neither.
-                return consume(scores, work), 0, {}
+                if microbatch.work is None:
+                    return hidden[:0].sum(), 0, {}
+                scores = self._stage.scores(hidden, microbatch.pack, self._head)
+                return consume(scores, microbatch.work), 0, {}
 
-            return model(pack), loss
+            return model(microbatch), loss
 
         try:
             get_forward_backward_func()(
                 forward_step_func=forward,
-                data_iterator=iter(packs),
+                data_iterator=microbatches(plan, self._build, multiple, learning),
                 model=[self._runnable],
-                num_microbatches=len(packs),
+                num_microbatches=microbatch_count(plan),
                 seq_length=1,  # This is unused, since the stages tell one another each pack's length.
                 micro_batch_size=1,
-                forward_only=not torch.is_grad_enabled(),
+                forward_only=not learning,
             )
         except torch.OutOfMemoryError as error:
             if self.spec.ranks > 1:

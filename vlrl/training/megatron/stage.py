@@ -18,7 +18,6 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from vlrl.models.attention import AttentionPlan, attend
 from vlrl.models.family import VisionFamily
 from vlrl.models.features import FeatureCache, encode_media, media_digest
 from vlrl.models.head import Head, TokenScores
@@ -26,6 +25,7 @@ from vlrl.models.network import materialise
 from vlrl.models.own_pass import OwnLayers
 from vlrl.models.pack import Pack
 from vlrl.training.backend import BackendSpec
+from vlrl.training.megatron.microbatches import ContextSplit, Microbatch
 
 
 class _Norm(nn.RMSNorm):
@@ -39,11 +39,12 @@ class _Norm(nn.RMSNorm):
 class _PrefixAttention(nn.Module):
     """Attention in which a group's completions share their prompt.
 
-    Its plan arrives as `attention_bias`, which Megatron hands through untouched, also when it recomputes.
+    The function for it arrives as `attention_bias`, which Megatron hands through untouched, also when it recomputes.
     """
 
-    def __init__(self, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, pg_collection: Any, layer_number: int, **_: Any) -> None:
         super().__init__()
+        self._layer_number = layer_number
         self._context_group = pg_collection.cp
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, attention_bias: Any, **__: Any) -> Tensor:
@@ -53,7 +54,7 @@ class _PrefixAttention(nn.Module):
             )
             key, value = both.chunk(2, dim=1)
         # Megatron's second axis is the batch, and a pack is a batch of one.
-        attended = attend(query[:, 0], key[:, 0], value[:, 0], attention_bias)
+        attended = attention_bias(self._layer_number, query[:, 0], key[:, 0], value[:, 0])
         return attended.flatten(1)[:, None]
 
 
@@ -191,18 +192,27 @@ class Stage(MegatronModule):
         self.towers.requires_grad_(self._trains_tower)
         self._encode = encode_media if self._trains_tower else FeatureCache(spec.config.model.vision_cache_bytes).encode
 
-    def forward(self, pack: Pack) -> Tensor:
-        local_ranges, order = self._context_split(len(pack.token_ids))
+    def forward(self, microbatch: Microbatch) -> Tensor:
+        if microbatch.work is not None:
+            return self._hidden_states(microbatch)
+        with torch.no_grad():
+            hidden = self._hidden_states(microbatch)
+        # The schedule still goes backward from the result, and sends the stage before a gradient. This makes it zero.
+        stage_input = hidden.new_zeros(0, requires_grad=True) if self.pre_process else self.gpt.decoder.input_tensor
+        return hidden + stage_input[:0].sum()
+
+    def _hidden_states(self, microbatch: Microbatch) -> Tensor:
+        pack = microbatch.pack
+        split = self._context_split(len(pack.token_ids))
         device = pack.token_ids.device
-        local_tokens = torch.as_tensor(np.concatenate(local_ranges), device=device)
+        local_tokens = torch.as_tensor(np.concatenate(split.local_ranges), device=device)
         hidden = None  # Megatron gives later stages their input through `set_input_tensor`.
         if self.pre_process:
             hidden = self._embed(pack, local_tokens)
         assert isinstance(self._family, OwnLayers)
         cos, sin = self._family.rotation(self.rotary, torch.empty(0, device=device), pack.positions[:, local_tokens])
-        plan = AttentionPlan.prefixed(pack.segments, device, local_ranges, np.argsort(order))
         angles = torch.atan2(sin, cos)[:, None, None]
-        return self.gpt.decoder(hidden, None, rotary_pos_emb=angles, attention_bias=plan)
+        return self.gpt.decoder(hidden, None, rotary_pos_emb=angles, attention_bias=microbatch.attention(pack, split))
 
     def _embed(self, pack: Pack, local_tokens: Tensor) -> Tensor:
         """Embed this rank's tokens, with the images' features in place of their placeholders."""
@@ -230,8 +240,8 @@ class Stage(MegatronModule):
         unpadded_weight = weight[: self._family.text.vocab_size - head.first_id]
 
         # Find the row of `hidden` that predicts each target. Other context-parallel ranks' rows fall outside it.
-        _, order = self._context_split(len(pack.token_ids))
-        rows = torch.as_tensor(np.argsort(order), device=hidden.device)[pack.sources]
+        split = self._context_split(len(pack.token_ids))
+        rows = torch.as_tensor(split.row_of_token, device=hidden.device)[pack.sources]
         rows -= parallel_state.get_context_parallel_rank() * len(hidden)
         local_targets = torch.nonzero((rows >= 0) & (rows < len(hidden)))[:, 0]
 
@@ -252,13 +262,14 @@ class Stage(MegatronModule):
         for weight in self.towers.parameters():
             dist.all_reduce(weight.main_grad, group=group)  # type: ignore[attr-defined]
 
-    def _context_split(self, tokens: int) -> tuple[Sequence[range], NDArray[Any]]:
-        """This rank's tokens, and all tokens in rank order. An early chunk pairs with a late one to even the work."""
+    def _context_split(self, tokens: int) -> ContextSplit:
+        """Each rank gets an early chunk of the tokens and a late one, which evens the work."""
         ranks = self.config.context_parallel_size
         size = tokens // (2 * ranks)
         chunks = [range(number * size, (number + 1) * size) for number in range(2 * ranks)]
         chunks_by_rank = [[chunks[rank], chunks[-1 - rank]] for rank in range(ranks)]
-        return chunks_by_rank[parallel_state.get_context_parallel_rank()], np.array(chunks_by_rank).flatten()
+        token_of_row = np.array(chunks_by_rank).flatten()
+        return ContextSplit(chunks_by_rank[parallel_state.get_context_parallel_rank()], np.argsort(token_of_row))
 
     def _features(self, pack: Pack) -> Tensor:
         """Each image is encoded by one of the ranks that share the pack."""
