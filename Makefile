@@ -32,7 +32,7 @@ test-vllm: vllm-env
 	if $(BIN)/python -c '$(GPU_CHECK)' 2>/dev/null; then \
 		scripts/offline.sh $(BIN)/python -m pytest -m vllm; \
 	else \
-		scripts/offline.sh .venv-vllm/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "vllm and not gpu"; \
+		OMP_NUM_THREADS=1 scripts/offline.sh .venv-vllm/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "vllm and not gpu"; \
 	fi
 
 test-oldest: install

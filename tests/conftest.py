@@ -9,9 +9,16 @@ from filelock import FileLock
 gc.set_threshold(50_000)  # as the command line does
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """A temporary folder that is the same in all parallel test processes."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
 @pytest.fixture(scope="session", autouse=True)
-def isolated_environment(tmp_path_factory):
-    os.environ["VLRL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+def isolated_environment(shared_folder):
+    os.environ["VLRL_CACHE_DIR"] = str(shared_folder / "cache")
     for name in ("MAX_PIXELS", "MIN_PIXELS"):
         os.environ.pop(name, None)
 
@@ -41,14 +48,16 @@ def tiny_text(tiny_model):
 
 
 @pytest.fixture(scope="session")
-def demo_config(tmp_path_factory):
+def demo_config(shared_folder):
     """The quick start's config, with its scenes and its model that knows the answer format."""
     from vlrl.demo import prepare
 
-    base = tmp_path_factory.getbasetemp()
-    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    with FileLock(shared / "demo.lock"):  # the first test process to need it builds it
-        return prepare(shared / "demo", 42)
+    with FileLock(shared_folder / "demo.lock"):  # the first test process to need it builds it
+        return prepare(shared_folder / "demo", 42)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection would walk through all that the tests have imported.
 
 
 def pytest_collection_modifyitems(items):

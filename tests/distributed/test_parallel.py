@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ import torch
 from tests.support.backends import make_backend, on_policy_loss, weights_of
 from tests.support.commands import read_weights
 from tests.support.ranks import take_steps, text_and_clips
+from tests.support.recipes import ROOT
 from tests.support.tiny import write_model
 
 
@@ -24,7 +24,6 @@ def megatron(tensor=1, pipeline=1, context=1, sequence=False):
 
 
 SMALL_PACKS, FROZEN = "train.max_tokens_per_pack=70", "model.freeze_vision=true"
-COMPILED = "train.compile=true"
 PARITY = {
     "fsdp-2": (2, "vl", ["train.recompute=full"], {}),
     "fsdp-4-one-rank-idle": (4, "vl", [], {}),
@@ -33,7 +32,6 @@ PARITY = {
     "fsdp-one-rank-runs-out-forward": (2, "vl", [], {"text_apart": True, "out_of_memory": "forward"}),
     "fsdp-one-rank-runs-out-backward": (2, "vl", [], {"text_apart": True, "out_of_memory": "backward"}),
     "fsdp-runs-out-with-a-prompt-held": (2, "vl", [SMALL_PACKS], {"out_of_memory": "backward", "only_once": True}),
-    "fsdp-compiled": (2, "vl", [COMPILED, SMALL_PACKS], {"text_apart": True}),
     "fsdp-qwen3-vl": (2, "qwen3_vl", [SMALL_PACKS], {"text_apart": True}),
     "fsdp-smolvlm": (2, "idefics3", [SMALL_PACKS], {"text_apart": True}),
     "fsdp-gemma4": (2, "gemma4", [SMALL_PACKS, "train.recompute=full"], {"text_apart": True}),
@@ -87,7 +85,7 @@ TINY_STEPS = {"fsdp": [], "fsdp-compensated": ["train.master_weights=compensated
 def results(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     models = {"vl": tiny_model("qwen2_5_vl"), "untied": tiny_model("qwen2_5_vl", tied=False)}
-    vl, wide = models["vl"], write_model(folder / "wide", "qwen2", intermediate_size=4096, num_hidden_layers=16)
+    vl = models["vl"]
     cases = {2: {}, 1: {}, 4: {}}
     for name, (ranks, model, overrides, options) in PARITY.items():
         cases[ranks][name] = "parity", models.get(model) or tiny_model(model), overrides, options
@@ -105,11 +103,30 @@ def results(tiny_model, tmp_path_factory):
         cases[2][f"tiny-steps-{name}"] = "train", vl, [BF16, *overrides], {"rate": 1e-6, "seeds": [0] * 12}
     for name, overrides in {"fsdp": [], "megatron": megatron()}.items():
         cases[2][f"non-finite-{name}"] = "non_finite", vl, overrides, {}
-        for ranks in (2, 4):
-            cases[ranks][f"memory-{name}-{ranks}"] = "save_memory", wide, overrides, {}
     cases[2]["lora-bytes"] = "weight_bytes", vl, [BF16, "model.lora={rank: 4}"], {}
     cases[2]["threads"] = "polling_threads", vl, [], {}
-    logs = run_ranks(folder, cases)
+    return run_ranks(folder, cases)
+
+
+@pytest.fixture(scope="module")
+def slow_results(tiny_vl, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slow-ranks")
+    wide = write_model(folder / "wide", "qwen2", intermediate_size=4096, num_hidden_layers=16)
+    cases = {2: {}, 4: {}}
+    cases[2]["fsdp-compiled"] = "parity", tiny_vl, ["train.compile=true", SMALL_PACKS], {"text_apart": True}
+    for name, overrides in {"fsdp": [], "megatron": megatron()}.items():
+        for ranks in (2, 4):
+            cases[ranks][f"memory-{name}-{ranks}"] = "save_memory", wide, overrides, {}
+    # A fixed threshold makes malloc hand large blocks back, so that the peak measures what was in use.
+    return run_ranks(folder, cases, MALLOC_MMAP_THRESHOLD_="1000000")
+
+
+def run_ranks(folder, cases, **variables):
+    """Run all the cases, and return a function that gives one's result by its name."""
+    (folder / "cases.json").write_text(json.dumps(cases, default=str))
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", **variables}
+    command = [sys.executable, "-m", "tests.support.ranks", folder]
+    logs = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True).stderr[-4000:]
 
     def result(name):
         assert (folder / f"{name}.json").exists(), logs
@@ -119,24 +136,19 @@ def results(tiny_model, tmp_path_factory):
     return result
 
 
-def run_ranks(folder, cases):
-    (folder / "cases.json").write_text(json.dumps(cases, default=str))
-    # A fixed threshold makes malloc hand large blocks back, so that the peak measures what was in use.
-    environment = {
-        **os.environ,
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MALLOC_MMAP_THRESHOLD_": "1000000",
-    }
-    command, root = [sys.executable, "-m", "tests.support.ranks", folder], Path(__file__).parents[2]
-    return subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True).stderr[-4000:]
+def assert_parity(errors):
+    assert max(errors["logprobs"], errors["gradients"], errors["norm"]) < 1e-4, errors
+    assert errors["frozen_tensors_that_moved"] == 0
 
 
 @pytest.mark.parametrize("name", PARITY)
 def test_logprobs_and_each_gradient_match_transformers(results, name):
-    found = results(name)
-    assert max(found["logprobs"], found["gradients"], found["norm"]) < 1e-4, found
-    assert found["frozen_tensors_that_moved"] == 0
+    assert_parity(results(name))
+
+
+@pytest.mark.slow
+def test_compiled_layers_match_transformers_under_fsdp(slow_results):
+    assert_parity(slow_results("fsdp-compiled"))
 
 
 def test_megatron_does_not_repeat_the_prompt_in_each_piece_of_a_long_group(results):
@@ -203,7 +215,8 @@ def test_one_ranks_infinite_gradient_stops_the_update_on_all(results, backend):
     assert results(f"non-finite-{backend}") == {"skipped": True, "unchanged": True, "finite": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("backend", ["fsdp", "megatron"])
-def test_saving_takes_about_one_copy_of_the_state_over_all_ranks(results, backend, ranks):
-    assert results(f"memory-{backend}-{ranks}")["copies"] < 1.25
+def test_saving_takes_about_one_copy_of_the_state_over_all_ranks(slow_results, backend, ranks):
+    assert slow_results(f"memory-{backend}-{ranks}")["copies"] < 1.25

@@ -1,7 +1,7 @@
 """Runs in the tests' own process get forked workers, since a fresh one's imports take longer than a tiny run.
 
-Workers start as they do for a user in tests/unit and tests/distributed, wherever `vlrl` has a process of its own, and in
-a test that asks for `fresh_workers`.
+Workers start as they do for a user in tests/unit and tests/distributed, wherever `vlrl` has a process of its own, and
+in a test that asks for `fresh_workers`.
 """
 
 import pytest

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import time
 import tomllib
 from pathlib import Path
@@ -16,13 +15,13 @@ import vlrl
 from tests.support.commands import (
     BRIEF,
     THREE_STEPS,
-    VLRL,
     read_lines,
     read_metrics,
     read_summary,
     read_weights,
     run_cli,
 )
+from tests.support.forks import forked_cli
 from tests.support.tiny import Plain
 from vlrl.cli import main
 
@@ -131,14 +130,14 @@ def test_a_model_without_a_whole_tokenizer_is_refused(demo_config, tmp_path, cap
     assert message in capsys.readouterr().err
 
 
-def test_a_terminated_evaluation_leaves_a_report_and_no_partial_results(demo_config, tmp_path):
+def test_a_terminated_evaluation_leaves_a_report_and_no_partial_results(demo_config, tmp_path, tmp_path_factory):
     options = [f"output_dir={tmp_path}", "eval.temperature=1", "eval.completions_per_prompt=512"]
-    with subprocess.Popen([*VLRL, "eval", str(demo_config), *options]) as process:
+    with forked_cli(["eval", demo_config, *options], tmp_path_factory.mktemp("logs") / "stderr") as process:
         while not any(tmp_path.glob("eval/.*.unfinished/rows.jsonl")):
-            assert process.poll() is None
+            assert process.is_alive()
             time.sleep(0.05)
         process.terminate()
-    assert process.returncode == 1
+    assert process.exitcode == 1
     assert (tmp_path / "report.html").exists()
     assert not any(tmp_path.glob("eval/step-*"))
 

@@ -3,8 +3,6 @@
 import csv
 import json
 import shutil
-import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -13,8 +11,9 @@ import yaml
 from PIL import Image
 
 import vlrl
-from tests.support.commands import VLRL, read_lines, read_summary
+from tests.support.commands import read_lines, read_summary
 from tests.support.endpoint import chat_server, images_of, text_of
+from tests.support.forks import forked_cli
 from vlrl.cli import main
 from vlrl.commands import evaluate_models
 
@@ -139,11 +138,11 @@ def test_a_killed_evaluation_generates_only_the_missing_rows_and_gives_the_same_
     )
     unbroken = vlrl.evaluate("config.yaml", ["output_dir=unbroken"])
     Path("hold").touch()
-    with subprocess.Popen([*VLRL, "eval", "config.yaml"]) as process:
+    with forked_cli(["eval", "config.yaml"], "stderr") as process:
         while not any(journal.read_text().count("\n") >= 10 for journal in Path("scores/eval").glob(".*/rows.jsonl")):
-            assert process.poll() is None
+            assert process.is_alive()
             time.sleep(0.01)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
     (journal,) = Path("scores/eval").glob(".*/rows.jsonl")
     finished_rows = journal.read_text().count("\n")
     with journal.open("a") as file:

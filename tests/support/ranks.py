@@ -211,6 +211,7 @@ def run_rank(rank, ranks, folder, cases):
     store = dist.FileStore(str(folder / f"store-{ranks}"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=120))
     for name, (job, model, overrides, options) in cases.items():
+        gc.freeze()  # Otherwise each collection would walk through all that has been imported, for a second or so.
         probe = GRADIENT_PROBE if job == "parity" else []
         backend = make_backend(Path(model), f"train.ranks={ranks}", *probe, *overrides)
         with graphs_without_code_generation() if backend.spec.runner.compile else nullcontext():
@@ -231,7 +232,6 @@ def main(folder):
     for module in ("vlrl.training.torch_backend", "transformers.modeling_utils"):
         importlib.import_module(module)
     for ranks, cases in json.loads((folder / "cases.json").read_text()).items():
-        gc.freeze()  # Otherwise each case's collection would walk through all that was imported.
         torch.multiprocessing.start_processes(run_rank, (int(ranks), folder, cases), int(ranks), start_method="fork")
         # This waits until the first ranks have run, since it patches torch, and FSDP2 must work without that.
         importlib.import_module("vlrl.training.megatron")
