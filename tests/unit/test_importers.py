@@ -60,6 +60,12 @@ def arguments(framework, **environment):
     return launch(framework, r'printf "%s\n" "${@:3}"', **environment).stdout.splitlines()
 
 
+def variables(framework, **environment):
+    """The environment in which the script calls vlrl."""
+    entries = launch(framework, "env -0", **environment).stdout.rstrip("\0").split("\0")
+    return dict(entry.split("=", 1) for entry in entries)
+
+
 def imported(framework, more="", **environment):
     text = import_recipe(framework.removesuffix("_rlhf"), [*arguments(framework, **environment), *shlex.split(more)])
     return load_config(yaml.safe_load(text)), text
@@ -80,19 +86,25 @@ def placeholder_above(text, key):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_shipped_recipe_has_the_settings_of_its_import(name):
+def test_a_shipped_recipe_has_the_settings_of_its_import(name, caplog, monkeypatch):
     framework, environment, departures = RECIPES[name]
-    result = launch(framework, f'{shlex.join(VLRL)} "$@"', **environment)
-    theirs, ours = (
-        load_config(yaml.safe_load(result.stdout)),
-        load_config(FIXTURES.parents[2] / "yamls" / f"{name}.yaml"),
-    )
+    with monkeypatch.context() as patch:
+        for variable, value in variables(framework, **environment).items():
+            patch.setenv(variable, value)
+        theirs, text = imported(framework, **environment)
+    ours = load_config(FIXTURES.parents[2] / "yamls" / f"{name}.yaml")
     left, right = settings(theirs), settings(ours)
     assert {key for key in right if left.get(key) != right[key]} == set(departures.split())
     assert theirs.reference_role.ranks == ours.reference_role.ranks
     assert theirs.engine_role.replicas == ours.engine_role.replicas or ours.rollout.engine == "vllm_server"
+    assert "WARNING" in caplog.text
+    assert "PLACEHOLDER" in text
+
+
+def test_a_launch_script_prints_the_config_and_keeps_its_warnings_apart():
+    result = launch("verl", f'{shlex.join(VLRL)} "$@"')
+    assert result.stdout == imported("verl")[1]
     assert "warning: " in result.stderr
-    assert "PLACEHOLDER" in result.stdout
 
 
 @pytest.mark.parametrize("framework", ["swift", "swift_rlhf", "verl", "easyr1", "chatlearn"])

@@ -195,9 +195,12 @@ def _environment_references(written: Any) -> dict[KeyPath, str]:
     A value may depend on it through other keys. To find those, this resolves the config again with a marker in the
     place of each variable.
     """
+    interpolations = dict(_interpolations(written, ()))
+    if not any("oc.env:" in text for text in interpolations.values()):
+        return {}
     marked = OmegaConf.create(map_strings(written, lambda text: text.replace("oc.env:", "vlrl.secret:")))
     references = {}
-    for path, text in _interpolations(written, ()):
+    for path, text in interpolations.items():
         if "oc.env:" in text or _holds_marker(marked, path):
             references[path] = text
     return references

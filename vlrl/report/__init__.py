@@ -1,6 +1,7 @@
 """report.html: one run or several, in one file that needs no network. Nothing here imports torch."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -16,6 +17,8 @@ from vlrl.report.reading import Run
 from vlrl.report.review_file import write_review_file
 from vlrl.report.selection import Selection
 from vlrl.system.atomic import write_file
+
+_LOADER = jinja2.PackageLoader("vlrl", "report")
 
 REPORT_FILE = "report.html"
 
@@ -44,31 +47,39 @@ def render(run_dirs: Sequence[Path]) -> str:
 def _page(runs: Sequence[Run], findings: Sequence[Finding]) -> str:
     compared = comparisons(runs)
     samples = Selection(runs, findings, compared)
-    loader = jinja2.PackageLoader("vlrl", "report")
+    return (
+        _templates()
+        .get_template("page.html")
+        .render(
+            runs=runs,
+            findings=findings,
+            comparisons=compared,
+            config_differences=config_differences(runs),
+            data=samples.page_data() | {"charts": charts(runs), "symptoms": outlines.SYMPTOMS, "flips": FLIPS},
+            counts=samples.counts(),
+            limits=groups,
+            clear_domains=clear_domains,
+            ending=ending,
+            held_out_table=held_out_table,
+            address=_address,
+            source=_source,
+        )
+    )
+
+
+@cache  # A run rewrites its page after each evaluation, and need not compile the templates each time.
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     # A reward's parts stay in their order.
     templates.policies["json.dumps_kwargs"] = {"sort_keys": False, "separators": (",", ":")}
+    return templates
 
-    def source(name: str) -> str:
-        text, _, _ = loader.get_source(templates, name)
-        return text
 
-    return templates.get_template("page.html").render(
-        runs=runs,
-        findings=findings,
-        comparisons=compared,
-        config_differences=config_differences(runs),
-        data=samples.page_data() | {"charts": charts(runs), "symptoms": outlines.SYMPTOMS, "flips": FLIPS},
-        counts=samples.counts(),
-        limits=groups,
-        clear_domains=clear_domains,
-        ending=ending,
-        held_out_table=held_out_table,
-        address=_address,
-        source=source,
-    )
+def _source(name: str) -> str:
+    text, _, _ = _LOADER.get_source(_templates(), name)
+    return text
 
 
 def _distinct_names(runs: Sequence[Run]) -> list[str]:
