@@ -134,17 +134,12 @@ def _grid_rule(
 ) -> PixelRule:
     """A domain may narrow the processor's limits, since vlrl then resizes first. It cannot go outside them."""
     own_least, own_most = _own_limits(processor)
-    most = max_pixels or own_most
-    least = min_pixels or min(own_least, most)
-    if most < max(least, factor**2):
-        raise UserError(
-            f"{section}.max_pixels ({most}) must be at least {section}.min_pixels ({least}) and one token's pixels"
-        )
-    if most < own_least:
-        raise _refusal(f"{section}.max_pixels", most, f"at least {own_least}")
-    if least > own_most:
-        raise _refusal(f"{section}.min_pixels", least, f"at most {own_most}")
     own_rule = PixelRule(factor=factor, min_pixels=own_least, max_pixels=own_most)
-    return ProcessorGridRule(
-        factor=factor, min_pixels=max(least, own_least), max_pixels=min(most, own_most), processor_rule=own_rule
-    )
+    wanted = own_rule.with_limits(min_pixels, max_pixels, section)
+    if wanted.max_pixels < own_least:
+        raise _refusal(f"{section}.max_pixels", wanted.max_pixels, f"at least {own_least}")
+    if wanted.min_pixels > own_most:
+        raise _refusal(f"{section}.min_pixels", wanted.min_pixels, f"at most {own_most}")
+    least = max(wanted.min_pixels, own_least)
+    most = min(wanted.max_pixels, own_most)
+    return ProcessorGridRule(factor=factor, min_pixels=least, max_pixels=most, processor_rule=own_rule)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
+from vlrl.errors import UserError
 from vlrl.types import Media, Size
 
 MAX_ASPECT_RATIO = 200
@@ -48,6 +49,17 @@ class PixelRule:
     """The side of the square of pixels behind one token."""
     min_pixels: int
     max_pixels: int
+
+    def with_limits(self, min_pixels: int | None, max_pixels: int | None, section: str) -> "PixelRule":
+        """This rule under the limits that a section of the config sets. Raises UserError if they conflict."""
+        most = max_pixels or self.max_pixels
+        least = min_pixels or min(self.min_pixels, most)
+        if most < max(least, self.factor**2):
+            raise UserError(
+                f"{section}.max_pixels ({most}) must be at least {section}.min_pixels ({least}) "
+                f"and one token's {self.factor**2} pixels"
+            )
+        return replace(self, min_pixels=least, max_pixels=most)
 
     def resized_size(self, size: Size, token_cap: int = 0) -> Size:
         """The size at which the model sees the image. A `token_cap` above 0 shrinks it towards that many tokens."""

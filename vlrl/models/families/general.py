@@ -74,6 +74,7 @@ class GeneralText(Family):
         head = getattr(model, "lm_head", None)
         if not isinstance(head, nn.Linear) or head.bias is not None:
             raise SharingRefused(self, "their head is not one linear layer without a bias")
+        # The probe would find these too, but only once the weights have loaded.
         if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
             raise SharingRefused(self, "they have attention sinks")
         self.decoder_name = _name_of(model.get_decoder(), model)

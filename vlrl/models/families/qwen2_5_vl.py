@@ -104,14 +104,10 @@ class Qwen25VL(OwnLayers, VisionFamily):
     def pixel_rule(self, min_pixels: int | None, max_pixels: int | None, section: str = "data") -> PixelRule:
         published = self.settings
         size = published.get("size") or {}
-        most = max_pixels or published.get("max_pixels") or size["longest_edge"]
-        least = min_pixels or min(most, published.get("min_pixels") or size["shortest_edge"])
-        if most < max(least, self.token_side**2):
-            raise UserError(
-                f"{section}.max_pixels ({most}) must be at least {section}.min_pixels ({least}) "
-                f"and one token's {self.token_side**2} pixels"
-            )
-        return PixelRule(factor=self.token_side, min_pixels=least, max_pixels=most)
+        own_least = published.get("min_pixels") or size["shortest_edge"]
+        own_most = published.get("max_pixels") or size["longest_edge"]
+        own_rule = PixelRule(factor=self.token_side, min_pixels=own_least, max_pixels=own_most)
+        return own_rule.with_limits(min_pixels, max_pixels, section)
 
     def processor_args(self, rule: PixelRule) -> dict[str, Any]:
         return {"size": {"shortest_edge": rule.min_pixels, "longest_edge": rule.max_pixels}}
