@@ -6,6 +6,8 @@ import sys
 import pytest
 from filelock import FileLock
 
+from tests.support.forks import HAS_CPU_VLLM, ForkedChild, start_server
+
 gc.set_threshold(50_000)  # as the command line does
 
 
@@ -56,6 +58,14 @@ def demo_config(shared_folder):
         return prepare(shared_folder / "demo", 42)
 
 
+@pytest.fixture
+def forked_vllm(monkeypatch):
+    """On a CPU, vLLM starts in a fork that has already imported it. This serves tests that are not about processes."""
+    if HAS_CPU_VLLM:
+        start_server()
+        monkeypatch.setattr("vlrl.engines.vllm.engine.Child", ForkedChild)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection would walk through all that the tests have imported.
 
@@ -63,4 +73,5 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that parallel test processes end together."""
     longest = ["test_parallel.py", "test_resume.py", "test_recipes.py", "test_train.py", "test_ray.py"]
+    longest += ["test_engine.py", "test_server.py", "test_engines.py"]
     items.sort(key=lambda item: longest.index(item.path.name) if item.path.name in longest else len(longest))

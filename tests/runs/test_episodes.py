@@ -83,6 +83,7 @@ def test_recurrent_layers_and_experts_train_with_tools(config, tiny_model, tmp_p
 
 
 @pytest.mark.vllm
+@pytest.mark.usefixtures("forked_vllm")
 def test_qwen3_5_trains_adapters_with_tools_in_vllm(config, tiny_model, tmp_path):
     """Each sync's checksums show that vLLM holds the merged weights. It runs this family only in bfloat16."""
     model = tiny_model("qwen3_5_moe", replies=tools.ZOOMING, linear_key_head_dim=128, linear_value_head_dim=128)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support import layouts
-from tests.support.commands import OFFLINE, VLRL, free_port, read_lines, read_metrics, read_summary, read_weights
+from tests.support.commands import OFFLINE, free_port, read_lines, read_metrics, read_summary, read_weights
 from tests.support.recipes import ROOT, deepeyes_rows, environment, orsta_scenes, prepared_cells, video_r1_rows
 from tests.support.tools import call
 from vlrl.cli import main
@@ -35,14 +35,18 @@ def as_words(overrides, run_dir):
     return [f"{key}={json.dumps(value, default=str)}" for key, value in overrides.items()]
 
 
-@pytest.fixture
-def run(name, tmp_path, request):
-    """Runs the config as its header says, from the repository's root. Returns the run's folder."""
+@pytest.fixture(autouse=True)
+def skip_official_vllm(request):
     if torch.cuda.is_available() and request.node.get_closest_marker("vllm"):
         pytest.skip("a rehearsal on CPU processes, on which official vLLM does not run")
 
-    def launch(overrides, command=(ROOT / "pipelines" / "local.sh",)):
-        arguments = [OFFLINE, *command, f"yamls/{name}.yaml", *as_words(overrides, tmp_path / "run")]
+
+@pytest.fixture
+def run(name, tmp_path):
+    """Runs the config as its header says, from the repository's root. Returns the run's folder."""
+
+    def launch(overrides):
+        arguments = [OFFLINE, "pipelines/local.sh", f"yamls/{name}.yaml", *as_words(overrides, tmp_path / "run")]
         result = subprocess.run(arguments, cwd=ROOT, env=environment(tmp_path), capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[-8000:]
         return tmp_path / "run"
@@ -51,15 +55,15 @@ def run(name, tmp_path, request):
 
 
 @pytest.fixture
-def run_here(name, tmp_path, monkeypatch):
-    """Like `run`, but in this process. That is much quicker, and serves a config that needs neither Ray nor vLLM."""
+def run_here(name, tmp_path, monkeypatch, forked_vllm):
+    """Like `run`, but in this process, which is quicker. It serves a config that needs neither Ray nor a server."""
     monkeypatch.chdir(ROOT)
 
-    def train(overrides):
-        assert main(["train", f"yamls/{name}.yaml", *as_words(overrides, tmp_path / "run")]) == 0
+    def launch(overrides, command="train"):
+        assert main([command, f"yamls/{name}.yaml", *as_words(overrides, tmp_path / "run")]) == 0
         return tmp_path / "run"
 
-    return train
+    return launch
 
 
 def check_training(folder, steps, updates, max_gap=1e-4):
@@ -127,7 +131,7 @@ def test_orsta_on_one_machine(run, tmp_path, demo_config):
 
 @pytest.mark.vllm
 @shipped("orsta_all_tasks")
-def test_all_of_orstas_tasks(run, name, tmp_path, demo_config):
+def test_all_of_orstas_tasks(run_here, name, tmp_path, demo_config):
     (source,) = load_config(ROOT / "yamls" / f"{name}.yaml").data.train
     tags = {"math": "some_puzzles", "detection": "some_boxes"}
     files = {
@@ -135,7 +139,7 @@ def test_all_of_orstas_tasks(run, name, tmp_path, demo_config):
         for split, rows in (("train", 8), ("eval", 2))
     }
     devices = {"train.ranks": 1, "rollout.replicas": 1, "domains.reasoning.workers": 1, "domains.boxes.workers": 1}
-    folder = run({**TWO_STEPS, **files, **devices, "model.path": demo_config.parent / "tiny-model"})
+    folder = run_here({**TWO_STEPS, **files, **devices, "model.path": demo_config.parent / "tiny-model"})
     metrics = check_training(folder, steps=2, updates=1)
     assert {"reward/reasoning/orsta_math/format", "reward/boxes/detection/format"} <= metrics[0].keys()
 
@@ -257,10 +261,10 @@ def test_orsta_in_miniature(run, tmp_path, demo_config):
 
 @pytest.mark.vllm
 @shipped("orsta_eval")
-def test_evaluation_only(run, tmp_path, demo_config):
+def test_evaluation_only(run_here, tmp_path, demo_config):
     files = {"data.eval": orsta_scenes(tmp_path / "test.parquet", ORSTA_TEST_TAGS, 4)}
     model = {"model.path": demo_config.parent / "tiny-model", "rollout.max_completion_tokens": 24}
-    folder = run({**files, **model, "domains.math.workers": 1, "domains.detection.workers": 1}, [*VLRL, "eval"])
+    folder = run_here({**files, **model, "domains.math.workers": 1, "domains.detection.workers": 1}, command="eval")
     domains = read_summary(folder)["domains"]
     assert {name: (found["rows"], found["errors"]) for name, found in domains.items()} == {
         "math": (4, 0),
@@ -307,12 +311,12 @@ def test_gsm8k_with_megatron(run, tmp_path, tiny_model):
 
 @pytest.mark.vllm
 @shipped("deepeyes_7b")
-def test_deepeyes_in_miniature(run, tmp_path, tiny_model):
+def test_deepeyes_in_miniature(run_here, tmp_path, tiny_model):
     zoom = call("image_zoom_in_tool", bbox_2d=[0, 0, 60, 50], label="it")
     model = tiny_model("qwen2_5_vl", replies=((zoom,), ("<answer>red</answer>",), ("<answer>blue</answer>",)))
     sizes = {**TWO_STEPS, "rollout.max_completion_tokens": 400, "train.ranks": 1, "domains.all.workers": 1}
     sizes["rollout.prompts_per_step"] = 8  # all rows, so that each step has those with the tool
-    folder = run({**sizes, "model.path": model, "data.train": deepeyes_rows(tmp_path)})
+    folder = run_here({**sizes, "model.path": model, "data.train": deepeyes_rows(tmp_path)})
     metrics = check_training(folder, steps=2, updates=1)
     assert all(row["tools/calls"] > row["tools/errors"] == 0 for row in metrics)
     lines = [line for path in (folder / "rollouts").iterdir() for line in read_lines(path)]
@@ -322,12 +326,12 @@ def test_deepeyes_in_miniature(run, tmp_path, tiny_model):
 
 @pytest.mark.vllm
 @shipped("video_r1_7b")
-def test_video_r1_in_miniature(run, tmp_path, tiny_model):
+def test_video_r1_in_miniature(run_here, tmp_path, tiny_model):
     model = tiny_model("qwen2_5_vl", replies=tuple((f"<answer>{text}</answer>",) for text in ("B", "8", "a red kite")))
     sizes = {**TWO_STEPS, "train.ranks": 1, "rollout.prompts_per_step": 5, "rollout.completions_per_prompt": 12}
     sizes |= {f"domains.{name}.workers": 0 for name in ("choice", "numerical", "ocr", "free_form", "regression")}
     source = {"path": video_r1_rows(tmp_path), "columns": {"tag": "problem_type"}}
-    folder = run({**sizes, "model.path": model, "data.train": [source]})
+    folder = run_here({**sizes, "model.path": model, "data.train": [source]})
     check_training(folder, steps=2, updates=1)
     lines = [line for path in (folder / "rollouts").iterdir() for line in read_lines(path)]
     best = {line["tag"]: line["reward"] for line in sorted(lines, key=lambda line: line["reward"])}

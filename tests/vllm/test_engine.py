@@ -45,6 +45,7 @@ ON_VLLM = ["rollout.engine=vllm", *SHARED_DEVICE, *FEW_STEPS]
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "smolvlm", "qwen3_moe", "qwen3_vl_moe"])
+@pytest.mark.usefixtures("forked_vllm")
 def test_a_family_matches_transformers_before_and_after_a_sync(model_type, tiny_model, tmp_path, monkeypatch):
     # vLLM starts with random weights, so all that it computes with must come from the sync or from the model's config.
     overrides = ["rollout.engine=vllm", "rollout.vllm.args.load_format=dummy", "data.max_prompt_tokens=700"]
@@ -66,6 +67,7 @@ def test_a_family_matches_transformers_before_and_after_a_sync(model_type, tiny_
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.usefixtures("forked_vllm")
 def test_a_recurrent_family_follows_the_trainer_in_bfloat16(model_type, tiny_model, tmp_path):
     """vLLM's kernels for gated DeltaNet take no float32."""
     folder = tiny_model(model_type, linear_key_head_dim=128, linear_value_head_dim=128)
@@ -106,6 +108,7 @@ def test_a_text_model_in_two_shards_and_the_death_of_the_engine(tiny_text, tmp_p
         ("enable_prefix_caching=often", "vLLM refuses .*enable_prefix_caching"),
     ],
 )
+@pytest.mark.usefixtures("forked_vllm")
 def test_a_wrong_engine_argument_is_refused(tiny_text, argument, message):
     config = load_config(config_tree(tiny_text), ["rollout.engine=vllm", f"rollout.vllm.args.{argument}"])
     with pytest.raises(UserError, match=message):
@@ -137,6 +140,7 @@ def test_vllm_logs_to_standard_error_and_does_not_rerun_the_script(trained):
     assert done.stdout == "once\n" and "Initializing a V1 LLM engine" in done.stderr
 
 
+@pytest.mark.usefixtures("forked_vllm")
 def test_a_trained_model_gives_the_embedded_engines_greedy_answers(trained, demo_config, tmp_path):
     run, _ = trained
     for engine in ("embedded", "vllm"):
@@ -145,6 +149,7 @@ def test_a_trained_model_gives_the_embedded_engines_greedy_answers(trained, demo
     assert responses(tmp_path / "vllm") == responses(tmp_path / "embedded") == responses(run, 4) != responses(run, 0)
 
 
+@pytest.mark.usefixtures("forked_vllm")
 def test_the_gap_stays_level_across_sleeps_and_stops_the_run_once_the_sync_is_off(demo_config, tmp_path, monkeypatch):
     backends, held_bytes = [], []
     build, real_generate = TorchBackend.__init__, VllmEngine.submit
@@ -172,6 +177,7 @@ def test_the_gap_stays_level_across_sleeps_and_stops_the_run_once_the_sync_is_of
     assert len(backends) == 2 and held_bytes == [0] * 7
 
 
+@pytest.mark.usefixtures("forked_vllm")
 def test_an_adapter_is_evaluated_as_in_the_embedded_engine(demo_config, tmp_path):
     base = load_config(demo_config).model.path
     adapter = write_adapter(base, tmp_path / "adapter", size=0.3)
@@ -222,6 +228,7 @@ def test_two_replicas_on_devices_of_their_own_train_with_lag_in_bfloat16(demo_co
 
 
 @pytest.mark.parametrize("model_type", ["internvl", "gemma4", "glm4v", "qwen2_vl", "llava_onevision"])
+@pytest.mark.usefixtures("forked_vllm")
 def test_a_model_with_no_code_of_its_own_matches_transformers_after_a_sync(
     model_type, tiny_model, tmp_path, monkeypatch
 ):

@@ -116,13 +116,28 @@ def test_a_server_for_another_model_or_shorter_sequences_is_refused(on_server, d
         VllmServerEngine(longer, model_spec(demo_model), "files")
 
 
+def test_the_openai_engine_gets_the_embedded_engines_answers_from_vllms_chat_route(server, demo_config, tmp_path):
+    scenes = demo_config.parent / "scenes"
+    files = [{"path": str(scenes / f"{tag}-test.parquet"), "limit": 6} for tag in ("counting", "detection", "math")]
+    options = [f"data.eval={json.dumps(files)}", "tracking.tensorboard=false"]
+    local = vlrl.evaluate(demo_config, [*options, f"output_dir={tmp_path}/local"])
+    endpoint = ["rollout.engine=openai", f"rollout.server.url={server[0]}/v1", "model.box_frame=pixels"]
+    remote = vlrl.evaluate(demo_config, [*options, *endpoint, f"output_dir={tmp_path}/remote"])
+    responses = [
+        [sample["response"] for sample in read_lines(tmp_path / name / "eval/step-000000/samples.jsonl")]
+        for name in ("local", "remote")
+    ]
+    assert responses[0] == responses[1]
+    assert (remote["domains"], remote["tokens"]) == (local["domains"], local["tokens"])
+
+
 def test_evaluation_and_training_never_use_the_wrong_weights(on_server, demo_config, demo_model, tmp_path):
     def answers(name, model, engine):
         overrides = [f"model.path={model}", f"output_dir={tmp_path / name}"]
         vlrl.evaluate(demo_config, [*SHARED_DEVICE, *few_eval_rows(demo_config), *engine, *overrides])
         return responses(tmp_path / name)
 
-    before = answers("fresh", demo_model, on_server)  # the first use of this server
+    before = answers("fresh", demo_model, on_server)  # No run has sent this server weights yet.
     assert before == answers("fresh-embedded", demo_model, [])
 
     run = vlrl.train(demo_config, [*SHARED_DEVICE, *FEW_STEPS, *on_server, f"output_dir={tmp_path / 'run'}"])
@@ -184,22 +199,6 @@ def test_a_server_that_hangs_or_dies_gives_an_error(server, on_server, demo_mode
         with pytest.raises(RunError, match=r"the vLLM server at http://127.0.0.1:\d+ has died"):
             generate(rig.engine, requests)
     assert descendants and not living(descendants, 40)
-
-
-def test_the_openai_engine_gets_the_embedded_engines_answers_from_vllms_chat_route(demo_config, tmp_path):
-    scenes = demo_config.parent / "scenes"
-    files = [{"path": str(scenes / f"{tag}-test.parquet"), "limit": 6} for tag in ("counting", "detection", "math")]
-    options = [f"data.eval={json.dumps(files)}", "tracking.tensorboard=false"]
-    local = vlrl.evaluate(demo_config, [*options, f"output_dir={tmp_path}/local"])
-    with served(demo_config, tmp_path, []) as (url, _):
-        endpoint = ["rollout.engine=openai", f"rollout.server.url={url}/v1", "model.box_frame=pixels"]
-        remote = vlrl.evaluate(demo_config, [*options, *endpoint, f"output_dir={tmp_path}/remote"])
-    responses = [
-        [sample["response"] for sample in read_lines(tmp_path / name / "eval/step-000000/samples.jsonl")]
-        for name in ("local", "remote")
-    ]
-    assert responses[0] == responses[1]
-    assert (remote["domains"], remote["tokens"]) == (local["domains"], local["tokens"])
 
 
 @pytest.mark.skipif(GPUS == 1, reason="takes two devices")
