@@ -10,7 +10,7 @@ from vlrl.config import Config
 from vlrl.models.clips import ClipRule
 from vlrl.models.pixels import PixelRule
 from vlrl.processing.prompts import PromptFormat
-from vlrl.types import BoxFrame, MediaShape, Prompt
+from vlrl.types import BoxFrame, MediaShape, Prompt, Size
 
 _NO_LIMIT = 1 << 40
 # A model that writes pixels means those of the image as it resized it. Qwen2.5-VL leaves multiples of 28 as they are.
@@ -57,6 +57,9 @@ class NoModelFormat(PromptFormat):
 
     def media_token_count(self, shape: MediaShape) -> int:
         return 0
+
+    def stand_in_shape(self, size: Size) -> MediaShape:
+        return MediaShape(size)
 
     def tokenize(self, text: str) -> NDArray[Any]:
         return np.zeros(0, np.int32)
