@@ -15,6 +15,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -25,25 +26,31 @@ from PIL import Image
 SIZES = (5_000, 50_000)
 IMAGE_SIDE = 168
 STEPS = 100
+ROWS_PER_BATCH = 1000
 MAX_MEMORY_RATIO = 1.25
 MAX_TIME_PER_ROW_RATIO = 1.25
 
 
+def noise_row(index: int, random: np.random.Generator) -> dict[str, Any]:
+    pixels = random.integers(0, 256, (IMAGE_SIDE, IMAGE_SIDE, 3), np.uint8)
+    jpeg = io.BytesIO()
+    Image.fromarray(pixels).save(jpeg, "JPEG")
+    image = {"bytes": jpeg.getvalue(), "path": f"{index}.jpg"}
+    return {"images": [image], "problem": f"<image>What is in picture {index}?", "answer": str(index)}
+
+
 def write_rows(path: Path, count: int) -> None:
-    """One row group of distinct images: the hardest layout for a reader."""
+    """Write distinct images as one row group, which is the hardest layout for a reader."""
     random = np.random.default_rng(0)
-
-    def row(index: int) -> dict:
-        noise = Image.fromarray(random.integers(0, 256, (IMAGE_SIDE, IMAGE_SIDE, 3), np.uint8))
-        noise.save(buffer := io.BytesIO(), "JPEG")
-        image = {"bytes": buffer.getvalue(), "path": f"{index}.jpg"}
-        return {"images": [image], "problem": f"<image>What is in picture {index}?", "answer": str(index)}
-
-    batches = [pa.RecordBatch.from_pylist([row(start + n) for n in range(1000)]) for start in range(0, count, 1000)]
+    batches = []
+    for start in range(0, count, ROWS_PER_BATCH):
+        rows = [noise_row(index, random) for index in range(start, start + ROWS_PER_BATCH)]
+        batches.append(pa.RecordBatch.from_pylist(rows))
     pq.write_table(pa.Table.from_batches(batches), path, row_group_size=count)
 
 
 def read_rows(model: str, path: Path) -> dict[str, float]:
+    """Return the seconds of each phase. This is what the measured process runs."""
     from vlrl.config import Config
     from vlrl.data import Sampler, check_data
     from vlrl.processing.prompts import PromptFormat
@@ -51,57 +58,75 @@ def read_rows(model: str, path: Path) -> dict[str, float]:
     data = {"train": str(path), "workers": 2, "cache_dir": str(path.parent)}
     config = Config.model_validate({"model": {"path": model}, "data": data, "domains": {"all": {"rewards": ["gsm8k"]}}})
     prompt_format = PromptFormat.load(model, None, IMAGE_SIDE**2)
-    times = [time.perf_counter()]
+    seconds = {}
+    started = time.perf_counter()
     with check_data(config, prompt_format, ["train"]) as check:
-        times.append(time.perf_counter())
-        rows = sum(map(len, check.dataset("train").batches(256)))
-        assert rows == pq.read_metadata(path).num_rows
-        times.append(time.perf_counter())
+        seconds["check"] = time.perf_counter() - started
+
+        started = time.perf_counter()
+        row_count = sum(len(batch) for batch in check.dataset("train").batches(256))
+        assert row_count == pq.read_metadata(path).num_rows
+        seconds["pass"] = time.perf_counter() - started
+
+        started = time.perf_counter()
         sampler = Sampler(check.dataset("train"), config)
         for step in range(1, STEPS + 1):
             sampler.prompts(step)
-        times.append(time.perf_counter())
+        seconds["steps"] = time.perf_counter() - started
+        started = time.perf_counter()
     check_data(config, prompt_format, ["train"]).close()
-    times.append(time.perf_counter())
-    return dict(zip(("check", "pass", "steps", "cached"), np.diff(times).tolist(), strict=True))
+    seconds["cached"] = time.perf_counter() - started
+    return seconds
+
+
+def watch_memory(reader: psutil.Popen) -> dict[str, float]:
+    """Wait for the reader to end, and return the peak of its memory with its workers', and of theirs alone."""
+    peak_bytes = 0
+    workers_peak_bytes = 0
+    while reader.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            # A child that has not yet started its own program still shares its parent's memory.
+            workers = [child for child in reader.children(recursive=True) if child.cmdline() != reader.cmdline()]
+            workers_bytes = sum(worker.memory_info().rss for worker in workers)
+            peak_bytes = max(peak_bytes, workers_bytes + reader.memory_info().rss)
+            workers_peak_bytes = max(workers_peak_bytes, workers_bytes)
+        time.sleep(0.02)
+    return {"peak_mib": peak_bytes / 2**20, "workers_mib": workers_peak_bytes / 2**20}
 
 
 def measure(model: str, count: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        write_rows(path := Path(folder) / "rows.parquet", count)
-        child = psutil.Popen([sys.executable, __file__, model, "--read", path], stdout=subprocess.PIPE)
-        peak_bytes = workers_peak_bytes = 0
-        while child.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                # A child that has not yet started its own program still shares its parent's memory.
-                workers = [worker for worker in child.children(recursive=True) if worker.cmdline() != child.cmdline()]
-                workers_bytes = sum(worker.memory_info().rss for worker in workers)
-                peak_bytes = max(peak_bytes, workers_bytes + child.memory_info().rss)
-                workers_peak_bytes = max(workers_peak_bytes, workers_bytes)
-            time.sleep(0.02)
-        if child.returncode:
+        path = Path(folder) / "rows.parquet"
+        write_rows(path, count)
+        reader = psutil.Popen([sys.executable, __file__, model, "--read", path], stdout=subprocess.PIPE)
+        memory = watch_memory(reader)
+        if reader.returncode:
             sys.exit(f"reading {count} rows failed")
-        sizes = {"file": path.stat().st_size, "peak": peak_bytes, "workers": workers_peak_bytes}
-        return json.load(child.stdout) | {name: size / 2**20 for name, size in sizes.items()}
+        seconds = json.load(reader.stdout)
+        return {**seconds, **memory, "file_mib": path.stat().st_size / 2**20}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--read", type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.read:
-        print(json.dumps(read_rows(args.model, args.read)))
+    arguments = parser.parse_args()
+    if arguments.read:
+        print(json.dumps(read_rows(arguments.model, arguments.read)))
         return
-    small, large = results = [measure(args.model, count) for count in SIZES]
+    results = {count: measure(arguments.model, count) for count in SIZES}
     print("  rows  file MiB  peak MiB  in workers  check s  pass s  ms per step  cached check s")
-    for count, r in zip(SIZES, results, strict=True):
+    seconds_per_row = {}
+    for count, result in results.items():
+        step_ms = 1000 * result["steps"] / STEPS
         print(
-            f"{count:6}  {r['file']:8.0f}  {r['peak']:8.0f}  {r['workers']:10.0f}  {r['check']:7.1f}  {r['pass']:6.1f}"
-            f"  {1000 * r['steps'] / STEPS:11.1f}  {r['cached']:14.3f}"
+            f"{count:6}  {result['file_mib']:8.0f}  {result['peak_mib']:8.0f}  {result['workers_mib']:10.0f}"
+            f"  {result['check']:7.1f}  {result['pass']:6.1f}  {step_ms:11.1f}  {result['cached']:14.3f}"
         )
-    memory_ratio = large["peak"] / small["peak"]
-    time_ratio = (large["check"] + large["pass"]) / (small["check"] + small["pass"]) * SIZES[0] / SIZES[1]
+        seconds_per_row[count] = (result["check"] + result["pass"]) / count
+    few, many = SIZES
+    memory_ratio = results[many]["peak_mib"] / results[few]["peak_mib"]
+    time_ratio = seconds_per_row[many] / seconds_per_row[few]
     print(f"peak memory: x{memory_ratio:.2f} (at most {MAX_MEMORY_RATIO})")
     print(f"time per row: x{time_ratio:.2f} (at most {MAX_TIME_PER_ROW_RATIO})")
     sys.exit(memory_ratio > MAX_MEMORY_RATIO or time_ratio > MAX_TIME_PER_ROW_RATIO)

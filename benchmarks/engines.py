@@ -7,6 +7,7 @@ import itertools
 import os
 import statistics
 import tempfile
+import time
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -21,11 +22,12 @@ from workloads import (
     alternate,
     benchmark_parser,
     chosen_workloads,
+    completion_tokens_in,
     generate,
     make_requests,
     paired_ratio,
     print_results,
-    seconds_of,
+    seconds_since,
     write_model,
 )
 
@@ -38,6 +40,8 @@ from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import Engine
 from vlrl.types import Sampling
 
+MAX_PIXELS = 896 * 672  # This is the largest image of any workload here.
+
 
 def measure(
     engines: dict[str, Engine], spec: ModelSpec, workload: Workload, groups: int, rounds: int
@@ -47,14 +51,17 @@ def measure(
 
     def tokens_per_second(name: str, count: int = groups) -> float:
         requests = make_requests(workload, spec.prompt_format, count, next(first_rows[name]))
-        finished = []
-        seconds = seconds_of(lambda: finished.extend(generate(engines[name], requests, sampling)))
-        return sum(len(completion.token_ids) for group in finished for completion in group.completions) / seconds
+        started = time.perf_counter()
+        finished = generate(engines[name], requests, sampling)
+        seconds = seconds_since(started)
+        return completion_tokens_in(finished) / seconds
 
+    warm_up_groups = groups if ON_GPU else 1
     for name in engines:
-        tokens_per_second(name, groups if ON_GPU else 1)
-    rates = alternate({name: partial(tokens_per_second, name) for name in engines}, rounds)
-    medians = {f"{name}_tokens_per_second": statistics.median(found) for name, found in rates.items()}
+        tokens_per_second(name, warm_up_groups)
+    sides = {name: partial(tokens_per_second, name) for name in engines}
+    rates = alternate(sides, rounds)
+    medians = {f"{name}_tokens_per_second": statistics.median(rates[name]) for name in engines}
     return medians | paired_ratio("vs_vllm", rates["embedded"], rates["vllm"])
 
 
@@ -63,20 +70,21 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for vLLM's side")
     parser.add_argument("--groups", type=int, default=16)
     arguments = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # on a CPU, vlrl would give vLLM one
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # On a CPU, vlrl would give vLLM one thread.
+    results = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_model(arguments.model or Path(scratch))
         outline = {
             "model": {"path": str(folder)},
-            "data": {"max_images_per_prompt": 1, "max_pixels": 896 * 672},
+            "data": {"max_images_per_prompt": 1, "max_pixels": MAX_PIXELS},
             "domains": {"none": {"rewards": ["format"]}},
             "rollout": {"engine": "vllm", "vllm": {"gpu_memory_utilization": 0.45}},
         }
-        spec = ModelSpec(folder, PromptFormat.load(folder, None, 896 * 672), DEVICE, DTYPE)
+        spec = ModelSpec(folder, PromptFormat.load(folder, None, MAX_PIXELS), DEVICE, DTYPE)
         with closing(VllmEngine(load_config(outline, arguments.overrides), spec, None)) as vllm:
             engines = {"embedded": EmbeddedEngine(spec, LayerRunner(compile=ON_GPU)), "vllm": vllm}
-            given = arguments.groups, arguments.rounds
-            results = {name: measure(engines, spec, work, *given) for name, work in chosen_workloads(arguments).items()}
+            for name, workload in chosen_workloads(arguments).items():
+                results[name] = measure(engines, spec, workload, arguments.groups, arguments.rounds)
     print_results(results, arguments.json)
 
 

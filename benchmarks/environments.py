@@ -23,10 +23,12 @@ import vlrl
 TURNS = 4
 SLEEP_SECONDS = 0.2
 MAX_RATIO = 1.5
-MAX_GROWTH = 1.05  # from the second quarter of a run to its last
+MAX_GROWTH = 1.05  # Memory may grow by this factor from the second quarter of a run to its last.
 
 
 class Sleeper:
+    """An environment that takes its time over each step."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 
@@ -52,22 +54,32 @@ def rollout_seconds(folder: Path, sleep_seconds: float, steps: int) -> list[floa
         "tracking": {"tensorboard": False, "rollout_groups_per_step": 0},
     }
     run = vlrl.train(config, ["domains.sleep.rewards=[environment]", "domains.sleep.workers=0"])
-    return [json.loads(line)["time/generate"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line)["time/generate"] for line in lines]
+
+
+def typical_rollout_seconds(folder: Path, sleep_seconds: float) -> float:
+    _warm_up, *timed = rollout_seconds(folder, sleep_seconds, steps=4)
+    return statistics.median(timed)
 
 
 def measure_speed(folder: Path, rounds: int) -> bool:
+    """Return whether the target is met. The order flips each round, so that a machine's drift falls on both alike."""
     ratios = []
+    order = [SLEEP_SECONDS, 0.0]
     for number in range(rounds):
-        order = [0.0, SLEEP_SECONDS] if number % 2 else [SLEEP_SECONDS, 0.0]
-        seconds = {sleep: statistics.median(rollout_seconds(folder, sleep, steps=4)[1:]) for sleep in order}
-        ratios.append(seconds[SLEEP_SECONDS] / max(seconds[0.0], TURNS * SLEEP_SECONDS))
-        print(f"round {number}: {seconds[0.0]:.2f} s alone, {seconds[SLEEP_SECONDS]:.2f} s with sleeps", flush=True)
+        seconds = {sleep: typical_rollout_seconds(folder, sleep) for sleep in order}
+        order.reverse()
+        alone = seconds[0.0]
+        with_sleeps = seconds[SLEEP_SECONDS]
+        ratios.append(with_sleeps / max(alone, TURNS * SLEEP_SECONDS))
+        print(f"round {number}: {alone:.2f} s alone, {with_sleeps:.2f} s with sleeps", flush=True)
     print(f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
     return statistics.median(ratios) <= MAX_RATIO
 
 
 def measure_memory(folder: Path, steps: int) -> bool:
-    """The resident memory of this process and its workers, sampled once a second."""
+    """Return whether the resident memory of this process and its workers stays flat. It is sampled once a second."""
     samples_mib = []
     has_ended = threading.Event()
 
@@ -93,12 +105,15 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory-steps", type=int, default=100)
     arguments = parser.parse_args()
+    targets_met = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_tiny_model(folder / "model", words=(), seed=0)
-        is_fast = not arguments.rounds or measure_speed(folder, arguments.rounds)
-        is_flat = not arguments.memory_steps or measure_memory(folder, arguments.memory_steps)
-    return 0 if is_fast and is_flat else 1
+        if arguments.rounds:
+            targets_met.append(measure_speed(folder, arguments.rounds))
+        if arguments.memory_steps:
+            targets_met.append(measure_memory(folder, arguments.memory_steps))
+    return 0 if all(targets_met) else 1
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parents[1]
 STAGE_SECONDS = 570
-_LOG_CHARACTERS = 20_000  # of a stage's last output
+_LOG_CHARACTERS = 20_000  # So much of the end of a stage's output is kept.
 _PACKAGES = ("vlrl", "torch", "triton", "transformers", "vllm", "ray", "megatron-core", "peft", "trl", "fla-core")
 _OFFLINE = str(ROOT / "scripts" / "offline.sh")
 _MEMORY_SETTINGS = {
@@ -33,24 +33,29 @@ _MEMORY_SETTINGS = {
 
 
 class Stage(NamedTuple):
+    """One command of the check."""
+
     name: str
     command: list[str]
-    needs: tuple[str, ...] = ()  # modules, without which it is skipped
+    needs: tuple[str, ...] = ()
+    """The stage is skipped if one of these modules is not installed."""
 
 
 def stages(models: Path, dry_run: bool) -> Iterator[Stage]:
     def tests(marks: str, *paths: str) -> list[str]:
-        only_list = ["--collect-only"] * dry_run
+        only_list = ["--collect-only"] if dry_run else []
         return [_OFFLINE, sys.executable, "-m", "pytest", "-q", "--tb=short", *only_list, "-m", marks, *paths]
 
     def benchmark(name: str, workloads: str, *words: str, family: str = "qwen2_5_vl") -> list[str]:
-        small = []
+        workload_names = workloads.split()
+        miniature = []
         if dry_run:
-            small = ["--rounds=1", "--completion-tokens=4"]
+            workload_names = ["clevr"]
+            miniature = ["--rounds=1", "--completion-tokens=4"]
             if name != "update":
-                small.append("--groups=1")
-        chosen = ["--workloads", *(["clevr"] if dry_run else workloads.split()), f"--model={models / family}"]
-        return [_OFFLINE, sys.executable, f"benchmarks/{name}.py", *chosen, "--json", *small, *words]
+                miniature.append("--groups=1")
+        options = ["--workloads", *workload_names, f"--model={models / family}", "--json", *miniature]
+        return [_OFFLINE, sys.executable, f"benchmarks/{name}.py", *options, *words]
 
     yield Stage("tests-kernels", tests("gpu and not vllm", "tests/gpu/test_cuda.py"))
     yield Stage("tests-memory", tests("gpu and not vllm", "--ignore=tests/gpu"))
@@ -60,28 +65,32 @@ def stages(models: Path, dry_run: bool) -> Iterator[Stage]:
     yield Stage("decode", benchmark("decode", "clevr detection"))
     yield Stage("step", benchmark("step", "clevr", "--rounds=1", "--trl-micro-batches=8"), ("trl",))
     yield Stage("update-qwen3.5", benchmark("update", "clevr", "--no-stock", "--family=qwen3_5", family="qwen3_5"))
-    if not dry_run:  # where it would be the stage `update` again
+    if not dry_run:  # In a dry run, these would only repeat the stage `update`.
         yield Stage("update-zoom", benchmark("update", "zoom", "--no-stock"))
         yield Stage("update-long-prompt", benchmark("update", "long_prompt", "--no-stock", "--pack-tokens=4352"))
     yield Stage("engines", benchmark("engines", "clevr"), ("vllm",))
-    for name, overrides in list(_MEMORY_SETTINGS.items())[: 1 if dry_run else None]:
-        command = benchmark("step", "detection", "--rounds=1", "--trl-micro-batches", "--", *overrides)
-        yield Stage(f"plan-{name}", command, ("peft",) * (name == "lora"))
+    memory_settings = ["full"] if dry_run else list(_MEMORY_SETTINGS)
+    for name in memory_settings:
+        command = benchmark("step", "detection", "--rounds=1", "--trl-micro-batches", "--", *_MEMORY_SETTINGS[name])
+        needs = ("peft",) if name == "lora" else ()
+        yield Stage(f"plan-{name}", command, needs)
     yield Stage("tests-vllm-engine", tests("vllm", "tests/vllm/test_engine.py"), ("vllm", "ray"))
     yield Stage("tests-vllm-server", tests("vllm", "tests/vllm/test_server.py"), ("vllm",))
 
 
 def run_stage(stage: Stage, limit_seconds: float) -> dict[str, Any]:
-    if absent := [module for module in stage.needs if not importlib.util.find_spec(module)]:
+    absent = [module for module in stage.needs if not importlib.util.find_spec(module)]
+    if absent:
         return {"status": "skipped", "log": f"needs {', '.join(absent)}"}
     started = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as out, tempfile.TemporaryFile("w+", errors="replace") as err:
         process = subprocess.Popen(stage.command, cwd=ROOT, stdout=out, stderr=err, start_new_session=True)
         try:
-            status = "failed" if process.wait(limit_seconds) else "passed"
+            exit_status = process.wait(limit_seconds)
+            status = "passed" if exit_status == 0 else "failed"
         except subprocess.TimeoutExpired:
             status = "timed out"
-        finally:  # whatever it left running would hold the GPU during the next stage
+        finally:  # Whatever it left running would hold the GPU during the next stage.
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
@@ -90,22 +99,22 @@ def run_stage(stage: Stage, limit_seconds: float) -> dict[str, Any]:
         printed = out.read()
         log = err.read()
     result: dict[str, Any] = {"status": status, "seconds": round(time.monotonic() - started)}
-    with suppress(ValueError):
+    with suppress(ValueError):  # Benchmarks print JSON. What the tests print goes into the log.
         result["figures"] = json.loads(printed)
         printed = ""
     return result | {"command": " ".join(stage.command), "log": (log + printed)[-_LOG_CHARACTERS:]}
 
 
 def describe_machine() -> dict[str, Any]:
-    """It loads no torch, which would take some of the GPU's memory from the stages."""
-    found: dict[str, Any] = {"platform": platform.platform(), "python": platform.python_version(), "gpus": []}
+    """List the versions and the GPUs without torch, which would take some of a GPU's memory from the stages."""
+    machine: dict[str, Any] = {"platform": platform.platform(), "python": platform.python_version(), "gpus": []}
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
+            machine[package] = importlib.metadata.version(package)
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
     with suppress(OSError, subprocess.SubprocessError):
-        found["gpus"] = subprocess.check_output(query, text=True, timeout=60).splitlines()
-    return found
+        machine["gpus"] = subprocess.check_output(query, text=True, timeout=60).splitlines()
+    return machine
 
 
 def main() -> int:
@@ -132,7 +141,8 @@ def main() -> int:
             report = {"dry_run": dry_run, "machine": machine, "stages": results}
             arguments.output.write_text(json.dumps(report, indent=1))
     print(f"Results: {arguments.output}")
-    return any(result["status"] in ("failed", "timed out") for result in results.values())
+    has_failed = any(result["status"] in ("failed", "timed out") for result in results.values())
+    return 1 if has_failed else 0
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import argparse
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,48 @@ from vlrl import Sample
 from vlrl.grading import final_answer
 from vlrl.rewards.registry import load_reward
 
-LEAST_OF_CORRECT, MOST_OF_THE_REST = 0.95, 0.05
+LEAST_OF_CORRECT = 0.95  # The reward should accept at least this share of the answers published as correct.
+MOST_OF_WRONG = 0.05  # It should accept at most this share of the others.
 
 
 def read_answers(path: Path) -> list[dict[str, Any]]:
     with path.open(encoding="utf-8-sig") as file:
         rows = [json.loads(line) for line in file if line.strip()]
     for number, row in enumerate(rows, 1):
-        if missing := {"answer", "response", "published_correct"} - {*row}:
+        missing = {"answer", "response", "published_correct"} - set(row)
+        if missing:
             raise ValueError(f"record {number} lacks {', '.join(sorted(missing))}")
     return rows
+
+
+def grade(rows: list[dict[str, Any]], reward: Callable[[Sample], Any]) -> int:
+    """Set `accepted` in each row, and return how many rows the reward failed on."""
+    error_count = 0
+    for row in rows:
+        messages = ({"role": "user", "content": row.get("question") or ""},)
+        sample = Sample(response=row["response"] or "", ground_truth=row["answer"], messages=messages, row=row)
+        try:
+            row["accepted"] = reward(sample) == 1
+        except (ValueError, TimeoutError):
+            row["accepted"] = False
+            error_count += 1
+    return error_count
+
+
+def print_disagreements(heading: str, rows: list[dict[str, Any]], limit: int | None) -> None:
+    print(f"{len(rows)} {heading}:")
+    for row in rows[:limit]:
+        options = f" of {row['options']!r:.200}" if row.get("options") else ""
+        extracted = final_answer(row["response"] or "")
+        print(f"  {row.get('id', '')}: truth {row['answer']!r}{options}, extracted {extracted!r:.120}")
+
+
+def share_of(count: int, total: int) -> float:
+    return count / total if total else 0.0
+
+
+def acceptance(count: int, total: int) -> str:
+    return f"accepted {count} of {total} ({share_of(count, total):.1%})"
 
 
 def main() -> int:
@@ -34,43 +67,35 @@ def main() -> int:
     parser.add_argument("file", type=Path)
     parser.add_argument("--reward", choices=("accuracy", "choice", "math"), default="accuracy")
     parser.add_argument("--show", type=int, help="disagreements to print of each kind; default: all")
-    args = parser.parse_args()
+    arguments = parser.parse_args()
     try:
-        rows = read_answers(args.file)
+        rows = read_answers(arguments.file)
     except (OSError, ValueError, TypeError) as error:
-        parser.error(f"{args.file}: {error}")
+        parser.error(f"{arguments.file}: {error}")
 
-    reward = load_reward(args.reward, {})
-    errors = 0
+    reward = load_reward(arguments.reward, {})
     started = time.perf_counter()
-    for row in rows:
-        messages = ({"role": "user", "content": row.get("question") or ""},)
-        try:
-            sample = Sample(response=row["response"] or "", ground_truth=row["answer"], messages=messages, row=row)
-            row["accepted"] = reward(sample) == 1
-        except (ValueError, TimeoutError):
-            row["accepted"] = False
-            errors += 1
+    error_count = grade(rows, reward)
     seconds = time.perf_counter() - started
 
-    shares = {}
-    figures = []
-    for verdict, name in ((True, "published as correct"), (False, "published as wrong")):
-        judged = [row for row in rows if bool(row["published_correct"]) == verdict]
-        differing = [row for row in judged if row["accepted"] != verdict]
-        print(f"{len(differing)} {name}, but {'rejected' if verdict else 'accepted'}:")
-        for row in differing[: args.show]:
-            options = f" of {row['options']!r:.200}" if row.get("options") else ""
-            extracted = final_answer(row["response"] or "")
-            print(f"  {row.get('id', '')}: truth {row['answer']!r}{options}, extracted {extracted!r:.120}")
-        accepted = sum(row["accepted"] for row in judged)
-        shares[verdict] = accepted / len(judged) if judged else float(verdict)
-        figures.append(f"{name}: accepted {accepted} of {len(judged)} ({accepted / max(len(judged), 1):.1%})")
-    print(
-        f"\n{figures[0]}; target at least {LEAST_OF_CORRECT:.0%}\n{figures[1]}; target at most {MOST_OF_THE_REST:.0%}"
-    )
-    print(f"{len(rows)} answers in {seconds:.1f} s, with {errors} errors")
-    return int(shares[True] < LEAST_OF_CORRECT or shares[False] > MOST_OF_THE_REST)
+    correct = [row for row in rows if row["published_correct"]]
+    wrong = [row for row in rows if not row["published_correct"]]
+    correct_but_rejected = [row for row in correct if not row["accepted"]]
+    wrong_but_accepted = [row for row in wrong if row["accepted"]]
+    print_disagreements("published as correct, but rejected", correct_but_rejected, arguments.show)
+    print_disagreements("published as wrong, but accepted", wrong_but_accepted, arguments.show)
+
+    accepted_correct = len(correct) - len(correct_but_rejected)
+    accepted_wrong = len(wrong_but_accepted)
+    print()
+    print(f"published as correct: {acceptance(accepted_correct, len(correct))}; target at least {LEAST_OF_CORRECT:.0%}")
+    print(f"published as wrong: {acceptance(accepted_wrong, len(wrong))}; target at most {MOST_OF_WRONG:.0%}")
+    print(f"{len(rows)} answers in {seconds:.1f} s, with {error_count} errors")
+    if correct and share_of(accepted_correct, len(correct)) < LEAST_OF_CORRECT:
+        return 1
+    if share_of(accepted_wrong, len(wrong)) > MOST_OF_WRONG:
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

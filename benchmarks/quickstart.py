@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import pyarrow.parquet as pq
 
@@ -22,9 +23,12 @@ from vlrl.runs.checkpoint import by_step
 
 
 def shuffled_copy(source: Path, target: Path) -> str:
+    """Copy a file with its images shuffled among the rows, and return the copy's path."""
     table = pq.read_table(source)
     order = random.Random(0).sample(range(len(table)), len(table))
-    pq.write_table(table.set_column(table.column_names.index("images"), "images", table["images"].take(order)), target)
+    position = table.column_names.index("images")
+    shuffled = table.set_column(position, "images", table["images"].take(order))
+    pq.write_table(shuffled, target)
     return str(target)
 
 
@@ -35,31 +39,51 @@ def blinding(task: str, folder: Path) -> str:
     if task == "maze":
         return "domains.maze.environment.blank=true"
     names = ("counting-test.parquet", "detection-test.parquet")
-    return "data.eval=" + json.dumps([shuffled_copy(folder / "scenes" / name, folder / name) for name in names])
+    copies = [shuffled_copy(folder / "scenes" / name, folder / name) for name in names]
+    return "data.eval=" + json.dumps(copies)
+
+
+def domain_summaries(evaluation: Path) -> dict[str, Any]:
+    return json.loads((evaluation / "summary.json").read_text())["domains"]
+
+
+def blind_summaries(task: str, folder: Path, after: dict[str, Any]) -> dict[str, Any]:
+    """The trained model's scores when it cannot see. Domains that have nothing to look at are left out."""
+    if task == "video":  # Its config sets `eval.blind`, so the run has measured this already.
+        return {"video": {"reward": after["video"]["blind_reward"]}}
+    overrides = [f"model.path={folder}/run/model", f"output_dir={folder}/blind", blinding(task, folder)]
+    return vlrl.evaluate(folder / "config.yaml", overrides)["domains"]
 
 
 def measure(arguments: argparse.Namespace, seed: int, folder: Path) -> bool:
+    """Run the quick start with one seed, and return whether it met every target."""
+    task = arguments.task
     started = time.perf_counter()
-    demo = ["demo", str(folder), "--task", arguments.task, f"seed={seed}", *arguments.overrides]
+    demo = ["demo", str(folder), "--task", task, f"seed={seed}", *arguments.overrides]
     subprocess.run([*arguments.command.split(), *demo], check=True, cwd=folder)
     seconds = time.perf_counter() - started
-    first, *_, last = by_step(folder / "run" / "eval").values()
-    before, after = (json.loads((path / "summary.json").read_text())["domains"] for path in (first, last))
-    if arguments.task == "video":  # Its config sets `eval.blind`.
-        blind = {"video": {"reward": after["video"]["blind_reward"]}}
-    else:
-        overrides = [f"model.path={folder}/run/model", f"output_dir={folder}/blind", blinding(arguments.task, folder)]
-        blind = vlrl.evaluate(folder / "config.yaml", overrides)["domains"]
-    met = True
-    score = "success_rate" if arguments.task == "maze" else "reward"
-    least_gain = 0.3 if arguments.task in ("maze", "video") else 0.2
-    for name in after:
-        start, end = before[name][score], after[name][score]
-        met &= end - start >= least_gain and (name not in blind or end - blind[name][score] >= (end - start) / 2)
-        blinded = f", blind {blind[name][score]:.2f}" if name in blind else ""
-        print(f"seed {seed} {name}: {start:.2f} -> {end:.2f}{blinded}")
-    print(f"seed {seed}: {seconds:.0f} s, targets {'met' if met else 'MISSED'}", flush=True)
-    return met
+
+    first_evaluation, *_, last_evaluation = by_step(folder / "run" / "eval").values()
+    before = domain_summaries(first_evaluation)
+    after = domain_summaries(last_evaluation)
+    blind = blind_summaries(task, folder, after)
+    score = "success_rate" if task == "maze" else "reward"
+    least_gain = 0.3 if task in ("maze", "video") else 0.2
+    targets_met = []
+    for domain in after:
+        start = before[domain][score]
+        end = after[domain][score]
+        gain = end - start
+        targets_met.append(gain >= least_gain)
+        line = f"seed {seed} {domain}: {start:.2f} -> {end:.2f}"
+        if domain in blind:
+            lost_when_blind = end - blind[domain][score]
+            targets_met.append(lost_when_blind >= gain / 2)
+            line += f", blind {blind[domain][score]:.2f}"
+        print(line)
+    verdict = "met" if all(targets_met) else "MISSED"
+    print(f"seed {seed}: {seconds:.0f} s, targets {verdict}", flush=True)
+    return all(targets_met)
 
 
 def main() -> int:

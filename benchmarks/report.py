@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # for the helpers in tests/
+sys.path.insert(0, str(Path(__file__).parents[1]))  # This makes the helpers in tests/ importable.
 
 from tests.support.browser import open_browser
 from tests.support.reports import CAT, FAR, NEAR, make_run
@@ -39,31 +39,51 @@ STAGES = "sync data generate score reference update step"
 PAINTED = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
-def write_run(folder: Path) -> None:
-    rng = np.random.default_rng(0)
+def make_photos(rng: np.random.Generator) -> list[np.ndarray]:
+    """One picture for each row. Noise that is enlarged compresses about as well as a photo."""
     photos = []
     for _ in range(ROWS):
         noise = Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8))
         photos.append(np.asarray(noise.resize((640, 480), Image.Resampling.BICUBIC)))
+    return photos
 
-    def scored(domain: str, row: int, samples: int) -> ScoredGroup:
+
+def write_metrics(path: Path, rng: np.random.Generator) -> None:
+    """Write noisy curves that rise over the run."""
+    keys = HEALTH.split()
+    keys += [f"time/{stage}" for stage in STAGES.split()]
+    keys += [f"reward/{domain}" for domain in DOMAINS]
+    keys += [f"groups/equal_share/{domain}" for domain in DOMAINS]
+    with path.open("w") as file:
+        for step in range(1, STEPS + 1):
+            metrics = {key: step / STEPS / 2 + rng.random() / 4 for key in keys}
+            file.write(json.dumps({"step": step, **metrics}) + "\n")
+
+
+def write_run(folder: Path) -> None:
+    rng = np.random.default_rng(0)
+    photos = make_photos(rng)
+
+    def scored(domain: str, row: int, completions: int) -> ScoredGroup:
         fields = {"response": "<think>" + "step by step " * 100, "answer": "7", "true_boxes": (CAT,)}
-        rights = rng.integers(0, 2, samples).tolist()
-        outcomes = [outcome(right, predicted_boxes=(NEAR if right else FAR,), **fields) for right in rights]
+        outcomes = []
+        for reward in rng.integers(0, 2, completions).tolist():
+            box = NEAR if reward else FAR
+            outcomes.append(outcome(reward, predicted_boxes=(box,), **fields))
         return group(*outcomes, domain=domain, tag=domain, file=f"{domain}.parquet", row=row, images=(photos[row],))
 
     records = make_run(folder, train={"steps": STEPS})
     for step in range(0, STEPS + 1, EVAL_EVERY_STEPS):
-        records.evaluation(step, (scored(domain, row, 1) for domain in DOMAINS for row in range(ROWS)), {}, 0)
-    records.step({"step": 1}, [scored(DOMAINS[row % 10], row, 8) for row in range(16)], {})
+        held_out = (scored(domain, row, completions=1) for domain in DOMAINS for row in range(ROWS))
+        records.evaluation(step, held_out, {}, 0)
+
+    # Every step has the same rollout, so the later steps' files are links to the first.
+    rollout = [scored(DOMAINS[row % len(DOMAINS)], row, completions=8) for row in range(16)]
+    records.step({"step": 1}, rollout, {})
+    first_rollout = folder / "rollouts" / f"{step_name(1)}.jsonl"
     for step in range(2, STEPS + 1):
-        os.link(folder / "rollouts" / f"{step_name(1)}.jsonl", folder / "rollouts" / f"{step_name(step)}.jsonl")
-    keys = [*HEALTH.split(), *(f"time/{stage}" for stage in STAGES.split())]
-    keys += [f"{prefix}/{domain}" for prefix in ("reward", "groups/equal_share") for domain in DOMAINS]
-    with (folder / "metrics.jsonl").open("w") as file:
-        for step in range(1, STEPS + 1):
-            metrics = {key: step / STEPS / 2 + rng.random() / 4 for key in keys}
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
+        os.link(first_rollout, first_rollout.with_stem(step_name(step)))
+    write_metrics(folder / "metrics.jsonl", rng)
 
 
 def spread(values: Sequence[float]) -> str:
@@ -71,13 +91,14 @@ def spread(values: Sequence[float]) -> str:
 
 
 def seconds_to_open(path: Path) -> float:
-    with open_browser() as browser:  # a new one each time, so that nothing is cached
+    with open_browser() as browser:  # It is a new browser each time, so that nothing is cached.
         page = browser.pages[0]
         started = time.perf_counter()
         page.goto(path.as_uri())
         page.evaluate(PAINTED)
         seconds = time.perf_counter() - started
-        assert page.locator("#rewards canvas").count() == len(DOMAINS) and page.locator(".group").count()
+        assert page.locator("#rewards canvas").count() == len(DOMAINS)
+        assert page.locator(".group").count() > 0
         return seconds
 
 

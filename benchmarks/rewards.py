@@ -16,7 +16,7 @@ import statistics
 import sys
 import time
 from fractions import Fraction
-from functools import partial
+from typing import NamedTuple
 
 from workloads import alternate, paired_ratio
 
@@ -36,80 +36,162 @@ REWARDS = {
 MIX = ["math"] * 4 + ["detection"] * 2 + ["counting", "gsm8k"]
 
 
+Groups = dict[str, list[list[Sample]]]  # These are the groups of samples of each domain.
+
+
+class Scoring(NamedTuple):
+    """How long one side took over one round, and the scores that it gave."""
+
+    seconds: float
+    scores: list[float]
+
+
 def reasoning(rng: random.Random) -> str:
-    pairs = [(rng.randint(2, 99), rng.randint(2, 99)) for _ in range(rng.randint(8, 40))]
-    return "\n".join(f"Taking {a} together with {b}, we get ${a} + {b} = {a + b}$." for a, b in pairs)
+    lines = []
+    for _ in range(rng.randint(8, 40)):
+        a = rng.randint(2, 99)
+        b = rng.randint(2, 99)
+        lines.append(f"Taking {a} together with {b}, we get ${a} + {b} = {a + b}$.")
+    return "\n".join(lines)
+
+
+def math_truths(a: int, b: int, root: int) -> dict[str, str]:
+    """A truth of each kind."""
+    return {
+        "fraction": rf"\frac{{{a}}}{{{b}}}",
+        "root": rf"{a}\sqrt{{{root}}}",
+        "polynomial": f"x^2 + {a + b}x + {a * b}",
+        "pi": rf"\frac{{{a}\pi}}{{{b}}}",
+        "length": str(a * b),
+    }
+
+
+def math_answers(a: int, b: int, root: int, factor: int) -> dict[str, str]:
+    """The same values as in `math_truths`, each in another form. `factor` expands the fractions."""
+    return {
+        "fraction": rf"\dfrac{{{a * factor}}}{{{b * factor}}}",
+        "root": rf"\frac{{\sqrt{{{(a * factor) ** 2 * root}}}}}{{{factor}}}",
+        "polynomial": f"(x + {a})(x + {b})",
+        "pi": rf"{Fraction(a, b)} \cdot \pi",
+        "length": rf"{a * b}\text{{ cm}}",
+    }
 
 
 def math_group(rng: random.Random) -> list[Sample]:
+    """A third of the answers are wrong, and a quarter are not boxed."""
     a = rng.randint(2, 60)
     b = rng.randint(2, 60)
     root = rng.choice([2, 3, 5, 7])
-    # Each kind of truth comes with a function that writes an answer of that kind in another form.
-    truth, write = rng.choice(
-        [
-            (rf"\frac{{{a}}}{{{b}}}", lambda n, m: rf"\dfrac{{{n * m}}}{{{b * m}}}"),
-            (rf"{a}\sqrt{{{root}}}", lambda n, m: rf"\frac{{\sqrt{{{n * n * m * m * root}}}}}{{{m}}}"),
-            (f"x^2 + {a + b}x + {a * b}", lambda n, m: f"(x + {n})(x + {b})"),
-            (rf"\frac{{{a}\pi}}{{{b}}}", lambda n, m: rf"{Fraction(n, b)} \cdot \pi"),
-            (str(a * b), lambda n, m: rf"{n * b}\text{{ cm}}"),
-        ]
-    )
-    answers = [write(a + rng.choice([0, 0, rng.randint(1, 9)]), rng.randint(1, 4)) for _ in range(GROUP_SIZE)]
-    endings = [rng.choice([rf"Hence $\boxed{{{answer}}}$."] * 3 + [f"The answer is ${answer}$."]) for answer in answers]
-    return [Sample(response=f"<think>{reasoning(rng)}</think>\n{ending}", ground_truth=truth) for ending in endings]
+    truths = math_truths(a, b, root)
+    kind = rng.choice(list(truths))
+    answers = []
+    for _ in range(GROUP_SIZE):
+        mistake = rng.choice([0, 0, rng.randint(1, 9)])
+        factor = rng.randint(1, 4)
+        answers.append(math_answers(a + mistake, b, root, factor)[kind])
+    endings = []
+    for answer in answers:
+        boxed = rf"Hence $\boxed{{{answer}}}$."
+        endings.append(rng.choice([boxed, boxed, boxed, f"The answer is ${answer}$."]))
+    responses = [f"<think>{reasoning(rng)}</think>\n{ending}" for ending in endings]
+    return [Sample(response=response, ground_truth=truths[kind]) for response in responses]
 
 
 def detection_group(rng: random.Random) -> list[Sample]:
-    places = [(rng.randint(20, 700), rng.randint(20, 700), rng.randint(60, 280)) for _ in range(rng.randint(1, 15))]
-    truth = [{"bbox_2d": [x, y, x + s, y + s], "label": rng.choice(["cat", "kettle", "stool"])} for x, y, s in places]
+    """The truth is on a grid of 1000, and the answers are in the pixels of an image that is 840 wide and high."""
+    squares = []
+    for _ in range(rng.randint(1, 15)):
+        x = rng.randint(20, 700)
+        y = rng.randint(20, 700)
+        side = rng.randint(60, 280)
+        squares.append([x, y, x + side, y + side])
+    truth = [{"bbox_2d": square, "label": rng.choice(["cat", "kettle", "stool"])} for square in squares]
     sizes = ((840, 840),)
-
-    def response() -> str:
-        boxes = [box | {"bbox_2d": [round(v * 0.84) + rng.randint(-9, 9) for v in box["bbox_2d"]]} for box in truth]
-        return f"<think>{reasoning(rng)}</think>\n<answer>\n{boxes[rng.randint(0, 1) :]}\n</answer>"
-
-    shared = {"ground_truth": f"<answer>\n{truth}\n</answer>", "original_sizes": sizes, "resized_sizes": sizes}
-    return [Sample(response=response(), **shared) for _ in range(GROUP_SIZE)]
+    samples = []
+    for _ in range(GROUP_SIZE):
+        boxes = []
+        for box in truth:
+            corners = [round(value * 0.84) + rng.randint(-9, 9) for value in box["bbox_2d"]]
+            boxes.append(box | {"bbox_2d": corners})
+        thoughts = reasoning(rng)
+        missed_count = rng.randint(0, 1)
+        sample = Sample(
+            response=f"<think>{thoughts}</think>\n<answer>\n{boxes[missed_count:]}\n</answer>",
+            ground_truth=f"<answer>\n{truth}\n</answer>",
+            original_sizes=sizes,
+            resized_sizes=sizes,
+        )
+        samples.append(sample)
+    return samples
 
 
 def number_group(rng: random.Random, largest: int, layout: str) -> list[Sample]:
+    """Half of the answers are wrong. `layout` has a place for the reasoning, and then one for the answer."""
     truth = rng.randint(1, largest)
-    responses = [layout.format(reasoning(rng), truth + rng.choice([0, 0, 1, 2])) for _ in range(GROUP_SIZE)]
-    return [Sample(response=response, ground_truth=str(truth)) for response in responses]
+    samples = []
+    for _ in range(GROUP_SIZE):
+        thoughts = reasoning(rng)
+        answer = truth + rng.choice([0, 0, 1, 2])
+        samples.append(Sample(response=layout.format(thoughts, answer), ground_truth=str(truth)))
+    return samples
 
 
-def make_groups(responses: int, seed: int) -> dict[str, list[list[Sample]]]:
-    makers = {
-        "math": math_group,
-        "detection": detection_group,
-        "counting": lambda rng: number_group(rng, 10, "<think>{}</think> <answer>There are {} objects.</answer>"),
-        "gsm8k": lambda rng: number_group(rng, 5000, "{}\n#### {}"),
-    }
+def counting_group(rng: random.Random) -> list[Sample]:
+    return number_group(rng, 10, "<think>{}</think> <answer>There are {} objects.</answer>")
+
+
+def gsm8k_group(rng: random.Random) -> list[Sample]:
+    return number_group(rng, 5000, "{}\n#### {}")
+
+
+def make_groups(responses: int, seed: int) -> Groups:
+    makers = {"math": math_group, "detection": detection_group, "counting": counting_group, "gsm8k": gsm8k_group}
     rng = random.Random(seed)
-    groups: dict[str, list[list[Sample]]] = {name: [] for name in REWARDS}
+    groups: Groups = {name: [] for name in REWARDS}
     for index in range(responses // GROUP_SIZE):
         name = MIX[index % len(MIX)]
         groups[name].append(makers[name](rng))
     return groups
 
 
-def in_process(domains: dict[str, DomainConfig], groups: dict[str, list[list[Sample]]]) -> tuple[float, list[float]]:
-    rewards = {name: [load_reward(r.type, r.options) for r in domain.rewards] for name, domain in domains.items()}
-    start, scores = time.perf_counter(), []
-    for name in domains:
-        for sample in (sample for group in groups[name] for sample in group):
-            results = [reward(sample) for reward in rewards[name]]
-            scores.append(sum(result.value if isinstance(result, Score) else result for result in results))
-    return time.perf_counter() - start, scores
+def value_of(result: Score | float) -> float:
+    return result.value if isinstance(result, Score) else result
 
 
-def in_workers(router: Router, groups: dict[str, list[list[Sample]]]) -> tuple[float, list[float]]:
-    start, scores = time.perf_counter(), []
-    for name, of_domain in groups.items():
-        futures = [router.submit(name, group) for group in of_domain]
-        scores += [outcome.reward for future in futures for outcome in future.result()]
-    return time.perf_counter() - start, scores
+def score_in_process(domains: dict[str, DomainConfig], groups: Groups) -> Scoring:
+    rewards = {}
+    for name, domain in domains.items():
+        rewards[name] = [load_reward(reward.type, reward.options) for reward in domain.rewards]
+    scores = []
+    started = time.perf_counter()
+    for name, domain_groups in groups.items():
+        for group in domain_groups:
+            for sample in group:
+                scores.append(sum(value_of(reward(sample)) for reward in rewards[name]))
+    return Scoring(time.perf_counter() - started, scores)
+
+
+def score_in_workers(router: Router, groups: Groups) -> Scoring:
+    scores = []
+    started = time.perf_counter()
+    for name, domain_groups in groups.items():
+        futures = [router.submit(name, group) for group in domain_groups]
+        for future in futures:
+            scores += [outcome.reward for outcome in future.result()]
+    return Scoring(time.perf_counter() - started, scores)
+
+
+def take_turns(domains: dict[str, DomainConfig], rounds: list[Groups]) -> dict[str, list[Scoring]]:
+    """Let both sides score the groups of each round."""
+    rounds_in_process = iter(rounds)
+    rounds_in_workers = iter(rounds)
+    with Router(domains) as router:
+        router.wait_ready()
+        sides = {
+            "in_process": lambda: score_in_process(domains, next(rounds_in_process)),
+            "in_workers": lambda: score_in_workers(router, next(rounds_in_workers)),
+        }
+        return alternate(sides, len(rounds))
 
 
 def main() -> int:
@@ -117,32 +199,34 @@ def main() -> int:
     parser.add_argument("--responses", type=int, default=2048)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    if args.responses < GROUP_SIZE or min(args.workers, args.rounds) < 1:
+    arguments = parser.parse_args()
+    if arguments.responses < GROUP_SIZE or arguments.workers < 1 or arguments.rounds < 1:
         parser.error(f"needs at least {GROUP_SIZE} responses, 1 worker and 1 round")
-    domains = {name: DomainConfig(rewards=rewards, workers=args.workers) for name, rewards in REWARDS.items()}
-    rounds = [make_groups(args.responses, seed) for seed in range(args.rounds)]
-    gc.freeze()  # the workers' collector does not walk torch's objects either
-    with Router(domains) as router:
-        router.wait_ready()
-        sides = {"in_process": partial(in_process, domains), "in_workers": partial(in_workers, router)}
-        found = alternate({name: map(side, rounds).__next__ for name, side in sides.items()}, args.rounds)
-    one_seconds, expected = zip(*found["in_process"], strict=True)
-    pool_seconds, scores = zip(*found["in_workers"], strict=True)
-    speedup = paired_ratio("speedup", one_seconds, pool_seconds)
+    domains = {name: DomainConfig(rewards=rewards, workers=arguments.workers) for name, rewards in REWARDS.items()}
+    rounds = [make_groups(arguments.responses, seed) for seed in range(arguments.rounds)]
+    gc.freeze()  # The workers' garbage collector does not have to walk torch's objects either.
+    scorings = take_turns(domains, rounds)
+
+    process_seconds = [scoring.seconds for scoring in scorings["in_process"]]
+    workers_seconds = [scoring.seconds for scoring in scorings["in_workers"]]
+    process_scores = [scoring.scores for scoring in scorings["in_process"]]
+    workers_scores = [scoring.scores for scoring in scorings["in_workers"]]
+    scores_agree = workers_scores == process_scores
+    speedup = paired_ratio("speedup", process_seconds, workers_seconds)
     result = {
-        "responses": len(scores[0]),
-        "workers": args.workers,
+        "responses": len(workers_scores[0]),
+        "workers": arguments.workers,
         "cores": os.cpu_count(),
-        "mean_reward": round(statistics.mean(scores[0]), 3),
-        "scores_agree": scores == expected,
-        "one_process_seconds": round(statistics.median(one_seconds), 2),
-        "workers_seconds": round(statistics.median(pool_seconds), 2),
+        "mean_reward": round(statistics.mean(workers_scores[0]), 3),
+        "scores_agree": scores_agree,
+        "one_process_seconds": round(statistics.median(process_seconds), 2),
+        "workers_seconds": round(statistics.median(workers_seconds), 2),
         **{name: round(ratio, 2) for name, ratio in speedup.items()},
         "target": TARGET_SPEEDUP,
     }
     print(json.dumps(result, indent=2))
-    return int(scores != expected or (args.workers > 1 and speedup["speedup"] < TARGET_SPEEDUP))
+    is_too_slow = arguments.workers > 1 and speedup["speedup"] < TARGET_SPEEDUP
+    return 1 if is_too_slow or not scores_agree else 0
 
 
 if __name__ == "__main__":

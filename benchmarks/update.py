@@ -79,7 +79,9 @@ def make_work(workload: Workload, prompt_format: PromptFormat, uneven: bool) -> 
     for row in range(GROUPS):
         prompt = make_prompt(workload, prompt_format, row)
         size = workload.group_size
-        spread = chance.permutation(np.linspace(0.25, 1.75, size)) if uneven else np.ones(size)
+        spread = np.ones(size)
+        if uneven:
+            spread = chance.permutation(np.linspace(0.25, 1.75, size))
         lengths = (spread * workload.completion_tokens).round().astype(int)
         trajectories = []
         for member, tokens in enumerate(lengths):
@@ -133,6 +135,7 @@ def best_size(label: str, sizes: Sequence[int], run: Run) -> int | None:
 
 
 def product_pass(backend: Any, work: list[Work], pack_tokens: int | str) -> None:
+    """Run the forward and backward passes of vlrl, with `train.max_tokens_per_pack` set to `pack_tokens`."""
     config = backend.spec.config
     train = config.train.model_copy(update={"max_tokens_per_pack": pack_tokens})
     backend.spec = replace(backend.spec, config=config.model_copy(update={"train": train}))
@@ -246,7 +249,10 @@ def measure(
     passes["auto_pack"] = partial(ways["shared"].run, "auto")  # This is what a run gets by default.
     if pack_tokens:
         passes["given_pack"] = partial(ways["shared"].run, pack_tokens)
-    timers = {way: partial(with_room, way, partial(seconds_of, run)) for way, run in passes.items()}
+    timers = {}
+    for way, run in passes.items():
+        timed_run = partial(seconds_of, run)
+        timers[way] = partial(with_room, way, timed_run)
     return figures(alternate(timers, rounds))
 
 
@@ -270,7 +276,10 @@ def flops_per_group(model: ModelSpec, work: list[Work]) -> float:
     text = model.family.text
     groups = [(group.prompt, [trajectory.completion for trajectory in group.trajectories]) for group in work]
     pack = build_pack(model.family, groups, torch.device("cpu"))
-    pairs = sum(len(part.tokens) * (len(part.prefix) + (len(part.tokens) + 1) / 2) for part in pack.segments)
+    pairs = 0.0  # These are the pairs of a query and a key that it attends to.
+    for segment in pack.segments:
+        mean_keys = len(segment.prefix) + (len(segment.tokens) + 1) / 2
+        pairs += len(segment.tokens) * mean_keys
     width = text.hidden_size
     key_width = text.num_key_value_heads * model.family.head_size
     layer_weights = width * (2 * width + 2 * key_width + 3 * text.intermediate_size)
@@ -320,7 +329,8 @@ def main() -> None:
         for name, workload in chosen_workloads(arguments).items():
             work = make_work(workload, model.prompt_format, arguments.uneven)
             result = measure(name, backend, stock_model, work, arguments.rounds, arguments.pack_tokens)
-            if model.family.config.model_type == "qwen2_5_vl" and not (workload.crop_sizes or workload.frame_count):
+            has_one_image = not workload.crop_sizes and not workload.frame_count
+            if has_one_image and model.family.config.model_type == "qwen2_5_vl":
                 tflops = flops_per_group(model, work) / result["ms_per_group"] / 1e9
                 result |= {"tflops": tflops, "share_of_matrix_ceiling": tflops / ceiling}
             results[name] = result

@@ -48,7 +48,8 @@ class Workload:
     @property
     def prompt_tokens(self) -> int:
         time_steps = max(1, self.frame_count // 2)
-        return self.text_tokens + time_steps * self.image_size[0] * self.image_size[1] // 28**2
+        width, height = self.image_size
+        return self.text_tokens + time_steps * width * height // 28**2
 
     def image(self, seed: int) -> Image.Image:
         return noise_image(seed, self.image_size)
@@ -244,6 +245,10 @@ def generate(engine: Engine, requests: Sequence[Request], sampling: Sampling) ->
     return groups
 
 
+def completion_tokens_in(groups: Sequence[Group]) -> int:
+    return sum(len(completion.token_ids) for group in groups for completion in group.completions)
+
+
 def benchmark_parser(
     description: str | None, workloads: Sequence[str] = (), choices: Sequence[str] = ONE_TURN
 ) -> argparse.ArgumentParser:
@@ -259,16 +264,26 @@ def benchmark_parser(
 
 
 def chosen_workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
-    changes = {"completion_tokens": arguments.completion_tokens} if arguments.completion_tokens else {}
-    return {name: replace(WORKLOADS[name], **changes) for name in arguments.workloads}
+    workloads = {}
+    for name in arguments.workloads:
+        workload = WORKLOADS[name]
+        if arguments.completion_tokens:
+            workload = replace(workload, completion_tokens=arguments.completion_tokens)
+        workloads[name] = workload
+    return workloads
+
+
+def seconds_since(started: float) -> float:
+    """Wait for the GPU to finish its work, and return the time since this reading of `time.perf_counter`."""
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
 
 
 def seconds_of(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
-    if ON_GPU:
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
+    return seconds_since(started)
 
 
 def alternate(sides: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
@@ -297,5 +312,9 @@ def print_results(results: dict[str, dict[str, float | None]], as_json: bool) ->
     print(" " * 28 + "".join(f"{name:>12}" for name in results))
     keys = dict.fromkeys(key for column in results.values() for key in column)
     for key in keys:
-        cells = ("-" if column.get(key) is None else f"{column[key]:.4g}" for column in results.values())
-        print(f"{key:28}" + "".join(f"{cell:>12}" for cell in cells))
+        line = f"{key:28}"
+        for column in results.values():
+            value = column.get(key)
+            cell = "-" if value is None else f"{value:.4g}"
+            line += f"{cell:>12}"
+        print(line)

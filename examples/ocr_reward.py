@@ -11,10 +11,18 @@ from vlrl import Sample, Score
 
 
 def ocr(sample: Sample, ignore_case: bool = False) -> Score:
-    answer = sample.response.rpartition("<answer>")[2].partition("</answer>")[0]
-    read, truth = (" ".join(text.split()) for text in (answer, str(sample.ground_truth)))
+    after_last_tag = sample.response.rpartition("<answer>")[2]
+    answer = single_spaced(after_last_tag.partition("</answer>")[0])
+    truth = single_spaced(str(sample.ground_truth))
     if ignore_case:
-        read, truth = read.casefold(), truth.casefold()
+        answer = answer.casefold()
+        truth = truth.casefold()
     length = max(len(truth), 1)
-    mistakes = Levenshtein.distance(read, truth, score_cutoff=length)  # so that a rambling response costs no time
-    return Score(max(0.0, 1 - mistakes / length), {"exact": read == truth})
+    # Counting stops at `length` mistakes, so that a rambling response costs no time.
+    mistakes = Levenshtein.distance(answer, truth, score_cutoff=length)
+    value = max(0.0, 1 - mistakes / length)
+    return Score(value, parts={"exact": answer == truth})
+
+
+def single_spaced(text: str) -> str:
+    return " ".join(text.split())

@@ -17,7 +17,8 @@ def rouge(sample: vlrl.Sample) -> float:
     for length in (1, 2):
         true_runs = _runs(truth, length)
         answer_runs = _runs(answer, length)
-        scores.append(_f_score((true_runs & answer_runs).total(), true_runs.total(), answer_runs.total()))
+        shared_runs = true_runs & answer_runs
+        scores.append(_f_score(shared_runs.total(), true_runs.total(), answer_runs.total()))
     return sum(scores) / len(scores)
 
 

@@ -31,7 +31,8 @@ def docstrings(section: type[BaseModel]) -> dict[str, str]:
     meanings = {}
     for statement, following in itertools.pairwise(definition.body):
         if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
-            meanings[statement.target.id] = one_line(following.value.value)
+            docstring = following.value.value
+            meanings[statement.target.id] = one_line(docstring)
     return meanings
 
 
@@ -45,19 +46,21 @@ def default_of(field: FieldInfo) -> str:
 
 
 def rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
+    """Yield a table row for each key of the section, and of the sections within it."""
     meanings = docstrings(section)
     for name, field in section.model_fields.items():
         key = prefix + name
         inner_sections = sections_in(field.annotation)
         if name in meanings:
             yield f"| `{key}` | {default_of(field)} | {meanings[name]} |"
-        elif not inner_sections and name != "type":  # the first member of a union describes `type` for all
+        elif not inner_sections and name != "type":  # The first member of a union describes `type` for all.
             raise SystemExit(f"{key} needs a docstring that says what it means")
         if key in LISTED_ELSEWHERE or section is Config:
             continue
         is_list = typing.get_origin(field.annotation) is list
+        inner_prefix = f"{key}[]." if is_list else f"{key}."
         for inner in inner_sections:
-            yield from rows(inner, f"{key}[]." if is_list else f"{key}.")
+            yield from rows(inner, inner_prefix)
 
 
 def page() -> str:
