@@ -71,7 +71,7 @@ def _load(config: _ConfigSource, overrides: Sequence[str], supervised: bool = Fa
 
 
 def _train(config: "Config") -> Path:
-    from vlrl.commands import train as command  # after the config is checked, since this imports torch
+    from vlrl.commands import train as command  # This imports torch, so it waits until the config is checked.
 
     return command.train(config)
 

@@ -68,4 +68,4 @@ class NoModelFormat(PromptFormat):
         return text
 
     def uses_template_argument(self, name: str) -> bool:
-        return True  # only the endpoint knows its template
+        return True  # Only the endpoint knows its template.

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from vlrl.config.sections.base import Count, NonNegative, Positive, Section, Text
 
-NO_MODEL = "(none)"  # stands for `model.path` where a command needs no model, and the config names none
+NO_MODEL = "(none)"  # This stands for `model.path` where a command needs no model, and the config names none.
 
 
 class LoraConfig(Section):
