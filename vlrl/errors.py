@@ -32,7 +32,8 @@ def missing_extra(module: str, extra: str, needed_by: str) -> str | None:
 
 
 def require_extra(module: str, extra: str, needed_by: str) -> None:
-    if message := missing_extra(module, extra, needed_by):
+    message = missing_extra(module, extra, needed_by)
+    if message:
         raise UserError(message)
 
 

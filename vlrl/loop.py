@@ -48,12 +48,13 @@ def train(run: Run) -> None:
 
             started = time.perf_counter()
             taken = run.source.take(step)
-            run.collector.release()
+            run.collector.release()  # An engine on the trainer's devices now makes room for it.
             whole_step = None
             trained, advantages = run.learner.train(taken.groups, step)
             step_seconds = sync_seconds + time.perf_counter() - started
 
-            metrics = step_metrics(step, taken, trained, {"sync": sync_seconds, **taken.seconds, "step": step_seconds})
+            stage_seconds = {"sync": sync_seconds, **taken.seconds, "step": step_seconds}
+            metrics = step_metrics(step, taken, trained, stage_seconds)
             run.records.step(metrics, taken.groups, advantages, taken.drawn)
             whole_step = step
             display.show(metrics)

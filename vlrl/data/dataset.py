@@ -22,17 +22,19 @@ class Dataset:
         usable = [file.having(Verdict.USABLE) for file in files]
         self._row_numbers = [rows["row"].copy() for rows in usable]
         self._token_caps = [rows["token_cap"].copy() for rows in usable]
+        # These are the index of each file's first usable row, and then the number of all usable rows.
         self._starts = np.cumsum([0, *map(len, usable)])
         self.skipped_rows = sum(len(file.problems) for file in files)
-        self.fingerprint = hashlib.sha256(b"".join(rows["digest"].tobytes() for rows in usable)).hexdigest()[:32]
+        row_digests = b"".join(rows["digest"].tobytes() for rows in usable)
+        self.fingerprint = hashlib.sha256(row_digests).hexdigest()[:32]
 
         self.indices_by_domain: dict[str, NDArray[np.int64]] = {}
         for name in loader.rules.routing.domains:
-            indices = [
-                start + np.flatnonzero(rows["domain"] == file.names.index(name))
-                for file, rows, start in zip(files, usable, self._starts[:-1], strict=True)
-                if name in file.names
-            ]
+            indices = []
+            for file, rows, start in zip(files, usable, self._starts[:-1], strict=True):
+                if name in file.names:
+                    is_in_domain = rows["domain"] == file.names.index(name)
+                    indices.append(start + np.flatnonzero(is_in_domain))
             if any(map(len, indices)):
                 self.indices_by_domain[name] = np.concatenate(indices)
         self.rows_by_domain = {name: len(indices) for name, indices in self.indices_by_domain.items()}
@@ -42,8 +44,11 @@ class Dataset:
 
     def last_modified(self) -> float:
         """When any file behind these rows last changed. This reads every row."""
-        pairs = zip(self._files, self._row_numbers, strict=True)
-        return max(self.loader.pool.submit(file.store.last_modified, rows.tolist()).result() for file, rows in pairs)
+        times = []
+        for file, rows in zip(self._files, self._row_numbers, strict=True):
+            task = self.loader.pool.submit(file.store.last_modified, rows.tolist())
+            times.append(task.result())
+        return max(times)
 
     def start_loading(self, indices: Iterable[int]) -> Pending:
         """Start decoding these rows' images. `loader.finish` turns the result into Prompts."""
@@ -54,7 +59,8 @@ class Dataset:
         place = index - self._starts[file_index]
         file = self._files[file_index]
         row = int(self._row_numbers[file_index][place])
-        return RowRef(file.store, row, file.given_tag, int(self._token_caps[file_index][place]), file.clips.shapes(row))
+        token_cap = int(self._token_caps[file_index][place])
+        return _row_ref(file, row, token_cap)
 
     def batches(self, rows_per_batch: int, indices: Sequence[int] | None = None) -> Iterator[list[Prompt]]:
         """Yield these rows, or else every usable row, in order, with the next batch decoded ahead."""
@@ -70,7 +76,9 @@ class Dataset:
         """For each row, a digest of the bytes of its first image, or else its first clip. It is 0 if it has neither."""
         keys = []
         for file, rows in zip(self._files, self._row_numbers, strict=True):
-            first_digests = dict(file.pictures[["row", "digest"]][::-1].tolist())
+            first_digests: dict[int, int] = {}
+            for row, digest in file.pictures[["row", "digest"]].tolist():
+                first_digests.setdefault(row, digest)
             keys += [first_digests.get(row, 0) for row in rows.tolist()]
         return keys
 
@@ -90,10 +98,9 @@ class Dataset:
                 elif row in listing.problems:
                     problem = listing.problems[row]
                 else:
-                    ref = RowRef(
-                        listing.store, row, listing.given_tag, int(entry["token_cap"]), listing.clips.shapes(row)
-                    )
-                    return self.loader.finish(self.loader.start([ref]))[0]
+                    ref = _row_ref(listing, row, int(entry["token_cap"]))
+                    (prompt,) = self.loader.finish(self.loader.start([ref]))
+                    return prompt
         if problem:
             raise UserError(f"{file}, row {row} was skipped: {problem}")
         if other_tags:
@@ -110,3 +117,7 @@ class Dataset:
             fix = suggest(file, names) if names else "there are none"
             raise UserError(f"{file} is not among the data files; {fix}")
         return listings
+
+
+def _row_ref(file: CheckedFile, row: int, token_cap: int) -> RowRef:
+    return RowRef(file.store, row, file.given_tag, token_cap, file.clips.shapes(row))

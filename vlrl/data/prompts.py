@@ -71,11 +71,16 @@ class Loader:
         return opening_ids, encode_episode(lesson, opening_ids, media, self.prompt_format, template_args)
 
     def start(self, refs: Sequence[RowRef]) -> Pending:
-        rows_per_task = max(MIN_ROWS_PER_TASK, math.ceil(len(refs) / self.pool.size))
-        if any(ref.clip_shapes for ref in refs):  # A clip takes long enough to be worth a round trip.
-            rows_per_task = math.ceil(len(refs) / self.pool.size)
-        tasks = (refs[start : start + rows_per_task] for start in range(0, len(refs), rows_per_task))
-        return [self.pool.submit(load_rows, task, self.rules, about=_described(task)) for task in tasks]
+        """Share the rows among the workers."""
+        rows_per_task = math.ceil(len(refs) / self.pool.size)
+        has_clips = any(ref.clip_shapes for ref in refs)
+        if not has_clips:  # A single clip takes long enough to be worth a round trip.
+            rows_per_task = max(MIN_ROWS_PER_TASK, rows_per_task)
+        pending = []
+        for start in range(0, len(refs), rows_per_task):
+            task = refs[start : start + rows_per_task]
+            pending.append(self.pool.submit(load_rows, task, self.rules, about=_described(task)))
+        return pending
 
     def finish(self, pending: Pending) -> list[Prompt]:
         return [self._prompt(row) for task in pending for row in task.result()]

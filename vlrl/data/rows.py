@@ -65,7 +65,9 @@ class Row(Generic[FileT]):
     tools: list[dict[str, Any]]
     """The JSON schemas of the row's own tools."""
     unused: list[str]
+    """The names of the columns and fields that nothing reads."""
     objections: dict[str, Scope]
+    """A message for each of those that could change the result, and in which runs it could."""
 
     @property
     def files(self) -> list[FileT]:
@@ -75,8 +77,12 @@ class Row(Generic[FileT]):
     @property
     def marks(self) -> list[str]:
         """The marks that stand for media in its messages. Any other is plain text."""
-        marks = [IMAGE_MARK] if self.images else []
-        return [*marks, VIDEO_MARK] if self.clips else marks
+        marks = []
+        if self.images:
+            marks.append(IMAGE_MARK)
+        if self.clips:
+            marks.append(VIDEO_MARK)
+        return marks
 
 
 def parse_row(values: Any, columns: Columns, template: str | None = None) -> Row[bytes | str]:
@@ -211,7 +217,7 @@ def _add_earlier_turns(record: Record, messages: list[Message]) -> None:
     questions = sum(message["role"] == "user" for message in messages)
     if earlier_turns is not None and questions == 1:  # With several, the prompt has its history already.
         record.mark_read(history.name)
-        start = int(messages[0]["role"] == "system")
+        start = 1 if messages[0]["role"] == "system" else 0
         messages[start:start] = earlier_turns
     elif record.columns.history and history.value:
         raise BadRow(f"its {history.name} must be messages, or pairs of a question and a reply, before one question")
@@ -289,14 +295,18 @@ def _only_reply(chat: Any) -> Message | None:
         messages = read_conversation(chat).messages
     except BadRow:  # Only `vlrl sft` needs a response, and it refuses a row that has none.
         return None
-    return messages[0] if [message["role"] for message in messages] == ["assistant"] else None
+    if len(messages) == 1 and messages[0]["role"] == "assistant":
+        return messages[0]
+    return None
 
 
 def _take_tag(record: Record) -> str | None:
     tag = record.take("tag").value
     if isinstance(tag, dict | list | bytes):
         raise BadRow(f"the tag must be text, not {shown(tag)}")
-    return None if tag is None else str(tag).strip() or None
+    if tag is None:
+        return None
+    return str(tag).strip() or None
 
 
 def _take_tools(record: Record) -> list[dict[str, Any]]:
@@ -318,8 +328,13 @@ def _take_tools(record: Record) -> list[dict[str, Any]]:
 
 
 def tool_name(schema: Any) -> str | None:
-    function = (schema.get("function") or schema) if isinstance(schema, dict) else None
-    name = function.get("name") if isinstance(function, dict) else None
+    """The name in a tool's JSON schema, which may be wrapped in `function` as OpenAI's are."""
+    if not isinstance(schema, dict):
+        return None
+    function = schema.get("function") or schema
+    if not isinstance(function, dict):
+        return None
+    name = function.get("name")
     return name if isinstance(name, str) else None
 
 

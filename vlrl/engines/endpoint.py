@@ -118,7 +118,8 @@ class EndpointEngine:
             arguments |= {"seed": seed, "top_p": sampling.top_p}
         if sampling.temperature and sampling.top_k:
             arguments["extra_body"]["top_k"] = sampling.top_k
-        if template_args := self._config.template_args(prompt.domain):
+        template_args = self._config.template_args(prompt.domain)
+        if template_args:
             arguments["extra_body"]["chat_template_kwargs"] = template_args
         return arguments
 

@@ -14,7 +14,8 @@ from vlrl.system.tables import table_lines
 def run_summary(folder: Path) -> str:
     """Held-out reward by domain, at a run's first evaluation and at its last."""
     lines = []
-    if evaluations := by_step(folder / "eval"):
+    evaluations = by_step(folder / "eval")
+    if evaluations:
         steps = sorted({min(evaluations), max(evaluations)})
         summaries = [json.loads((evaluations[step] / "summary.json").read_text()) for step in steps]
         rows = [["held-out reward", *(f"after step {step}" if step else "before" for step in steps)]]

@@ -125,7 +125,8 @@ def _with_text(text: str, options: Options) -> Letters:
 
 def _with_value(text: str, options: Options) -> Letters:
     """The option that has this text, or else the only one that has this value."""
-    if exact := _with_text(text, options):
+    exact = _with_text(text, options)
+    if exact:
         return exact
     equal = frozenset(letter for letter, option in _by_letter(options).items() if same_value(option, text))
     return equal if len(equal) == 1 else NOTHING

@@ -129,7 +129,8 @@ def _quantity(text: str) -> Quantity | None:
     first_word, _, rest = text.partition(" ")
     if first_word.lower().rstrip(".") in APPROXIMATORS:
         text = rest
-    if side := _right_side(text):
+    side = _right_side(text)
+    if side:
         name, right = side
         quantity = _unnamed_quantity(right)
         return replace(quantity, name=name, equation=text) if quantity else None

@@ -42,10 +42,12 @@ def extract(response: str, box_first: bool = False) -> Answer | None:
     text = _BRACELESS_BOX.sub(r"\\boxed{\1}", text)
     if box_first:
         part = after_thinking(text) or ""
-        if boxes := last_boxes(part, _MAX_BOXES):
+        boxes = last_boxes(part, _MAX_BOXES)
+        if boxes:
             return _in_boxes(part, boxes)
     part = answer_part(text) or ""
-    if boxes := last_boxes(part, _MAX_BOXES):
+    boxes = last_boxes(part, _MAX_BOXES)
+    if boxes:
         return _labelled_after(part, boxes[-1]) or _in_boxes(part, boxes)
     if not part or opens_a_box(part):
         return None
@@ -72,10 +74,12 @@ def _in_boxes(text: str, boxes: list[Span]) -> Answer | None:
     if not last.text:
         return None
     nearby = max(last.start - 40, 0)
-    if rival := _BEFORE_A_BOX.search(text, nearby, last.start):
+    rival = _BEFORE_A_BOX.search(text, nearby, last.start)
+    if rival:
         earlier.append(Span(rival.start(), rival.end(1), rival[1]))
     stated = with_rivals(text, [*earlier, last])
-    if label := _LABEL_BEFORE.search(text, nearby, last.start):  # "(B) \boxed{12}"
+    label = _LABEL_BEFORE.search(text, nearby, last.start)
+    if label:  # "(B) \boxed{12}"
         stated = f"{label[0]} {stated}"
     return Answer(text, stated, stated, bare(stated), is_boxed=True)
 

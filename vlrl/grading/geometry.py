@@ -70,7 +70,8 @@ def _labelled(items: Iterable[Any]) -> list[Labelled]:
     for item in items:
         if not isinstance(item, dict) or not isinstance(item.get("label"), str):
             continue
-        if corners := _corners(item.get("bbox_2d")):
+        corners = _corners(item.get("bbox_2d"))
+        if corners:
             boxes.append((item["label"].lower(), corners))
     return boxes
 
@@ -107,7 +108,8 @@ def _list_within(text: str) -> str:
     if "```" in text:
         text = text.split("```", 2)[1]
     list_start = max(text.find("["), 0)
-    if lone := _LONE_OBJECT.search(text, 0, list_start + 1):
+    lone = _LONE_OBJECT.search(text, 0, list_start + 1)
+    if lone:
         objects = text[lone.start() : text.rfind("}") + 1]
         return "[" + re.sub(r"\}\s+\{", "},{", objects) + "]"
     text = text[list_start:]
@@ -187,7 +189,8 @@ def read_one_truth(ground_truth: Any) -> Corners:
         truth = truth.get("bbox_2d") or [truth.get(key) for key in ("x1", "y1", "x2", "y2")]
     if isinstance(truth, str):
         truth = _only_coordinates(truth)
-    if corners := _corners(truth):
+    corners = _corners(truth)
+    if corners:
         return corners
     raise ValueError("it should be one box, like [x1, y1, x2, y2]")
 

@@ -28,7 +28,8 @@ def _is_this_truth(written: str, answer: Answer, options: Options, tolerance: fl
     truth = true_value(written)
     if written in (answer.whole, answer.written) or truth == answer.written:
         return True
-    if letters := true_letters(written, options):
+    letters = true_letters(written, options)
+    if letters:
         return is_chosen(letters, answer, options)
     lettered = read_letters(answer.value)
     value = lettered.text if lettered and lettered.text else answer.value  # "B. 12" is 12.

@@ -40,7 +40,8 @@ def with_rivals(text: str, values: Sequence[Span], lists_count: bool = True) -> 
     last = values[-1]
     rivals = [span.text for span in offered[:-1] if not _same(span.text, last.text)]
     answer = joint.join([*rivals, last.text])
-    if open_end := _OPEN_ENDED.match(text, last.end):
+    open_end = _OPEN_ENDED.match(text, last.end)
+    if open_end:
         alternative = open_end[0].split()[-1]
         if not _same(alternative, last.text):
             answer += f" or {alternative}"
@@ -50,7 +51,8 @@ def with_rivals(text: str, values: Sequence[Span], lists_count: bool = True) -> 
 
 def _qualifier(before: str) -> str:
     """The words at the end of `before` that deny, bound or change the value after them."""
-    if change := CHANGES_THE_NEXT.search(before):
+    change = CHANGES_THE_NEXT.search(before)
+    if change:
         return change[0].strip(" \n$*")
     for word in reversed(_tokens(before)):
         if word not in ("be", "a", "an", "the", "equal", "to"):

@@ -51,12 +51,15 @@ def read_number(text: str) -> Fraction | None:
 
 
 def _in_digits(text: str) -> Fraction | None:
-    if match := _SCIENTIFIC.fullmatch(text) or _POWER_OF_TEN.fullmatch(text):
+    match = _SCIENTIFIC.fullmatch(text) or _POWER_OF_TEN.fullmatch(text)
+    if match:
         return _decimal(match[1] or "1") * Fraction(10) ** int(match[2] or 0)
-    if match := _SCALED.fullmatch(text):
+    match = _SCALED.fullmatch(text)
+    if match:
         return _decimal(match[1]) * SCALES[match[2]]
     with_slash = _LATEX_FRACTION.sub(r" \1\2/\3\4", text, count=1).strip()
-    if match := _FRACTION.fullmatch(with_slash):
+    match = _FRACTION.fullmatch(with_slash)
+    if match:
         whole, numerator, denominator = (_decimal(part or "0") for part in match.groups())
         return whole + numerator / denominator if denominator else None
     return None

@@ -68,7 +68,8 @@ def column_options(row: Mapping[str, Any]) -> Options:
             value = list(value.values())
         if not isinstance(value, list | tuple):
             continue
-        if options := _tidied(value):
+        options = _tidied(value)
+        if options:
             return options
     return ()
 

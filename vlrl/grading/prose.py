@@ -69,7 +69,8 @@ def value_in(text: str, *, is_conclusion: bool = False) -> str:
     if is_a_value(text) or _opens_with_its_choice(text):
         return text
     text = _without_listing(before_explanation(text))
-    if verdict := _verdict(text):
+    verdict = _verdict(text)
+    if verdict:
         return verdict
     sentence = last_sentence(text)
     if _NOT_CLAIMED.search(sentence):
@@ -181,7 +182,8 @@ def last_values(text: str) -> list[Span]:
 
 def with_noun(text: str, value: Span) -> Span:
     """The value with its unit or noun, or with a word such as "squared" that changes it."""
-    if change := CHANGES_THE_LAST.match(text, value.end):
+    change = CHANGES_THE_LAST.match(text, value.end)
+    if change:
         return Span(value.start, change.end(), value.text + change[0])
     end = value.end
     for _ in range(3):

@@ -30,7 +30,8 @@ _MAX_UNIT_CHARS = 60
 def split_unit(text: str) -> tuple[str, Unit]:
     """The text before a trailing unit, and the unit. Text that has none comes back whole."""
     currency: Unit = frozenset()
-    if price := _CURRENCY.fullmatch(text):
+    price = _CURRENCY.fullmatch(text)
+    if price:
         sign, symbol, amount = price.groups()
         text = sign + amount
         currency = frozenset({_UNITS[symbol]})

@@ -182,7 +182,8 @@ def _devices(translation: Translation) -> None:
     roles = translation.read(key, "policy policy_trainer", str)
     translation.write("rollout.colocate", {"policy", "policy_trainer"} <= set(re.findall(r"\w+", roles)), key)
     key = ENGINE + "num_gpu"
-    if engine_gpus := translation.read(key, None, count):
+    engine_gpus = translation.read(key, None, count)
+    if engine_gpus:
         replicas = shared.divide(engine_gpus, tensor, key, "its tensor_model_parallel_size")
         translation.write("rollout.replicas", replicas, key)
 

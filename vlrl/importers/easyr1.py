@@ -138,9 +138,11 @@ def _data(translation: Translation) -> None:
     if translation.read("data.video_key", "videos") != "videos":
         columns["videos"] = translation.read("data.video_key")
     options: dict[str, Any] = {"columns": columns}
-    if folder := translation.read("data.image_dir", None, str):
+    folder = translation.read("data.image_dir", None, str)
+    if folder:
         options["image_root"] = folder
-    if template := _template(translation, "data.format_prompt"):
+    template = _template(translation, "data.format_prompt")
+    if template:
         options["template"] = f"{{% set content = row[{prompt!r}] %}}{template}"
         del columns["prompt"]
     for target, key in (("data.train", "data.train_files"), ("data.eval", "data.val_files")):
@@ -148,7 +150,8 @@ def _data(translation: Translation) -> None:
         shared.write_data(translation, target, sources, key, *keys)
     shared.write_system_text(translation, "data.system_prompt")
     key = ROLLOUT + "limit_images"
-    if limit := translation.read(key, 0, whole):
+    limit = translation.read(key, 0, whole)
+    if limit:
         translation.write("data.max_images_per_prompt", limit, key)
     translation.ignore("it sets no limit", key)
 
@@ -240,7 +243,8 @@ def _trainer(translation: Translation) -> None:
     shared.write_sizes(translation, "data.rollout_batch_size", ACTOR + "global_batch_size")
     shared.write_offload(translation, ACTOR + "offload.offload_params", ACTOR + "offload.offload_optimizer")
     limits = "trainer.max_steps", "trainer.total_epochs", "trainer.total_episodes"
-    if steps := translation.read("trainer.max_steps", None, count):
+    steps = translation.read("trainer.max_steps", None, count)
+    if steps:
         translation.write("train.steps", steps, *limits)
     else:
         epochs = translation.read("trainer.total_epochs", translation.read("trainer.total_episodes", 15))
@@ -260,6 +264,7 @@ def _records(translation: Translation) -> None:
     for name, theirs in their_names.items():
         value = translation.read(VALIDATION + theirs, translation.value(f"rollout.{name}"))
         translation.write(f"eval.{name}", None if value == -1 else value, VALIDATION + theirs)
-    if keep := translation.read("trainer.save_limit", -1, positive_or_off):
+    keep = translation.read("trainer.save_limit", -1, positive_or_off)
+    if keep:
         translation.write("checkpoint.keep", keep, "trainer.save_limit")
     shared.write_trackers(translation, "trainer.logger", ["console", "wandb"], "trainer.project_name", "easy_r1")

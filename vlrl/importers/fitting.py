@@ -56,7 +56,8 @@ def _backend(translation: Translation, is_torch_only: bool) -> None:
 
 def _engine(translation: Translation) -> None:
     for argument, key in _ENGINE_KEYS.items():
-        if entry := translation.entries.pop(("rollout", "vllm", "args", argument), None):
+        entry = translation.entries.pop(("rollout", "vllm", "args", argument), None)
+        if entry:
             translation.write(key, entry.value, *entry.origin.split(", "))
     if "vllm" not in ENGINES[translation.value("rollout.engine")].sections:
         for key in ("rollout.vllm", "rollout.parallel"):

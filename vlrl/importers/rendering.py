@@ -24,7 +24,8 @@ def render(translation: Translation) -> str:
     fit_rules(translation)
     source = f"{translation.framework}, with the defaults of its release {translation.release}"
     lines = [f"# Imported from {source}. Comments name the keys that values come from."]
-    if reason := translation.placeholders.get(()):
+    reason = translation.placeholders.get(())
+    if reason:
         lines += _comment(f"PLACEHOLDER: {reason}", "")
     for note in translation.notes:
         lines += _comment(f"Note: {note}", "")
@@ -52,9 +53,11 @@ def _section(translation: Translation, path: tuple[str, ...]) -> Iterator[str]:
     names = dict.fromkeys(target[depth] for target in translation.entries if target[:depth] == path)
     for name in sorted(names, key=lambda name: _place((*path, name))):
         target = (*path, name)
-        if reason := translation.placeholders.get(target):
+        reason = translation.placeholders.get(target)
+        if reason:
             yield from _comment(f"PLACEHOLDER: {reason}", indent)
-        if entry := translation.entries.get(target):
+        entry = translation.entries.get(target)
+        if entry:
             yield f"{indent}{_flow(name)}: {_flow(entry.value)}  # {' '.join(entry.origin.split())}"
         else:
             yield f"{indent}{_flow(name)}:"

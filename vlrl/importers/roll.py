@@ -78,7 +78,8 @@ def devices(written: Any) -> set[int]:
     """A `device_mapping`, which ROLL passes to eval(): a list, or a sum of lists and of list(range(…))."""
     numbers: set[int] = set()
     for term in re.sub(r"\s", "", str(written)).split("+"):
-        if match := re.fullmatch(r"(?:list\()?range\((\d+(?:,\d+){0,2})\)\)?", term):
+        match = re.fullmatch(r"(?:list\()?range\((\d+(?:,\d+){0,2})\)\)?", term)
+        if match:
             bounds = [int(bound) for bound in match[1].split(",")]
             numbers.update(range(*bounds)[: MAX_DEVICES + 1])
         elif re.fullmatch(r"\[\d+(,\d+)*,?\]", term):
@@ -158,17 +159,26 @@ def _data(translation: Translation) -> None:
             if column is not None and column not in usual_columns:
                 for source in sources:
                     source.setdefault("columns", {})[column_role] = column
-        if image_root := translation.read(prefix + "image_folder", None, str):
+        image_root = translation.read(prefix + "image_folder", None, str)
+        if image_root:
             sources = [source | {"image_root": image_root} for source in sources]
         keys = under(prefix, "file_name", "dataset_dir", *COLUMNS, "image_folder")
         shared.write_data(translation, target, sources, *keys)
-    if total := translation.read("sequence_length", None, count):
-        tokens = total - translation.value("data.max_prompt_tokens")
+    _completion_lengths(translation)
+
+
+def _completion_lengths(translation: Translation) -> None:
+    """ROLL may limit the whole sequence, of which a completion gets what the longest prompt leaves."""
+    sequence_tokens = translation.read("sequence_length", None, count)
+    if sequence_tokens:
+        prompt_tokens = translation.value("data.max_prompt_tokens")
+        tokens = sequence_tokens - prompt_tokens
     else:
         tokens = translation.require("response_length")
     translation.write("rollout.max_completion_tokens", tokens, "response_length", "sequence_length")
-    if total := translation.read("val_sequence_length", None, count):
-        tokens = total - translation.require("val_prompt_length", count)
+    sequence_tokens = translation.read("val_sequence_length", None, count)
+    if sequence_tokens:
+        tokens = sequence_tokens - translation.require("val_prompt_length", count)
         translation.write("eval.max_completion_tokens", tokens, "val_sequence_length", "val_prompt_length")
 
 
@@ -364,7 +374,8 @@ def _records(translation: Translation) -> None:
     translation.write("checkpoint.resume", "auto" if resume else "never", "resume_from_checkpoint", "auto_resume")
     if isinstance(resume, str):
         translation.refuse("resume_from_checkpoint", common.NO_RESUME)
-    if keep := translation.read("max_ckpt_to_keep", 0, positive_or_off):
+    keep = translation.read("max_ckpt_to_keep", 0, positive_or_off)
+    if keep:
         translation.write("checkpoint.keep", keep, "max_ckpt_to_keep")
     shared.write_trackers(translation, "track_with", "tensorboard", "tracker_kwargs.project", "vlrl")
     shared.write_tensorboard_folder(translation, "tracker_kwargs.log_dir")

@@ -66,13 +66,15 @@ def write_model(translation: Translation, target: str, key: str) -> None:
 def write_data(translation: Translation, target: str, sources: Sequence[dict[str, Any]], *keys: str) -> None:
     translation.write(target, [source if len(source) > 1 else source["path"] for source in sources], *keys)
     paths = (source["path"] for source in sources)
-    if absent := [path for path in paths if not is_present(path) and not is_hub_name(path)]:
+    absent = [path for path in paths if not is_present(path) and not is_hub_name(path)]
+    if absent:
         translation.mark(target, f"not found: {', '.join(absent)}")
 
 
 def write_system_text(translation: Translation, key: str) -> None:
     """The source gives its system prompt as text, and vlrl reads it from a file, which the user must write."""
-    if text := translation.read(key, None, str):
+    text = translation.read(key, None, str)
+    if text:
         translation.write("data.system_prompt_file", "system_prompt.txt", key)
         translation.mark("data.system_prompt_file", f"save this text in the file: {text}")
 
@@ -213,7 +215,8 @@ def write_lora(translation: Translation, keys: Sequence[str], rank: int, alpha: 
         targets = [layer for name in names for layer in _FUSED_LAYERS.get(name, [name])]
     translation.write("model.lora", {"rank": rank, "alpha": alpha, "targets": targets}, *keys)
     for key in excluded_keys:
-        if excluded := translation.read(key, [], listed):
+        excluded = translation.read(key, [], listed)
+        if excluded:
             if not all(_TOWER.search(str(pattern)) for pattern in excluded):
                 raise UserError(
                     f"{key}: vlrl can exclude only the vision tower; list the layers to train in {targets_key}"
@@ -260,7 +263,8 @@ def write_warmup(translation: Translation, steps: int, share: float, total_steps
 def write_trackers(translation: Translation, key: str, default: Any, project_key: str, project: str) -> None:
     names = [str(name) for name in translation.read(key, default, listed)]
     known = ("tensorboard", "wandb", "console", "stdout", "file", "none")
-    if others := [name for name in names if name not in known]:
+    others = [name for name in names if name not in known]
+    if others:
         translation.notes.append(f"{key}: vlrl does not log to {', '.join(others)}, so TensorBoard takes its place")
     translation.write("tracking.tensorboard", "tensorboard" in names or bool(others), key)
     if "wandb" in names:
@@ -272,5 +276,6 @@ def write_trackers(translation: Translation, key: str, default: Any, project_key
 def write_tensorboard_folder(translation: Translation, key: str) -> None:
     if not translation.value("tracking.tensorboard"):
         return
-    if folder := translation.read(key):
+    folder = translation.read(key)
+    if folder:
         translation.write("tracking.tensorboard", folder, key)

@@ -150,7 +150,8 @@ def _template(translation: Translation) -> None:
     model = shared.model_kind(translation.value("model.path"))
     if HYBRID_THINKERS.match(model) and translation.read("--enable_thinking") is None:
         translation.write("data.chat_template_args.enable_thinking", False)
-    if template := translation.read("--template", None, str):
+    template = translation.read("--template", None, str)
+    if template:
         family = re.escape(template).replace("_", "[._-]")
         if re.match(rf"{family}(-[\d.]+b|_moe|$)", model, re.IGNORECASE):
             translation.ignore("it is the model's own chat template", "--template")
@@ -191,7 +192,8 @@ def _data(translation: Translation) -> None:
         translation.write("data.prompt_suffix", CLEVR_SUFFIX, "--dataset")
         if others:
             translation.mark("data.prompt_suffix", "ms-swift adds this to CLEVR only; give CLEVR its own domain")
-    if hosted := [path for path in others if shared.is_hub_name(path) and not shared.is_present(path)]:
+    hosted = [path for path in others if shared.is_hub_name(path) and not shared.is_present(path)]
+    if hosted:
         reason = f"vlrl reads {', '.join(hosted)} from Hugging Face, without ms-swift's preprocessing; check it"
         translation.mark("data.train", reason)
     if not translation.read("--max_length"):
@@ -251,7 +253,8 @@ def _loss(translation: Translation) -> None:
         translation.write("grpo.clip_high", max(0.0, high - 1), "--loss_type")
     mode_key = "--rollout_importance_sampling_mode"
     cap_key = "--rollout_importance_sampling_threshold"
-    if mode := translation.read(mode_key, None, IMPORTANCE_MODES):
+    mode = translation.read(mode_key, None, IMPORTANCE_MODES)
+    if mode:
         translation.write("grpo.importance_cap", translation.read(cap_key, 2.0), mode_key, cap_key)
         translation.write("grpo.importance_mode", mode, mode_key)
     if translation.read("--teacher_model"):

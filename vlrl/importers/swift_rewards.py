@@ -48,7 +48,8 @@ def write_rewards(translation: Translation) -> None:
     translation.write(target, rewards, "--reward_funcs", "--reward_weights", "--external_plugins")
     for options in PACKAGED_REWARDS.values():
         translation.ignore(common.FEATURE_IS_OFF, *(f"--{name}" for name in options))
-    if absent := [path for path in plugins if not shared.is_present(path)]:
+    absent = [path for path in plugins if not shared.is_present(path)]
+    if absent:
         translation.mark(target, f"not found: {', '.join(absent)}. Rewards are matched by name; check them")
 
 
@@ -79,7 +80,8 @@ def _write_overlong_buffer(translation: Translation, weight: float) -> bool:
 
 def _reward(translation: Translation, target: str, name: str, plugins: list[str]) -> dict[str, Any]:
     """A plugin that registers the name wins over ms-swift's own reward of that name."""
-    if plugin := _registering_plugin(name, plugins):
+    plugin = _registering_plugin(name, plugins)
+    if plugin:
         return {"type": "swift", "function": f"{plugin}:{name}"}
     if name in REWARDS:
         return {"type": REWARDS[name]}

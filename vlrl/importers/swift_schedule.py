@@ -116,7 +116,8 @@ def write_interval(translation: Translation, target: str, name: str, default: fl
 
 
 def _total_steps(translation: Translation) -> int | None:
-    if steps := translation.value("train.steps", None):
+    steps = translation.value("train.steps", None)
+    if steps:
         return steps
     per_epoch = _steps_per_epoch(translation)
     return None if per_epoch is None else math.floor(translation.value("train.epochs") * per_epoch)

@@ -118,7 +118,8 @@ class Translation:
         """`keys` are the source keys that the value comes from."""
         used = [key for key in keys if key in self.given]
         self._settled.update(used)
-        if earlier := self.entries.get(parts(target)):
+        earlier = self.entries.get(parts(target))
+        if earlier:
             used = [key for key in earlier.origin.split(", ") if key in self.given] + used
         origin = ", ".join(dict.fromkeys(used)) or f"{self.framework}'s default"
         self.entries[parts(target)] = Entry(value, origin)
@@ -129,7 +130,8 @@ class Translation:
         dropped = [target for target in self.entries if target[: len(start)] == start]
         for target in dropped:
             entry = self.entries.pop(target)
-            if keys := [key for key in entry.origin.split(", ") if key in self.given]:
+            keys = [key for key in entry.origin.split(", ") if key in self.given]
+            if keys:
                 self.no_effect.setdefault(reason, []).extend(keys)
 
     def subtree(self, prefix: str) -> tuple[dict[str, Any], list[str]]:
@@ -169,7 +171,8 @@ class Translation:
             self.placeholders[parts(target)] = f"{earlier}; {reason}" if earlier else reason
 
     def ignore(self, reason: str, *patterns: str) -> None:
-        if keys := self.open_keys(*patterns):
+        keys = self.open_keys(*patterns)
+        if keys:
             self.no_effect.setdefault(reason, []).extend(keys)
             self._settled.update(keys)
 

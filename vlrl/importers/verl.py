@@ -31,7 +31,8 @@ def translate(words: Sequence[str]) -> Translation:
     rest = without_launcher(words, r"python[\d.]*|-m|[\w./]*main_\w+(\.py)?")
     options, overrides = split_options(rest, ("--config-path", "--config-name"))
     translation = Translation("verl", verl_keys.RELEASE, _read(options, overrides))
-    if streams := translation.open_keys("async_training.*"):
+    streams = translation.open_keys("async_training.*")
+    if streams:
         fix = "import the synchronous script, and raise rollout.max_lag_steps"
         raise UserError(f"{streams[0]}: vlrl trains on whole rollouts, not on a stream of samples; {fix}")
     estimator = translation.read("algorithm.adv_estimator", "gae", ESTIMATORS)
@@ -65,12 +66,15 @@ def _tools(translation: Translation) -> None:
     if not path:
         raise UserError(f"{switch_key}: vlrl takes more turns only to call tools, and {config_key} is not set")
     tools = [_tool(entry) for entry in _listed_tools(path, config_key)] or [{"type": "my_tools.py:tool"}]
-    if unwritten := [tool["type"] for tool in tools if tool["type"] != "zoom"]:
+    unwritten = [tool["type"] for tool in tools if tool["type"] != "zoom"]
+    if unwritten:
         translation.mark((), f"write the tools of {path} as functions: {', '.join(unwritten)}; see docs/tools.md")
     turn_limits = []
-    if turns := translation.read(turns_key, None, count):
+    turns = translation.read(turns_key, None, count)
+    if turns:
         turn_limits.append(turns)
-    if replies := translation.read(replies_key, None, count):
+    replies = translation.read(replies_key, None, count)
+    if replies:
         turn_limits.append(replies + 1)
     shared.write_tools(translation, tools, min(turn_limits, default=None), *keys)
 
@@ -219,7 +223,8 @@ def _loss(translation: Translation) -> None:
     if translation.read(level, None, same("token")):
         translation.write("grpo.importance_cap", translation.read(threshold, 2.0, number), level, threshold)
     key = ACTOR + "tis_imp_ratio_cap"
-    if cap := translation.read(key, -1, positive_or_off):
+    cap = translation.read(key, -1, positive_or_off)
+    if cap:
         translation.write("grpo.importance_cap", cap, key)
     translation.ignore(common.FEATURE_IS_OFF, key)
     for prefix in OVERLONG_BUFFERS:

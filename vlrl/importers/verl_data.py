@@ -96,7 +96,8 @@ def count_data_sources(translation: Translation, key: str) -> Counter[str] | Non
 
 def _custom_reward(translation: Translation) -> bool:
     for prefix in ("reward.custom_reward_function.", "custom_reward_function."):
-        if path := translation.read(prefix + "path", None, str):
+        path = translation.read(prefix + "path", None, str)
+        if path:
             where = path.removeprefix("file://")
             if "pkg://" in path:
                 where = path[len("pkg://") :].replace("/", ".")
@@ -131,7 +132,8 @@ def _guessed_sources(translation: Translation, key: str) -> Counter[str]:
     rows_by_source: Counter[str] = Counter()
     for path in translation.read(key, [], listed):
         for part in reversed(Path(str(path).lower()).parts):
-            if named := [scored for scored in DOMAINS.values() if re.search(scored.file_names, part)]:
+            named = [scored for scored in DOMAINS.values() if re.search(scored.file_names, part)]
+            if named:
                 rows_by_source[named[-1].sources.split()[0]] += 1
                 break
     return rows_by_source

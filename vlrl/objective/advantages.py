@@ -40,12 +40,15 @@ def overlong_penalty(length: int, max_tokens: int, buffer: OverlongBuffer) -> fl
 
 
 def grpo(group: GroupScores, config: AdvantageConfig) -> Values:
-    return _standardised(group.rewards, config) if config.scale == "group" else _centred(group.rewards)
+    if config.scale == "group":
+        return _standardised(group.rewards, config)
+    return _centred(group.rewards)  # Under `scale: batch`, `group_advantages` divides once it has all groups.
 
 
 def rloo(group: GroupScores, _: AdvantageConfig) -> Values:
     """Each reward minus the mean of the others, which is the centred reward times n / (n - 1)."""
-    return _centred(group.rewards) * len(group.rewards) / max(1, len(group.rewards) - 1)
+    count = len(group.rewards)
+    return _centred(group.rewards) * count / max(1, count - 1)
 
 
 def reinforce_pp(group: GroupScores, _: AdvantageConfig) -> Values:
@@ -55,8 +58,9 @@ def reinforce_pp(group: GroupScores, _: AdvantageConfig) -> Values:
 def gdpo(group: GroupScores, config: AdvantageConfig) -> Values:
     """Each reward is standardised apart, among the completions that it applies to."""
     total = np.zeros_like(group.rewards)
+    all_completions = slice(None)
     for name, weight in group.weights.items():
-        applies = group.has_part.get(name, slice(None))
+        applies = group.has_part.get(name, all_completions)
         total[applies] += weight * _standardised(group.parts[name][applies], config)
     return total
 
@@ -76,11 +80,16 @@ def estimator(config: AdvantageConfig, reload: bool = True) -> Callable[[GroupSc
 def group_advantages(groups: Sequence[GroupScores], config: AdvantageConfig) -> list[Values]:
     """Run the estimator on each group, and then the steps that need all groups: scaling and whitening."""
     estimate = estimator(config, reload=False)
-    advantages = [estimate(group) if len(group.rewards) else group.rewards for group in groups]
+    advantages = []
+    for group in groups:
+        if len(group.rewards) == 0:  # All of its completions are masked.
+            advantages.append(group.rewards)
+        else:
+            advantages.append(estimate(group))
     if config.estimator in ("reinforce_pp", "gdpo"):  # Each group's mean is 0, so standardising only divides.
-        advantages = _divided(advantages, advantages, config)
+        advantages = _divided(advantages, spread_of=advantages, config=config)
     elif config.estimator == "grpo" and config.scale == "batch":
-        advantages = _divided(advantages, [group.rewards for group in groups], config)
+        advantages = _divided(advantages, spread_of=[group.rewards for group in groups], config=config)
     advantages = [_clipped(values, config.reward_clip) for values in advantages]
     if config.whiten:
         advantages = _whitened(advantages, groups)
@@ -102,14 +111,16 @@ def _whitened(advantages: Sequence[Values], groups: Sequence[GroupScores]) -> li
 
 
 def _centred(values: Values) -> Values:
-    if (values == values[:1]).all():
+    are_all_equal = (values == values[:1]).all()
+    if are_all_equal:
         # Subtracting the mean could leave a rounding error, which the division by eps would turn into an advantage.
         return np.zeros_like(values)
     return values - values.mean()
 
 
 def _standardised(values: Values, config: AdvantageConfig) -> Values:
-    return _divided([_centred(values)], [values], config)[0]
+    (standardised,) = _divided([_centred(values)], spread_of=[values], config=config)
+    return standardised
 
 
 def _divided(groups: list[Values], spread_of: list[Values], config: AdvantageConfig) -> list[Values]:
@@ -127,7 +138,8 @@ def _clipped(values: Values, limit: float | None) -> Values:
 def _checked(label: str, function: Callable[[GroupScores], Any], group: GroupScores) -> Values:
     returned = call_checked(label, function, copy.deepcopy(group))
     try:
-        values = np.array(returned.tolist() if hasattr(returned, "tolist") else returned, np.float64)
+        numbers = returned.tolist() if hasattr(returned, "tolist") else returned  # It may be a tensor.
+        values = np.array(numbers, np.float64)
     except (TypeError, ValueError):
         values = None
     if values is None or values.shape != group.rewards.shape:

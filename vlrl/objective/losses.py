@@ -31,7 +31,8 @@ def importance_ratio(tokens: Tokens, level: str) -> Tensor:
     completion = tokens.completion
     if level == "sequence":
         counts = torch.bincount(completion)
-        means = log_ratio.new_zeros(len(counts)).index_add(0, completion, log_ratio) / counts.clamp(min=1)
+        sums = log_ratio.new_zeros(len(counts)).index_add(0, completion, log_ratio)
+        means = sums / counts.clamp(min=1)
         log_ratio = means.index_select(0, completion)
     return clamped(log_ratio, MAX_LOG_RATIO).exp()
 
@@ -40,7 +41,9 @@ def clip(tokens: Tokens, *, ratio_level: str, clip_low: float, clip_high: float,
     """PPO's clipped surrogate."""
     ratio = importance_ratio(tokens, ratio_level)
     advantages = tokens.advantages
-    loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    loss = torch.maximum(unclipped, clipped)
     if dual_clip is not None:
         loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
     return loss

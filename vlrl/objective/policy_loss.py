@@ -41,17 +41,21 @@ def loss_function(config: GrpoConfig, reload: bool = True) -> Callable[[Tokens],
 
 def learns_without_advantage(config: GrpoConfig) -> bool:
     """Whether a completion whose advantage is 0 still has a gradient. If not, it needs no pass."""
-    return bool(config.kl_coef or config.entropy_coef or config.distill or config.loss.type not in _SCALED_BY_ADVANTAGE)
+    if config.loss.type not in _SCALED_BY_ADVANTAGE:
+        return True
+    return bool(config.kl_coef or config.entropy_coef or config.distill)
 
 
 def token_losses(tokens: Tokens, config: GrpoConfig, importance: Tensor | float = 1.0) -> TokenLosses:
+    """Each token's policy loss, times its `importance` weight, plus the KL penalty."""
     function = loss_function(config, reload=False)
     name = config.loss.type
     loss = function(tokens) if name in _BUILT_INS else _checked(f"grpo.loss: {name}", function, tokens)
     kl = torch.zeros_like(loss)
     if tokens.reference_logprobs is not None:
         kl = kl_penalty(tokens.logprobs, tokens.reference_logprobs, config.kl_estimator)
-    return TokenLosses(importance * loss + config.kl_coef * kl, kl, _is_clipped(tokens, config))
+    total = importance * loss + config.kl_coef * kl
+    return TokenLosses(loss=total, kl=kl, clipped=_is_clipped(tokens, config))
 
 
 @torch.no_grad()
@@ -64,8 +68,9 @@ def _is_clipped(tokens: Tokens, config: GrpoConfig) -> Tensor:
 
 def _configured(built_in: Callable[..., Tensor], config: GrpoConfig, options: dict[str, Any]) -> partial[Tensor]:
     """An option that is also a key of `grpo` defaults to that key."""
-    shared = {key: getattr(config, key) for key in inspect.signature(built_in).parameters if hasattr(config, key)}
-    return partial(built_in, **(shared | options))
+    parameters = inspect.signature(built_in).parameters
+    defaults = {key: getattr(config, key) for key in parameters if hasattr(config, key)}
+    return partial(built_in, **(defaults | options))
 
 
 def _checked(label: str, function: Callable[[Tokens], Any], tokens: Tokens) -> Tensor:

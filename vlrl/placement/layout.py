@@ -129,7 +129,7 @@ def check_model_fits(config: Config, family: Family, trains: bool) -> None:
         _check_megatron("train", config.train.parallel, family)
     if trains and "reference" in config.frozen_models:
         check_frozen_model_fits(config, family)
-    _check_vllm(config, family)
+    _check_engine_shards(config, family)
 
 
 def check_frozen_model_fits(config: Config, family: Family) -> None:
@@ -137,7 +137,8 @@ def check_frozen_model_fits(config: Config, family: Family) -> None:
         _check_megatron("reference", config.reference_role.parallel, family)
 
 
-def _check_vllm(config: Config, family: Family) -> None:
+def _check_engine_shards(config: Config, family: Family) -> None:
+    """Refuse a tensor-parallel engine whose shards cannot each take an equal part of the model."""
     key = "rollout.parallel.tensor"
     tensor = config.rollout.parallel.tensor
     if tensor == 1:

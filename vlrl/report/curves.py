@@ -58,7 +58,8 @@ class _Chart:
             self.lines.append(_Line(run, name, series.steps.tolist(), series.values, domain))
 
     def add_held_out(self, run: Run, domain: str) -> None:
-        if entries := run.held_out(domain):
+        entries = run.held_out(domain)
+        if entries:
             rewards = [entry["reward"] for entry in entries.values()]
             intervals = [entry["reward_ci95"] for entry in entries.values()]
             self.lines.append(_Line(run, HELD_OUT, list(entries), rewards, intervals=intervals))

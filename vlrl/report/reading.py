@@ -178,7 +178,8 @@ class Run:
 def _read_summaries(folder: Path) -> dict[int, Record]:
     summaries = {}
     for step, path in by_step(folder / "eval").items():
-        if summary := _document(path / "summary.json", "domains"):
+        summary = _document(path / "summary.json", "domains")
+        if summary:
             summaries[step] = summary
     return summaries
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, cycle
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from vlrl.errors import suggest
@@ -40,11 +40,11 @@ class Router:
         """Domains with `workers: 0` run here. The others go to `cluster`, if there is one."""
         self._domains = dict(domains)
         self._cluster = cluster
-        specs = {
-            name: PoolSpec(f"domains.{name}.rewards", Limits.of(domain), _rewards_of(domain))
-            for name, domain in domains.items()
-            if domain.rewards and not (cluster and domain.workers)
-        }
+        specs = {}
+        for name, domain in domains.items():
+            runs_on_cluster = cluster and domain.workers
+            if domain.rewards and not runs_on_cluster:
+                specs[name] = PoolSpec(f"domains.{name}.rewards", Limits.of(domain), _rewards_of(domain))
         self._workers = Supervisor("reward", specs)
 
     def __enter__(self) -> Self:
@@ -95,8 +95,10 @@ def _calls(domain: DomainConfig, samples: list[Sample]) -> list[tuple[int, Any]]
 def _outcomes(domain: DomainConfig, samples: list[Sample], scores: list[CheckedScore | str]) -> tuple[Outcome, ...]:
     """`scores` has the first reward's score for each healthy sample, then the second reward's, and so on."""
     scored_places = [place for place, sample in enumerate(samples) if not sample._error]
-    by_place = {place: scores[order :: len(scored_places)] for order, place in enumerate(scored_places)}
-    return tuple(combine(domain, sample, by_place.get(place, [])) for place, sample in enumerate(samples))
+    scores_by_place: list[list[CheckedScore | str]] = [[] for _ in samples]
+    for place, score in zip(cycle(scored_places), scores):
+        scores_by_place[place].append(score)
+    return tuple(combine(domain, sample, own) for sample, own in zip(samples, scores_by_place, strict=True))
 
 
 def _rewards_of(domain: DomainConfig) -> list[Reward]:
@@ -118,8 +120,10 @@ def score_group(
     """Score a group, given the text of each of its completions."""
     prompt = group.prompt.original or group.prompt
     row = replace(_row_sample(prompt), box_frame=box_frame, progress=progress, _total_steps=total_steps)
-    samples = [
-        replace(
+    samples = []
+    for completion, response in zip(group.completions, responses, strict=True):
+        sampled_ids = completion.token_ids[completion.sampled]
+        sample = replace(
             row,
             response=response,
             turns=completion.turns or (Turn(text=response),),
@@ -128,14 +132,14 @@ def score_group(
             ending=completion.ending,
             _error=completion.error,
             _environment_state=completion.environment_state,
-            _token_ids=array("i", completion.token_ids[completion.sampled].tolist()),
+            _token_ids=array("i", sampled_ids.tolist()),  # Unlike NumPy's, this array costs a worker no import.
         )
-        for completion, response in zip(group.completions, responses, strict=True)
-    ]
-    return then(
-        router.submit(prompt.domain, samples),
-        lambda outcomes: ScoredGroup(slot=group.slot, prompt=prompt, completions=group.completions, outcomes=outcomes),
-    )
+        samples.append(sample)
+
+    def scored_group(outcomes: tuple[Outcome, ...]) -> ScoredGroup:
+        return ScoredGroup(slot=group.slot, prompt=prompt, completions=group.completions, outcomes=outcomes)
+
+    return then(router.submit(prompt.domain, samples), scored_group)
 
 
 def unanswered_group(domain: DomainConfig, slot: int, prompt: Prompt) -> ScoredGroup:

@@ -1,6 +1,5 @@
 """Prompts in, scored groups out: each group streams from its engine to its rewards as soon as it is finished."""
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -86,8 +85,10 @@ class Collector:
         slots: Iterable[int] | None = None,
     ) -> list[PendingGroup]:
         """Queue prompts, from any thread. Their randomness follows from `draw` (a step and an attempt) and the slot."""
+        if slots is None:
+            slots = range(len(prompts))
         work = []
-        for prompt, slot in zip(prompts, slots or itertools.count(), strict=False):
+        for prompt, slot in zip(prompts, slots, strict=False):  # An evaluation's slots go on into its next batch.
             limit = self._config.domains[prompt.domain].max_completion_tokens or sampling.max_completion_tokens
             request = Request(slot=slot, prompt=prompt, seed=derived_seed(self._config.seed, *draw, slot))
             work.append((request, replace(sampling, max_completion_tokens=limit)))
@@ -113,12 +114,14 @@ class Collector:
         slots = iter(indices)
         for prompts in batches:
             rows += self.start(prompts, sampling, progress, slots=slots)
+            # Take in the next batch only once there is room for it.
             while True:
                 while rows and rows[0].scored.done():
                     yield self.result(rows.popleft().scored)
                 generating = [row.generated for row in rows if not row.generated.done()]
-                if len(rows) > max_held_rows or sum(row.held_bytes for row in rows) > _EVAL_HELD_BYTES:
-                    self.result(rows[0].scored)
+                held_bytes = sum(row.held_bytes for row in rows)
+                if len(rows) > max_held_rows or held_bytes > _EVAL_HELD_BYTES:
+                    self.result(rows[0].scored)  # Only the oldest row can leave, so wait for that one.
                 elif len(generating) >= max_generating:
                     self._wait_for_any(generating)
                 else:

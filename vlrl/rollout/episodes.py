@@ -8,15 +8,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vlrl.config.sections.domains import DomainConfig
 from vlrl.processing.prompts import PromptFormat
 from vlrl.rollout.dispatcher import Dispatcher
 from vlrl.rollout.environments.base import Action, Environment, Session
 from vlrl.system.futures import BackgroundLoop, awaited
-from vlrl.types import Completion, Ending, Group, Request, Sampling, Turn
+from vlrl.types import Completion, Ending, Group, Media, Request, Sampling, Turn
 
 _DOES_NOT_FIT = "the reply does not fit in what is left of max_completion_tokens"
 
@@ -54,7 +56,8 @@ class Episodes:
             sessions = environment.sessions(request.prompt, sampling.completions_per_prompt) if environment else []
             if sessions:
                 request = replace(request, cache_key=next(self._cache_keys))
-            if not (environment and environment.needs_reset):
+            needs_reset = environment is not None and environment.needs_reset
+            if not needs_reset:
                 first_requests[place] = (request, self._for_turn(request, sampling, used_tokens=0))
             starts.append((request, sampling, sessions))
         # These go to the engines together, so that their batches do not depend on timing.
@@ -63,7 +66,8 @@ class Episodes:
 
         groups = []
         for place, (request, sampling, sessions) in enumerate(starts):
-            groups.append(self._loop.start(self._group(request, sampling, sessions, first_turns.get(place))))
+            coroutine = self._group(request, sampling, sessions, first_turns.get(place))
+            groups.append(self._loop.start(coroutine))
         return groups
 
     def _for_turn(self, request: Request, sampling: Sampling, used_tokens: int) -> Sampling:
@@ -78,6 +82,7 @@ class Episodes:
     async def _group(
         self, request: Request, sampling: Sampling, sessions: Sequence[Session], first_turn: Future[Group] | None
     ) -> Group:
+        """Run a group's episodes to their ends. `first_turn` is None if the environment must be reset before it."""
         try:
             if first_turn is None:
                 prompt = await self._environments[request.prompt.domain].reset(request.prompt, sessions)
@@ -95,7 +100,8 @@ class Episodes:
             episodes = []
             for member, (session, written) in enumerate(zip(sessions, group.completions, strict=True)):
                 episodes.append(self._episode(replace(request, member=member), alone, session, written))
-            return replace(group, completions=tuple(await asyncio.gather(*episodes)))
+            completions = await asyncio.gather(*episodes)
+            return replace(group, completions=tuple(completions))
         finally:
             for session in sessions:
                 session.abandon()
@@ -107,9 +113,11 @@ class Episodes:
         return replace(written, turns=(Turn(text=text),))
 
     async def _episode(self, request: Request, sampling: Sampling, session: Session, written: Completion) -> Completion:
+        """Take turns with the environment. `written` is the model's latest turn, and starts as its first."""
         if session.error:
             return _never_started(session)
         max_turns = self._domains[request.prompt.domain].max_turns
+        # The episode starts with no tokens, and keeps the weights' version of its first turn.
         episode = replace(written, token_ids=written.token_ids[:0], logprobs=written.logprobs[:0])
         before = request.prompt.token_ids  # These tokens stand just before the turn.
         while True:
@@ -123,23 +131,17 @@ class Episodes:
                 images_so_far=len(episode.media),
             )
             reaction = await session.step(action)
-            if reaction.token_ids is None:
+            if reaction.token_ids is None:  # There is no reply, so the episode has ended.
                 return await session.close(_ended(episode, reaction.turn, reaction.ending, reaction.error))
             if len(reaction.token_ids) > action.room_tokens:
                 return await session.close(_ended(episode, _unseen(reaction.turn), "length"))
 
             before = reaction.token_ids
-            length = len(episode.token_ids)
-            episode = replace(
-                episode,
-                token_ids=np.concatenate([episode.token_ids, before]),
-                replies=(*episode.replies, range(length, length + len(before))),
-                media=(*episode.media, *reaction.media),
-                turns=(*episode.turns, reaction.turn),
-            )
+            episode = _with_reply(episode, reaction.token_ids, reaction.media, reaction.turn)
             seed = derived_seed(request.seed, request.member, len(episode.turns))
             next_turn = self._generate(replace(request, seed=seed, history=episode), sampling, len(episode.token_ids))
-            (written,) = (await awaited(next_turn)).completions
+            continued = await awaited(next_turn)
+            (written,) = continued.completions
 
 
 def _never_started(session: Session) -> Completion:
@@ -153,6 +155,17 @@ def _with_written(episode: Completion, written: Completion) -> Completion:
         token_ids=np.concatenate([episode.token_ids, written.token_ids]),
         logprobs=np.concatenate([episode.logprobs, written.logprobs]),
         finish_reason=written.finish_reason,
+    )
+
+
+def _with_reply(episode: Completion, reply_ids: NDArray[Any], media: Sequence[Media], turn: Turn) -> Completion:
+    start = len(episode.token_ids)
+    return replace(
+        episode,
+        token_ids=np.concatenate([episode.token_ids, reply_ids]),
+        replies=(*episode.replies, range(start, start + len(reply_ids))),
+        media=(*episode.media, *media),
+        turns=(*episode.turns, turn),
     )
 
 

@@ -22,7 +22,8 @@ def diagnose(run: Run) -> list[Finding]:
     misgraded = []
     graded = []
     for history in histories:
-        if finding := unrewarded_truths(history):
+        finding = unrewarded_truths(history)
+        if finding:
             misgraded.append(finding)
         else:
             graded.append(history)

@@ -87,7 +87,8 @@ def _suspects(groups: Sequence[StoredGroup]) -> list[SuspectLabel]:
     other_shares = []
     for row_groups in by_row.values():
         share = right_share(row_groups)
-        if suspect := _suspect(row_groups):
+        suspect = _suspect(row_groups)
+        if suspect:
             suspects.append(suspect)
         elif share is not None:
             other_shares.append(share)

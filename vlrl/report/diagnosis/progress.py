@@ -179,7 +179,8 @@ def entropy_collapses(run: Run, histories: Sequence[History]) -> list[Finding]:
     if any(falls.values()):
         findings = []
         for history in stuck:
-            if fall := falls[history.domain]:
+            fall = falls[history.domain]
+            if fall:
                 findings.append(_entropy_finding(run, [history.domain], fall, history.recent_groups))
         return findings
 

@@ -33,12 +33,14 @@ def reward_errors(history: History) -> Finding | None:
     places = []
     files = []
     rates = run.series(f"error_rate/{history.domain}")
-    if steps := rates.nonzero_steps():
+    steps = rates.nonzero_steps()
+    if steps:
         percent = 100 * fmean(rates.values)
         places.append(f"{percent:.3g}% of training samples, in {counted(len(steps), 'step')} from step {steps[0]}")
         files += [run.rollouts[step] for step in reversed(steps) if step in run.rollouts][:_ERROR_FILES]
     for step, summary in reversed(run.summaries.items()):
-        if count := summary["domains"].get(history.domain, {}).get("errors"):
+        count = summary["domains"].get(history.domain, {}).get("errors")
+        if count:
             places.append(f"{counted(count, 'held-out sample')} at step {step}")
             files.insert(0, run.evaluations[step])
             break
@@ -99,7 +101,8 @@ def _unrewarded_among(history: History, groups: Sequence[StoredGroup]) -> Findin
     unrewarded = []
     evidence = []
     for group, samples in equal.items():
-        if low := [sample for sample in samples if sample.reward <= limits[sample.result]]:
+        low = [sample for sample in samples if sample.reward <= limits[sample.result]]
+        if low:
             unrewarded += low
             evidence.append(group)
 

@@ -17,10 +17,12 @@ def truncation(history: History) -> Finding | None:
     run = history.run
     places = []
     keys = []
-    if share := _cut_off_share(history.recent_groups):
+    share = _cut_off_share(history.recent_groups)
+    if share:
         places.append(f"{share:.0%} of the recorded answers of {steps_text(history.recent_steps)}")
         keys.append("rollout.max_completion_tokens")
-    if share := _cut_off_share(history.last_rows):
+    share = _cut_off_share(history.last_rows)
+    if share:
         places.append(f"{share:.0%} of the held-out answers at step {max(run.evaluations)}")
         section = "eval" if run.config.get("eval.max_completion_tokens") else "rollout"
         keys.append(f"{section}.max_completion_tokens")
