@@ -18,13 +18,18 @@ prompt_format = functools.cache(PromptFormat.load)
 
 
 def make_config(model, train, domains=ANY_ROW, top=None, **data):
-    data = {"train": json.loads(json.dumps(train, default=str)), "workers": 1} | data
-    return Config.model_validate({"model": {"path": str(model)}, "data": data, "domains": domains} | (top or {}))
+    """`train` is the value of `data.train`, and `data` has that section's other keys. `top` has other sections."""
+    train_as_text = json.loads(json.dumps(train, default=str))  # This turns each Path in it into a string.
+    data = {"train": train_as_text, "workers": 1} | data
+    sections = {"model": {"path": str(model)}, "data": data, "domains": domains}
+    return Config.model_validate(sections | (top or {}))
 
 
 def check(model, train, domains=ANY_ROW, top=None, splits=("train",), **data):
+    """Run the data check. Use the result in a `with` statement, which ends its workers."""
     config = make_config(model, train, domains, top, **data)
-    return check_data(config, prompt_format(model, config.data.min_pixels, config.data.max_pixels), splits)
+    model_format = prompt_format(model, config.data.min_pixels, config.data.max_pixels)
+    return check_data(config, model_format, splits)
 
 
 def all_prompts(result, split="train"):
@@ -32,11 +37,16 @@ def all_prompts(result, split="train"):
 
 
 def messages_by_row(result):
+    """What the check says about each row that it objects to."""
     return {problem["row"]: problem["message"] for problem in result.as_json()["problems"]}
 
 
 def encoded(image=None, kind="PNG", **options):
-    (image or Image.new("RGB", (56, 56), "red")).save(buffer := io.BytesIO(), kind, **options)
+    """The bytes of an image file. By default it is a small red square."""
+    if image is None:
+        image = Image.new("RGB", (56, 56), "red")
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -53,4 +63,5 @@ def write_parquet(path, rows):
 
 
 def questions(count, **columns):
+    """So many rows, whose answers are their numbers. Each also gets `columns`."""
     return [{"prompt": f"Question {index}?", "answer": str(index)} | columns for index in range(count)]

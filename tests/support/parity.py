@@ -28,7 +28,8 @@ RULES = {
 
 
 def assert_parity(folder, *overrides, device="cpu"):
-    work, backend = make_work(folder, tools=True), make_backend(folder, *GRADIENT_PROBE, *overrides, device=device)
+    work = make_work(folder, tools=True)
+    backend = make_backend(folder, *GRADIENT_PROBE, *overrides, device=device)
     logprobs, gradients = plain_pass(folder, work)
     found = backend.logprobs(work)
     assert found.keys() == logprobs.keys()

@@ -91,10 +91,11 @@ def deepeyes_rows(folder):
     """verl's layout, in which `env_name` says whether a row has the tool."""
     system = {"role": "system", "content": '<tools>{"name": "image_zoom_in_tool"}</tools>'}
     noise_image(0, (200, 150)).save(photo := io.BytesIO(), "PNG")
+    question = {"role": "user", "content": "<image>\nWhat colour?"}
     for tag, environment_name in (("vstar", "visual_toolbox_v2"), ("thinklite_eureka", "")):
         row = {
             "data_source": tag,
-            "prompt": [system] * bool(environment_name) + [{"role": "user", "content": "<image>\nWhat colour?"}],
+            "prompt": [system, question] if environment_name else [question],
             "images": [{"bytes": photo.getvalue(), "path": None}],
             "env_name": environment_name,
             "reward_model": {"ground_truth": "red", "style": "model"},

@@ -8,7 +8,9 @@ from vlrl.config import dump_config
 from vlrl.monitoring.records import Records
 from vlrl.types import Box
 
-CAT, NEAR, FAR = Box("cat", (100, 200, 500, 600)), Box("cat", (120, 220, 520, 620)), Box("cat", (600, 0, 1400, 100))
+CAT = Box("cat", (100, 200, 500, 600))
+NEAR = Box("cat", (120, 220, 520, 620))
+FAR = Box("cat", (600, 0, 1400, 100))
 
 
 def boxes(*predicted, true=(CAT,), correct=False):

@@ -18,7 +18,10 @@ from vlrl.types import Group, ScoredGroup
 class ScriptedEngines:
     def __init__(self, finishes):
         """`finishes(row, self)` says whether a running request ends at this poll."""
-        self.finishes, self.running, self.submitted, self.version = finishes, [], {}, 0
+        self.finishes = finishes
+        self.running = []
+        self.submitted = {}  # For each row, this is the weights' version at the time that it was submitted.
+        self.version = 0
         self.deadline = time.monotonic() + 20
 
     def submit(self, requests, sampling):
@@ -40,9 +43,9 @@ class ScriptedEngines:
 
 
 def collecting(engines, config=None):
-    def score(found, _):
+    def score(generated, _progress):
         scored = Future()
-        scored.set_result(ScoredGroup(**vars(found), outcomes=()))
+        scored.set_result(ScoredGroup(**vars(generated), outcomes=()))
         return scored
 
     return closing(Collector(config or make_config(), engines, None, {}, score))
@@ -57,10 +60,13 @@ def batches(rows):
 
 
 def test_a_long_answer_does_not_hold_back_later_rows_of_an_evaluation():
-    with collecting(ScriptedEngines(lambda row, engines: row or 39 in engines.submitted)) as rollouts:
-        assert [(found.slot, found.prompt.row) for found in rollouts.evaluate(batches(40), 0, range(40))] == [
-            (row, row) for row in range(40)
-        ]
+    def first_row_waits_for_the_last(row, engines):
+        return row != 0 or 39 in engines.submitted
+
+    with collecting(ScriptedEngines(first_row_waits_for_the_last)) as rollouts:
+        groups = list(rollouts.evaluate(batches(40), 0, range(40)))
+    assert [scored.slot for scored in groups] == list(range(40))
+    assert [scored.prompt.row for scored in groups] == list(range(40))
 
 
 @pytest.mark.parametrize(
@@ -69,8 +75,8 @@ def test_a_long_answer_does_not_hold_back_later_rows_of_an_evaluation():
 )
 def test_an_evaluation_reads_only_so_far_ahead(monkeypatch, bound, value):
     monkeypatch.setattr(collector, bound, value)
-    engines = ScriptedEngines(lambda *_: bool(ahead))
-    ahead = []  # the rows that had been read when the collector first waited; no request ends before that
+    ahead = []  # This gets the number of rows that have been read, each time that the collector waits.
+    engines = ScriptedEngines(lambda *_: bool(ahead))  # No request ends before the first wait.
     rows_read = 0
 
     def counted_batches():
@@ -98,7 +104,8 @@ def test_under_lag_the_next_step_joins_a_step_that_still_runs_and_no_step_starts
         for step in range(1, 5):
             rollouts.publish(step - 1)
             groups = rollouts.take(step).groups
-            assert [(found.slot, found.prompt.row) for found in groups] == [(0, 10 * step), (1, 10 * step + 1)]
+            assert [scored.slot for scored in groups] == [0, 1]
+            assert [scored.prompt.row for scored in groups] == [10 * step, 10 * step + 1]
     assert [engines.submitted[10 * step] for step in range(1, 5)] == [0, 0, 1, 2]
 
 
@@ -106,6 +113,7 @@ def test_an_engines_failure_reaches_the_caller_and_aborts_the_rest():
     def fail(*_):
         raise RunError("it broke")
 
-    with collecting(engines := ScriptedEngines(fail)) as rollouts, pytest.raises(RunError, match="it broke"):
+    engines = ScriptedEngines(fail)
+    with collecting(engines) as rollouts, pytest.raises(RunError, match="it broke"):
         list(rollouts.evaluate(batches(8), 0, range(8)))
     assert not engines.running

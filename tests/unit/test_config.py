@@ -13,6 +13,7 @@ from vlrl import UserError
 from vlrl.config import dump_config, load_config
 from vlrl.config.keys import schema_keys
 
+ROOT = Path(__file__).parents[2]
 SMALLEST = "model:\n  path: some/model\ndata:\n  train: a.parquet\ndomains:\n  math:\n    rewards: [{type: math}]\n"
 
 
@@ -71,6 +72,14 @@ def test_mistakes_name_the_key_and_the_fix(path, overrides, message):
         load_config(path, overrides.split())
 
 
+def doubling_aliases(levels):
+    """A short file that would fill the memory, since each key holds the one before it twice."""
+    lines = ["k0: &k0 [1]"]
+    for level in range(1, levels + 1):
+        lines.append(f"k{level}: &k{level} [*k{level - 1}, *k{level - 1}]")
+    return "\n".join(lines) + "\n"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -80,10 +89,7 @@ def test_mistakes_name_the_key_and_the_fix(path, overrides, message):
         (SMALLEST + "seed: 1\nseed: 2\n", "duplicate key seed"),
         ("a: " + "[" * 5000 + "]" * 5000, "nested too deeply"),
         ("a: &a [*a]", "recursive aliases"),
-        (
-            "k0: &k0 [1]\n" + "".join(f"k{i + 1}: &k{i + 1} [*k{i}, *k{i}]\n" for i in range(40)),
-            "limit of 10000",
-        ),
+        (doubling_aliases(levels=40), "limit of 10000"),
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
     ids=range(8),
@@ -105,6 +111,9 @@ def test_pixel_limits_come_from_the_environment_unless_set(path, monkeypatch):
     monkeypatch.setenv("MAX_PIXELS", "602112")
     assert load_config(path).data.max_pixels == 602112
     assert load_config(path, ["data.max_pixels=9000"]).data.max_pixels == 9000
+
+
+def test_a_pixel_limit_in_the_environment_must_be_a_number(path, monkeypatch):
     monkeypatch.setenv("MAX_PIXELS", "lots")
     with pytest.raises(UserError, match="MAX_PIXELS"):
         load_config(path)
@@ -134,20 +143,37 @@ def test_help_and_config_errors_answer_without_torch(path, arguments):
 
 
 def test_the_manual_is_what_the_docstrings_say():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "config_docs.py"))
+    script = runpy.run_path(str(ROOT / "scripts" / "config_docs.py"))
     assert script["PAGE"].read_text() == script["page"](), "run `make docs`"
 
 
-def test_the_manual_states_each_keys_default():
-    page = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+def documented_defaults():
+    """The text in the Default column of docs/config.md, by each key's name in the schema."""
+    page = (ROOT / "docs" / "config.md").read_text()
     rows = re.findall(r"^\| `([\w.<>\[\]]+)` \| (.*?) \|", page, re.MULTILINE)
-    documented = {re.sub(r"\.<name>|\[\]", "", key): default for key, default in rows}
-    keys = dict(reversed(list(schema_keys())))  # In a union, the first member gives the default.
+    return {key.replace(".<name>", "").replace("[]", ""): default for key, default in rows}
+
+
+def schema_fields():
+    fields = {}
+    for key, field in schema_keys():
+        fields.setdefault(key, field)  # In a union, the first member gives the default.
+    return fields
+
+
+def test_the_manual_lists_every_key_and_no_other():
+    keys = set(schema_fields())
     sections = {key for key in keys if any(other.startswith(f"{key}.") for other in keys)}
-    aliased = {key for key in keys if key.startswith(("data.eval.", "reference.parallel."))}
-    assert set(keys) - sections - aliased <= set(documented) <= set(keys)
-    for key, default in documented.items():
-        field = keys[key]
+    listed_elsewhere = {key for key in keys if key.startswith(("data.eval.", "reference.parallel."))}
+    documented = set(documented_defaults())
+    assert keys - sections - listed_elsewhere <= documented
+    assert documented <= keys
+
+
+def test_the_manual_states_each_keys_default():
+    fields = schema_fields()
+    for key, default in documented_defaults().items():
+        field = fields[key]
         if field.is_required():
             assert default == "required", key
         else:
@@ -161,7 +187,8 @@ def test_overrides_reach_into_shorthands_and_keep_references(path, monkeypatch):
     short = ["domains.math.rewards=[math, format]", "data.train=${oc.env:ROWS}", "data.eval={path: '${oc.env:ROWS}'}"]
     config = load_config(path, [*short, "domains.math.rewards.1.weight=2", "data.train.0.limit=4"])
     assert [(reward.type, reward.weight) for reward in config.domains["math"].rewards] == [("math", 1), ("format", 2)]
-    assert (config.data.train[0].path, config.data.train[0].limit) == ("private.parquet", 4)
+    assert config.data.train[0].path == "private.parquet"
+    assert config.data.train[0].limit == 4
     dumped = dump_config(config)
     path.write_text(dumped)
     assert "private" not in dumped

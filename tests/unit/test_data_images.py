@@ -22,7 +22,8 @@ def test_exif_rotation_is_applied_once_for_bytes_and_paths(tmp_path, tiny_vl):
     stored.paste("red", (0, 0, 56, 56))  # orientation 6 shows the stored left side on top
     exif = Image.Exif()
     exif[0x0112] = 6
-    (tmp_path / "photo.jpg").write_bytes(data := encoded(stored, "JPEG", exif=exif))
+    data = encoded(stored, "JPEG", exif=exif)
+    (tmp_path / "photo.jpg").write_bytes(data)
     images = [{"bytes": data, "path": None}, {"bytes": None, "path": "photo.jpg"}]
     with check(
         tiny_vl, write_parquet(tmp_path / "a.parquet", [{"prompt": "Hi", "image": i} for i in images])
@@ -37,7 +38,8 @@ def test_exif_rotation_is_applied_once_for_bytes_and_paths(tmp_path, tiny_vl):
 
 
 def test_every_mode_becomes_rgb_on_white(tmp_path, tiny_vl):
-    black, alpha = Image.new("L", (56, 56)), Image.fromarray(SHAPE).convert("L")
+    black = Image.new("L", (56, 56))
+    alpha = Image.fromarray(SHAPE).convert("L")
     palette = Image.fromarray(SHAPE.astype(np.uint8)).convert("P")
     palette.putpalette([0, 0, 0, 0, 0, 0])
     deep = Image.fromarray(np.where(SHAPE, 0, 32896).astype(np.uint16))
@@ -67,8 +69,8 @@ def test_common_formats_decode_and_their_halves_do_not(kind):
 def test_empty_bytes_and_slivers_are_bad_rows(tmp_path, tiny_vl):
     rows = [{"prompt": "Hi", "image": image} for image in (b"", encoded(Image.new("RGB", (201, 1))), None)]
     with check(tiny_vl, write_parquet(tmp_path / "a.parquet", rows)) as result:
-        found = messages_by_row(result)
-    assert found.keys() == {0, 1} and "damaged" in found[0] and "aspect-ratio limit of 200" in found[1]
+        messages = messages_by_row(result)
+    assert messages.keys() == {0, 1} and "damaged" in messages[0] and "aspect-ratio limit of 200" in messages[1]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -44,7 +44,8 @@ def voc(name, difficult=0):
 def test_pascal_voc_follows_its_split_lists_and_names_the_classes_of_all(tmp_path):
     write(tmp_path, {"Annotations/a.xml": voc("cat"), "Annotations/b.xml": voc("dog", difficult=1)})
     write(tmp_path, {"JPEGImages/a.png": PHOTO, "ImageSets/Main/train.txt": "a\r\n", "ImageSets/Main/val.txt": "b"})
-    (trained,), (held,) = rows(tmp_path), rows(tmp_path, "eval")
+    (trained,) = rows(tmp_path)
+    (held,) = rows(tmp_path, "eval")
     assert (trained["ground_truth"], trained["image"]) == ([CAT], str(tmp_path / "JPEGImages/a.png"))
     assert (held["ground_truth"], held["crowd_boxes"]) == ([], [CAT | {"label": "dog"}])
     assert "cat, dog" in trained["prompt"]
@@ -84,13 +85,21 @@ def test_a_rotated_coco_box_is_turned_and_a_flag_may_be_text(tmp_path):
 @pytest.mark.parametrize("seed", range(5))
 def test_crowds_count_in_average_precision_as_in_pycocotools(seed):
     chance = random.Random(seed)
-    ours, annotations, results = CocoBoxes(), [], []
+    ours = CocoBoxes()
+    annotations = []
+    results = []
     for image in range(6):
-        true, crowds, predicted = [], [], []
+        true = []
+        crowds = []
+        predicted = []
         for rank in range(5):
-            label, is_crowd = chance.randrange(3), chance.random() < 0.4
-            x, y, side = chance.randrange(50), chance.randrange(50), 60 if is_crowd else 20
-            (crowds if is_crowd else true).append((str(label), (x, y, x + side, y + side)))
+            label = chance.randrange(3)
+            is_crowd = chance.random() < 0.4
+            x = chance.randrange(50)
+            y = chance.randrange(50)
+            side = 60 if is_crowd else 20
+            boxes_of_its_kind = crowds if is_crowd else true
+            boxes_of_its_kind.append((str(label), (x, y, x + side, y + side)))
             common = {"image_id": image, "category_id": label}
             true_box = {"id": len(annotations) + 1, "bbox": [x, y, side, side], "area": side**2, "iscrowd": is_crowd}
             annotations.append(common | true_box)

@@ -147,7 +147,8 @@ def test_vlmevalkits_table_gives_hints_options_and_shared_images(tmp_path):
 
 
 def test_a_decimal_comma_is_refused_until_the_source_says_what_it_is(tmp_path):
-    (path := tmp_path / "a.csv").write_text("question;answer\nHow long?;1.012,5\n")
+    path = tmp_path / "a.csv"
+    path.write_text("question;answer\nHow long?;1.012,5\n")
 
     def truth(**keys):
         return next(read_rows(str(path), "a", Source(path="a", **keys)))["answer"]

@@ -50,7 +50,8 @@ def test_unset_probabilities_visit_every_row_once_per_epoch(sampler):
 
 
 def test_a_step_depends_only_on_seed_step_and_attempt(sampler):
-    in_order, jumping = sampler(0.63, 0.3, 0.07), sampler(0.63, 0.3, 0.07)
+    in_order = sampler(0.63, 0.3, 0.07)
+    jumping = sampler(0.63, 0.3, 0.07)
     expected = {step: rows(in_order, step) for step in range(1, 41)}
     for step in (40, 3, 4, 39, 1, 1):
         assert rows(jumping, step, 1) == rows(sampler(0.63, 0.3, 0.07), step, 1)
@@ -72,7 +73,8 @@ def test_quotas_fill_every_step_and_never_drift(seed):
     draw = random.Random(seed)
     weights = {str(n): Fraction(draw.choice([1, 3, 50, draw.randint(1, 999)])) for n in range(draw.randint(1, 7))}
     size = draw.choice([1, 3, 8, 256])
-    quotas, drawn = Quotas(weights, size), Counter()
+    quotas = Quotas(weights, size)
+    drawn = Counter()
     for step in range(1, 300):
         spans = quotas.spans(step)
         assert sum(map(len, spans.values())) == size

@@ -4,6 +4,8 @@ import base64
 import datetime
 import gzip
 import json
+from pathlib import Path
+from typing import NamedTuple
 
 import datasets
 import numpy as np
@@ -19,50 +21,75 @@ from vlrl.data.read import formats
 from vlrl.data.read.sources import find_files
 from vlrl.errors import UserError
 
-FIRST_ROWS = {  # rows by domain, then the first row's tag, ground truth and start of its prompt
-    "orsta": (
+
+class Expected(NamedTuple):
+    """What a published layout gives. The last three fields describe its first row."""
+
+    rows_by_domain: dict[str, int]
+    tag: str
+    truth: str
+    prompt_start: str
+
+
+EXPECTED = {
+    "orsta": Expected(
         {"math": 4, "detection": 4},
         "v3det_train",
         "<answer>\n[{'bbox_2d': [47, 357, 166, 535], 'label': 'Square'}]\n</answer>",
         "<image>\nFind",
     ),
-    "clevr": ({"counting": 4}, "counting", "<answer> 1 </answer>", "<image>How many"),
-    "geometry3k": ({"geometry": 4}, "geometry", "2 \\sqrt { 2 }", "<image>Find the radius."),
-    "gsm8k": ({"gsm8k": 4}, "openai/gsm8k", "1200", "4 crates"),
-    "math_lighteval": ({"math": 4}, "DigitalLearningGmbH/MATH-lighteval", "\\frac{1}{4}", "Solve $4x=1$"),
+    "clevr": Expected({"counting": 4}, "counting", "<answer> 1 </answer>", "<image>How many"),
+    "geometry3k": Expected({"geometry": 4}, "geometry", "2 \\sqrt { 2 }", "<image>Find the radius."),
+    "gsm8k": Expected({"gsm8k": 4}, "openai/gsm8k", "1200", "4 crates"),
+    "math_lighteval": Expected({"math": 4}, "DigitalLearningGmbH/MATH-lighteval", "\\frac{1}{4}", "Solve $4x=1$"),
 }
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_published_layouts_load_with_no_settings(name, tmp_path, tiny_vl):
-    with check(tiny_vl, *LAYOUTS[name](tmp_path)) as result:
+    expected = EXPECTED[name]
+    write_layout = LAYOUTS[name]
+    with check(tiny_vl, *write_layout(tmp_path)) as result:
         assert result.as_json()["problems"] == []
+        assert result.dataset("train").rows_by_domain == expected.rows_by_domain
         first = all_prompts(result)[0]
-        counts, tag, truth, start = FIRST_ROWS[name]
-        assert (result.dataset("train").rows_by_domain, first.tag, first.ground_truth) == (counts, tag, truth)
-    assert first.messages[0]["content"].startswith(start)
-    assert first.original_sizes == ((84, 56),) * start.count("<image>")
-    assert not {"prompt", "problem", "image", "images"} & first.columns.keys()
+    assert first.tag == expected.tag
+    assert first.ground_truth == expected.truth
+    assert first.messages[0]["content"].startswith(expected.prompt_start)
+    image_count = expected.prompt_start.count("<image>")
+    assert first.original_sizes == ((84, 56),) * image_count
+    assert first.columns.keys().isdisjoint({"prompt", "problem", "image", "images"})
 
 
 def test_image_and_text_files_with_different_schemas_mix(tmp_path, tiny_vl):
-    shared = {"prompt": [{"role": "user", "content": "How many?"}]}
-    with_images = {"data_source": "a", "images": [{"bytes": encoded(), "path": None}], "extra_info": {"id": "x"}}
-    text_only = {"data_source": "b", "extra_info": {"day": datetime.date(2020, 1, 2), "mask": b"\xff\x00"}}
+    question = [{"role": "user", "content": "How many?"}]
+    with_image = {
+        "prompt": question,
+        "data_source": "a",
+        "images": [{"bytes": encoded(), "path": None}],
+        "extra_info": {"id": "x"},
+        "reward_model": {"ground_truth": "3"},
+    }
+    text_only = {
+        "prompt": question,
+        "data_source": "b",
+        "extra_info": {"day": datetime.date(2020, 1, 2), "mask": b"\xff\x00"},
+        "reward_model": {"ground_truth": 4},
+    }
     files = [
-        str(write_parquet(tmp_path / "a.parquet", [shared | with_images | {"reward_model": {"ground_truth": "3"}}])),
-        str(write_parquet(tmp_path / "b.parquet", [shared | text_only | {"reward_model": {"ground_truth": 4}}])),
+        str(write_parquet(tmp_path / "a.parquet", [with_image])),
+        str(write_parquet(tmp_path / "b.parquet", [text_only])),
     ]
     domains = {"count": {"tags": ["a", "b"], "rewards": ["accuracy"]}}
     with check(tiny_vl, files, domains, splits=("train", "eval"), eval=files) as result:
         assert result.refusal is None
         for split in ("train", "eval"):
-            assert [
-                (p.tag, p.ground_truth, len(p.media), p.columns["extra_info"]) for p in all_prompts(result, split)
-            ] == [
-                ("a", "3", 1, {"id": "x"}),
-                ("b", 4, 0, {"day": "2020-01-02", "mask": b"\xff\x00"}),
-            ]
+            prompts = all_prompts(result, split)
+            assert [prompt.tag for prompt in prompts] == ["a", "b"]
+            assert [prompt.ground_truth for prompt in prompts] == ["3", 4]
+            assert [len(prompt.media) for prompt in prompts] == [1, 0]
+            assert prompts[0].columns["extra_info"] == {"id": "x"}
+            assert prompts[1].columns["extra_info"] == {"day": "2020-01-02", "mask": b"\xff\x00"}
 
 
 ROWS = [{"prompt": f"Größe\u2028{n}?\n", "answer": n} for n in range(40)]
@@ -79,8 +106,9 @@ SAVED_AS = {
 
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_json_reads_the_same_however_it_was_saved(form, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "READ_BYTES", 17)  # so that values straddle the buffer's end
-    (path := tmp_path / "rows.json").write_bytes(SAVED_AS[form])
+    monkeypatch.setattr(formats, "READ_BYTES", 17)  # Values then straddle the buffer's end.
+    path = tmp_path / "rows.json"
+    path.write_bytes(SAVED_AS[form])
     assert list(formats.read_rows(str(path), "rows.json")) == ROWS
 
 
@@ -98,7 +126,8 @@ def test_json_reads_the_same_however_it_was_saved(form, tmp_path, monkeypatch):
     ],
 )
 def test_unreadable_files_say_why(content, message, tmp_path):
-    (path := tmp_path / "rows").write_bytes(content)
+    path = tmp_path / "rows"
+    path.write_bytes(content)
     with pytest.raises(UserError, match=message):
         list(formats.read_rows(str(path), "rows"))
 
@@ -116,10 +145,12 @@ def test_a_broken_line_costs_only_its_row(tmp_path, tiny_text):
     ]
     path.write_bytes(b"\n".join(lines))
     with check(tiny_text, path, on_bad_row="skip") as result:
-        found = messages_by_row(result)
+        messages = messages_by_row(result)
         assert [prompt.row for prompt in all_prompts(result)] == [0, 5]
-    for row, part in {1: "line 3 is not valid JSON", 2: "UTF-8", 3: "must be an object", 4: "empty"}.items():
-        assert part in found[row]
+    assert "line 3 is not valid JSON" in messages[1]
+    assert "UTF-8" in messages[2]
+    assert "must be an object" in messages[3]
+    assert "empty" in messages[4]
 
 
 def test_messages_rows_and_every_way_to_give_an_image(tmp_path, tiny_vl, monkeypatch):
@@ -132,44 +163,75 @@ def test_messages_rows_and_every_way_to_give_an_image(tmp_path, tiny_vl, monkeyp
     rows = [{"messages": chat, "images": form} for form in [*forms, "https://example.invalid/a.png"]]
     rows.insert(0, {"messages": [{"role": "user", "content": parts}], "solution": "red"})
     monkeypatch.chdir(tmp_path.parent)
-    with check(tiny_vl, write_jsonl(tmp_path / "rows.jsonl", rows).relative_to(tmp_path.parent)) as result:
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    with check(tiny_vl, path.relative_to(tmp_path.parent)) as result:
         assert "URLs are not fetched" in messages_by_row(result)[5]
         prompts = all_prompts(result)
     assert len(prompts) == 5
     for prompt in prompts:
-        assert (prompt.messages, prompt.ground_truth) == (({"role": "user", "content": "<image>Colour?"},), "red")
+        assert prompt.messages == ({"role": "user", "content": "<image>Colour?"},)
+        assert prompt.ground_truth == "red"
         assert (prompt.media[0].frames == (255, 0, 0)).all()
 
 
-def test_other_column_names_are_mapped(tmp_path, tiny_vl):
-    path = write_parquet(tmp_path / "a.parquet", [{"ask": "Hi", "photo": encoded(), "meta": {"gold": 7}, "kind": "k"}])
-    with pytest.raises(UserError, match=r"no prompt column.*ask, photo, meta, kind.*columns: \{prompt: NAME\}"):
-        check(tiny_vl, path)
-    columns = {"prompt": "ask", "images": "photo", "ground_truth": "meta.gold", "tag": "kind"}
-    with pytest.raises(UserError, match=r"no images column \(foto\)"):
-        check(tiny_vl, {"path": path, "columns": columns | {"images": "foto"}})
-    with check(tiny_vl, {"path": path, "columns": columns}) as result:
+OTHER_COLUMNS = {"prompt": "ask", "images": "photo", "ground_truth": "meta.gold", "tag": "kind"}
+
+
+@pytest.fixture
+def oddly_named(tmp_path):
+    """A file in which no column has a name that vlrl knows."""
+    return write_parquet(tmp_path / "a.parquet", [{"ask": "Hi", "photo": encoded(), "meta": {"gold": 7}, "kind": "k"}])
+
+
+def test_other_column_names_are_mapped(oddly_named, tiny_vl):
+    with check(tiny_vl, {"path": oddly_named, "columns": OTHER_COLUMNS}) as result:
         (prompt,) = all_prompts(result)
-    assert (prompt.tag, prompt.ground_truth, len(prompt.media)) == ("k", 7, 1)
+    assert prompt.tag == "k"
+    assert prompt.ground_truth == 7
+    assert len(prompt.media) == 1
     assert prompt.columns == {"meta": {"gold": 7}, "kind": "k"}
+
+
+def test_a_file_with_no_prompt_column_is_refused_with_its_columns_names(oddly_named, tiny_vl):
+    with pytest.raises(UserError, match=r"no prompt column.*ask, photo, meta, kind.*columns: \{prompt: NAME\}"):
+        check(tiny_vl, oddly_named)
+
+
+def test_a_mapping_to_an_absent_column_is_refused(oddly_named, tiny_vl):
+    with pytest.raises(UserError, match=r"no images column \(foto\)"):
+        check(tiny_vl, {"path": oddly_named, "columns": OTHER_COLUMNS | {"images": "foto"}})
+
+
+def splits_read(role, path, **options):
+    """The split of each file that a source gives, from names such as data/train-00000-of-00001.parquet."""
+    files = find_files(Source(path=str(path), **options), role)
+    return [Path(file.name).name.partition("-")[0] for file in files]
 
 
 def test_a_published_folder_keeps_its_splits_apart(tmp_path):
     geometry3k(tmp_path)
+    assert splits_read("train", tmp_path) == ["train"]
+    assert splits_read("eval", tmp_path) == ["validation"]
+    assert splits_read("eval", tmp_path, split="test") == ["test"]
 
-    def splits(role, path=tmp_path, **source):
-        return [
-            file.name.rpartition("/")[2].split("-")[0] for file in find_files(Source(path=str(path), **source), role)
-        ]
 
-    assert (splits("train"), splits("eval"), splits("eval", split="test")) == (["train"], ["validation"], ["test"])
-    assert splits("train", tmp_path / "**") == ["test", "train", "validation"]
-    with pytest.raises(UserError, match=r"has no split dev.*choose from test, train, validation"):
-        splits("eval", split="dev")
-    with pytest.raises(UserError, match="did you mean data"):
-        splits("train", tmp_path / "dat")
-    with pytest.raises(UserError, match="no data file matches"):
-        splits("train", tmp_path / "*.jsonl")
+def test_a_glob_takes_the_files_of_every_split(tmp_path):
+    geometry3k(tmp_path)
+    assert splits_read("train", tmp_path / "**") == ["test", "train", "validation"]
+
+
+@pytest.mark.parametrize(
+    ("role", "path", "options", "message"),
+    [
+        ("eval", ".", {"split": "dev"}, "has no split dev.*choose from test, train, validation"),
+        ("train", "dat", {}, "did you mean data"),
+        ("train", "*.jsonl", {}, "no data file matches"),
+    ],
+)
+def test_a_source_that_gives_no_file_says_why(tmp_path, role, path, options, message):
+    geometry3k(tmp_path)
+    with pytest.raises(UserError, match=message):
+        splits_read(role, tmp_path / path, **options)
 
 
 @pytest.mark.parametrize("names", [("shard-0", "shard-1", "test"), ("training", "test"), ("Train", "Test")])
@@ -192,7 +254,10 @@ def test_images_that_the_model_would_not_see_are_pointed_out(tmp_path, tiny_vl, 
     unmapped = write_parquet(tmp_path / "a.parquet", questions(2, img={"bytes": encoded(), "path": None}))
     holed = write_parquet(tmp_path / "b.parquet", [*questions(2, image=encoded()), *questions(1, image=None)])
     with check(tiny_vl, [unmapped, holed]) as result:
-        assert [line.split()[6] for line in result.table().splitlines()[1:3]] == ["0", "2"]
+        _header, unmapped_line, holed_line, *_ = result.table().splitlines()
+        images_column = 6
+        assert unmapped_line.split()[images_column] == "0"
+        assert holed_line.split()[images_column] == "2"
         assert "set columns: {images: img}" in result.refusal
     assert "b.parquet has images, but not in 1 row, such as row 2" in caplog.text
 
@@ -206,9 +271,11 @@ def test_limit_is_a_seeded_subset_of_all_the_entry_s_files(tmp_path, tiny_text):
             return [(prompt.file, prompt.row, prompt.ground_truth) for prompt in all_prompts(result)]
 
     first = kept(1)
-    assert len(set(first)) == 20 and len({file for file, _, _ in first}) == 2
+    assert len(set(first)) == 20
+    assert len({file for file, _, _ in first}) == 2
     assert all(str(row) == truth for _, row, truth in first)
-    assert first == kept(1) != kept(2)
+    assert kept(1) == first
+    assert kept(2) != first
 
 
 def test_saved_folders_and_datasets_names(tmp_path, tiny_vl, monkeypatch):
@@ -217,7 +284,8 @@ def test_saved_folders_and_datasets_names(tmp_path, tiny_vl, monkeypatch):
     datasets.DatasetDict(train=saved, test=saved.select([3])).save_to_disk(tmp_path / "saved", num_shards={"train": 2})
     write_jsonl(tmp_path / "pictures" / "train" / "metadata.jsonl", questions(1, file_name="a.png"))
     red.save(tmp_path / "pictures" / "train" / "a.png")
-    load, asked = datasets.load_dataset, []
+    load = datasets.load_dataset
+    asked = []
 
     def load_locally(name, subset):
         asked.append((name, subset))
@@ -231,7 +299,8 @@ def test_saved_folders_and_datasets_names(tmp_path, tiny_vl, monkeypatch):
         assert [prompt.ground_truth for prompt in all_prompts(result, "eval")] == ["3"]
     assert [prompt.row for prompt in prompts] == [0, 1, 2, 3, 0, 0]
     assert all((prompt.media[0].frames == (255, 0, 0)).all() for prompt in prompts)
-    assert asked[0] == ("someone/pictures", "main") and prompts[-1].file == "someone/pictures:main/train"
+    assert asked[0] == ("someone/pictures", "main")
+    assert prompts[-1].file == "someone/pictures:main/train"
 
 
 @pytest.mark.slow

@@ -72,7 +72,8 @@ def test_a_workbook_gives_what_its_cells_show(tmp_path):
         sheet.cell(number, 3, value).number_format = style
     sheet["B4"] = "Read it."
     sheet.merge_cells("B4:B13")
-    book.save(path := tmp_path / "a.xlsx")
+    path = tmp_path / "a.xlsx"
+    book.save(path)
     *rows, last = rows_of(path)
     assert [(row["question"], row["ground_truth"]) for row in rows] == [("Read it.", text) for text in shown]
     assert "cell C13 holds the error #N/A" in str(last)
@@ -86,7 +87,8 @@ def test_a_workbook_gives_what_its_cells_show(tmp_path):
 def test_a_template_fills_in_text_and_runs_none(tmp_path, tiny_vl):
     (tmp_path / "photos").mkdir()
     (tmp_path / "photos" / "a.png").write_bytes(encoded())
-    (path := tmp_path / "a.csv").write_text("File Name;Part Name;Hint;Label\na.png;{{ 7*7 }};;007\n")
+    path = tmp_path / "a.csv"
+    path.write_text("File Name;Part Name;Hint;Label\na.png;{{ 7*7 }};;007\n")
     source = {"path": path, "image_root": "photos", "template": "<image>Is the {{ part_name }} ok?{{ hint }}"}
     with check(tiny_vl, source) as result:
         (prompt,) = all_prompts(result)
@@ -111,12 +113,13 @@ def test_a_coco_file_has_the_boxes_that_pycocotools_finds(tmp_path, tiny_vl, ind
     path = tmp_path / "coco.json"
     path.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}, indent=indent))
     with check(tiny_vl, path, {"main": {"rewards": ["detection"]}}) as result:
-        prompts, problems = all_prompts(result), messages_by_row(result)
+        prompts = all_prompts(result)
+        problems = messages_by_row(result)
     assert list(problems) == [4] and "for an image of 84x56, but upright it is 56x84" in problems[4]
     coco = COCO(path)
     for prompt, image in zip(prompts, images[:4], strict=True):
-        found = coco.loadAnns(coco.getAnnIds(image["id"], iscrowd=False))
-        boxes = [(*entry["bbox"], coco.cats[entry["category_id"]]["name"]) for entry in found]
+        true_annotations = coco.loadAnns(coco.getAnnIds(image["id"], iscrowd=False))
+        boxes = [(*entry["bbox"], coco.cats[entry["category_id"]]["name"]) for entry in true_annotations]
         assert prompt.ground_truth == [{"bbox_2d": [x, y, x + w, y + h], "label": name} for x, y, w, h, name in boxes]
     assert [len(prompt.ground_truth) for prompt in prompts] == [3, 4, 0, 0]
     assert "cat, dog" in prompts[0].messages[0]["content"]
@@ -126,7 +129,8 @@ def test_a_coco_size_may_be_text_and_a_class_needs_a_name(tmp_path, tiny_vl):
     Image.new("RGB", (84, 56)).save(tmp_path / "a.png")
     images = [{"id": n, "file_name": "a.png", "width": w, "height": 56} for n, w in enumerate(["84.0", None, "n/a"])]
     coco = {"images": images, "annotations": [], "categories": [{"id": 1, "name": "cat"}]}
-    (path := tmp_path / "coco.json").write_text(json.dumps(coco))
+    path = tmp_path / "coco.json"
+    path.write_text(json.dumps(coco))
     with check(tiny_vl, path, {"main": {"rewards": ["detection"]}}) as result:
         assert messages_by_row(result) == {2: "the image with id 2 has a width or height that is not a number"}
     path.write_text(json.dumps(coco | {"categories": [{"id": 1, "name": None}]}))
@@ -168,8 +172,8 @@ def test_a_messages_tool_calls_are_kept_as_the_model_writes_them(content, argume
         return parse_row({"messages": [CHAT[0], reply], "answer": "1"}, Columns()).response
 
     written = '<tool_call>\n{"name": "zoom", "arguments": {"bbox_2d": [1, 2, 3, 4]}}\n</tool_call>'
-    found = response([{"type": "function", "function": {"name": "zoom", "arguments": arguments}}])
-    assert found == (f"{content}\n{written}" if content else written)
+    reply = response([{"type": "function", "function": {"name": "zoom", "arguments": arguments}}])
+    assert reply == (f"{content}\n{written}" if content else written)
     with pytest.raises(BadRow, match="needs a function's `name`"):
         response(["zoom"])
 
@@ -234,8 +238,8 @@ def test_image_folders_working_directory_paths_and_columns_that_select(tmp_path,
     mixed = write_jsonl(tmp_path / "mixed.jsonl", [*questions(2, split="test"), *questions(1, split="Train")])
     sources = ["plates", labelled, {"path": mixed, "split": "train", "tag": "b"}]
     with check(tiny_vl, sources, {name: {"tags": [name], "rewards": ["format"]} for name in "ab"}) as result:
-        found = [(p.file, p.row, p.domain, p.ground_truth, len(p.media)) for p in all_prompts(result)]
-    assert found == [("plates/train", 0, "a", "007", 1), (str(labelled), 0, "b", "0", 1), (str(mixed), 2, "b", "0", 0)]
+        read = [(p.file, p.row, p.domain, p.ground_truth, len(p.media)) for p in all_prompts(result)]
+    assert read == [("plates/train", 0, "a", "007", 1), (str(labelled), 0, "b", "0", 1), (str(mixed), 2, "b", "0", 0)]
 
 
 def test_holdout_is_seeded_and_keeps_an_images_rows_together(tmp_path, tiny_vl):
@@ -248,9 +252,12 @@ def test_holdout_is_seeded_and_keeps_an_images_rows_together(tmp_path, tiny_vl):
         {"path": write_parquet(tmp_path / f"{n}.parquet", r), "holdout": 0.2} for n, r in enumerate((rows, pairs))
     ]
 
+    def first_pixels(prompts):
+        return [item.frames.flat[0] for prompt in prompts for item in prompt.media]
+
     def colours(seed, splits=("train", "eval")):
         with check(tiny_vl, sources, seed=seed, splits=splits) as result:
-            return [[item.frames.flat[0] for p in all_prompts(result, split) for item in p.media] for split in splits]
+            return [first_pixels(all_prompts(result, split)) for split in splits]
 
     trained, held = colours(1)
     assert set(trained).isdisjoint(held) and (len(trained), len(held)) == (64, 16)

@@ -18,7 +18,9 @@ def test_stripes_show_in_a_crop_and_not_in_the_prompt(tile):
         seen = [np.asarray(picture.resize((SIDE, SIDE), Image.Resampling.BICUBIC), int) for picture in pictures]
         return [np.abs(seen[index] - seen[index - 1]).max() for index in range(len(seen))]
 
-    x, y, side = tile % 2 * HALF * SCALE, tile // 2 * HALF * SCALE, HALF * SCALE
+    x = tile % 2 * HALF * SCALE
+    y = tile // 2 * HALF * SCALE
+    side = HALF * SCALE
     assert max(differences((0, 0, 2 * side, 2 * side))) <= 2  # of 255; each tile's colour varies by 8
     assert min(differences((x, y, x + side, y + side))) > 40
 

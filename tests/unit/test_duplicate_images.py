@@ -26,7 +26,8 @@ def chart(label):
 
 
 def as_jpeg(image):
-    image.save(encoded := io.BytesIO(), "JPEG", quality=60)
+    encoded = io.BytesIO()
+    image.save(encoded, "JPEG", quality=60)
     return Image.open(encoded)
 
 

@@ -88,11 +88,11 @@ def test_there_is_no_pass_at_k_where_nothing_grades_the_answer(tmp_path):
 
 def test_pass_at_k_over_groups_of_different_sizes(tmp_path):
     rows = [[1, 0, 0, 0, 0], [0, 0, 0], [1, 1, 0, 0], [0, 1, 0]]
-    found = write([group(*map(outcome, row)) for row in rows], tmp_path / "e")["domains"]["d"]
+    summary = write([group(*map(outcome, row)) for row in rows], tmp_path / "e")["domains"]["d"]
     every_draw = [np.mean([any(draw) for draw in itertools.combinations(row, 3)]) for row in rows]
-    assert (found["rows"], found["samples"], found["k"]) == (4, 15, 3)
-    assert found["pass@3"] == pytest.approx(np.mean(every_draw))
-    assert found["mean@3"] == found["reward"] == pytest.approx(np.mean([np.mean(row) for row in rows]))
+    assert (summary["rows"], summary["samples"], summary["k"]) == (4, 15, 3)
+    assert summary["pass@3"] == pytest.approx(np.mean(every_draw))
+    assert summary["mean@3"] == summary["reward"] == pytest.approx(np.mean([np.mean(row) for row in rows]))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,8 @@ def test_the_first_rows_of_each_tag_and_all_wrong_rows_get_thumbnails(tmp_path):
     write(groups, tmp_path / "eval/step-0", thumbnails=Thumbnails(tmp_path))
     records = read_samples(tmp_path / "eval/step-0")
     assert [line["row"] for line in records if line["images"]] == [*range(200), 205, 210, 211]
-    assert {path.name for path in (tmp_path / "images").iterdir()} == {n for line in records for n in line["images"]}
+    written = {path.name for path in (tmp_path / "images").iterdir()}
+    assert written == {name for line in records for name in line["images"]}
 
 
 def test_thumbnails_are_small_distinct_and_written_once(tmp_path):

@@ -24,7 +24,8 @@ def integer(number):
 def values(rng):
     """Each value's spellings. No two values are equal, though many look alike or are equal as arithmetic."""
     a, b = rng.sample([3, 7, 11], 2)
-    large, small = rng.randrange(1001, 10**7), rng.randrange(1, 9)
+    large = rng.randrange(1001, 10**7)
+    small = rng.randrange(1, 9)
     return [
         *map(integer, (a, b, -a, a * b, large, large + 1, 2014, 0)),
         [f"{a}/{b}", rf"\frac{{{a}}}{{{b}}}", rf"\dfrac{{{2 * a}}}{{{2 * b}}}"],
@@ -70,7 +71,8 @@ def test_no_response_scores_against_two_different_truths(reward):
 
 
 def test_no_response_chooses_two_different_options():
-    rng, row = random.Random(0), {"options": ["a cat", "12", "B", "none of these"]}
+    rng = random.Random(0)
+    row = {"options": ["a cat", "12", "B", "none of these"]}
     pieces = [*"ABCD", "(A)", "b", "C.", "**D**", *row["options"], "or", "and", "not", ",", "\n", "Answer:", "option"]
     for _ in range(400):
         response = " ".join(rng.choices(pieces, k=rng.randint(1, 5)))

@@ -25,7 +25,8 @@ from vlrl.rewards import Router, check_rewards
 
 FIXTURES = Path(__file__).parents[1] / "support" / "peer_configs"
 ROLL = FIXTURES / "roll" / "orsta.yaml"
-ACTOR, TRAINER = "actor_rollout_ref.actor.", "models.policy_trainer."
+ACTOR = "actor_rollout_ref.actor."
+TRAINER = "models.policy_trainer."
 # Shipped config -> its framework, its fixture's environment, and the keys in which it differs on purpose.
 RECIPES = {
     "orsta_7b": ("roll", {}, "rollout.replicas reference.ranks checkpoint.resume"),
@@ -93,7 +94,8 @@ def test_a_shipped_recipe_has_the_settings_of_its_import(name, caplog, monkeypat
             patch.setenv(variable, value)
         theirs, text = imported(framework, **environment)
     ours = load_config(FIXTURES.parents[2] / "yamls" / f"{name}.yaml")
-    left, right = settings(theirs), settings(ours)
+    left = settings(theirs)
+    right = settings(ours)
     assert {key for key in right if left.get(key) != right[key]} == set(departures.split())
     assert theirs.reference_role.ranks == ours.reference_role.ranks
     assert theirs.engine_role.replicas == ours.engine_role.replicas or ours.rollout.engine == "vllm_server"
@@ -357,8 +359,8 @@ def test_every_key_of_a_roll_file_is_named_in_the_output():
     ],
 )
 def test_translations(framework, more, expected):
-    found = settings(imported(framework, more)[0])
-    assert {key: found[key] for key in expected} == expected
+    values = settings(imported(framework, more)[0])
+    assert {key: values[key] for key in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -634,8 +636,8 @@ def test_verl_rewards_follow_the_data_when_it_is_there(tmp_path, caplog):
     train = layouts.gsm8k(tmp_path / "a")[0]
     datasets.Dataset.from_json(layouts.math_lighteval(tmp_path / "b")[0], cache_dir=tmp_path).to_parquet("b.parquet")
     config, text = imported("verl", f"data.train_files={train} data.val_files=[{train},b.parquet]")
-    found = {name: (domain.probability, domain.rewards[0].type) for name, domain in config.domains.items()}
-    assert found == {"gsm8k": (None, "gsm8k"), "math": (0, "math")}
+    domains = {name: (domain.probability, domain.rewards[0].type) for name, domain in config.domains.items()}
+    assert domains == {"gsm8k": (None, "gsm8k"), "math": (0, "math")}
     assert "PLACEHOLDER" not in text
     assert not caplog.text
 

@@ -155,7 +155,7 @@ def mine(tmp_path):
     return write
 
 
-def test_a_users_functions_get_their_arguments_and_options(mine):
+def test_a_users_loss_gets_its_tokens_and_options(mine):
     loss = {"type": mine("-scale * x.advantages * x.logprobs", "x, scale"), "scale": 2}
     losses = token_losses(tokens(), GrpoConfig(loss=loss)).loss
     assert losses.tolist() == pytest.approx(-2 * np.multiply(ADVANTAGES, NEW))

@@ -141,7 +141,8 @@ def test_a_long_run_fits_the_budget_and_keeps_errors_and_pairs(tmp_path):
 
 
 def test_the_command_works_while_a_run_writes_and_imports_no_torch(tmp_path):
-    with make_run(folder := tmp_path) as records:
+    folder = tmp_path
+    with make_run(folder) as records:
         evaluate(records, 0, [1])
         records.step({"step": 12}, [group(outcome(1), images=(np.zeros((8, 8, 3), np.uint8),))], {})
     for path in [folder / "status.json", *folder.glob("images/*")]:

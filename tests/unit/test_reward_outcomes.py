@@ -21,7 +21,8 @@ def outcome_of(scores, response="r", settings=None, **sample):
     return combine(DomainConfig(rewards=rewards), sample, results)
 
 
-RIGHT, WRONG = Score(1, correct=True), Score(0, correct=False)
+RIGHT = Score(1, correct=True)
+WRONG = Score(0, correct=False)
 
 
 @pytest.mark.parametrize(
@@ -77,9 +78,9 @@ def test_a_reward_too_large_to_average_is_an_error():
 def test_a_users_boxes_are_kept_for_ap_and_drawings():
     cat = {"bbox_2d": [20, 10, 100, 50], "label": "cat"}
     score = Score(0.5, true_boxes=[cat], predicted_boxes=[cat, {"bbox_2d": [0, 0, 2, 1], "label": "dog"}])
-    found = outcome_of({"mine.py:boxes": score}, original_sizes=((200, 100),))
-    assert found.true_boxes == (Box("cat", (100, 100, 500, 500)),)
-    assert found.predicted_boxes == (*found.true_boxes, Box("dog", (0, 0, 10, 10)))
+    boxed = outcome_of({"mine.py:boxes": score}, original_sizes=((200, 100),))
+    assert boxed.true_boxes == (Box("cat", (100, 100, 500, 500)),)
+    assert boxed.predicted_boxes == (*boxed.true_boxes, Box("dog", (0, 0, 10, 10)))
     assert "image" in outcome_of({"mine.py:boxes": score}).error
 
 

@@ -100,7 +100,7 @@ def test_lenient_detection_reads_a_whole_list_that_prose_follows():
     ],
     ids=range(9),
 )
-def test_truths_and_answers_as_they_come(kind, response, truth):
+def test_truths_and_answers_are_read_in_their_usual_spellings(kind, response, truth):
     assert score(kind, response, truth) == 1
 
 
@@ -121,7 +121,7 @@ def test_boxes_meet_under_every_declared_frame(frame, truth, model, box):
 
 
 @pytest.mark.parametrize("write", [list, json.dumps, repr, tagged, lambda boxes: f"<answer>{boxes}</answer>"])
-def test_rows_that_carry_only_boxes(write):
+def test_a_truth_of_boxes_is_read_however_it_is_stored(write):
     truth = [{"bbox_2d": [100, 100, 300, 300], "label": "Café chair"}]
     scored = detect(tagged([{"bbox_2d": [100, 100, 300, 260], "label": "café chair"}]), write(truth), iou_threshold=0.5)
     assert scored.parts == pytest.approx({"accuracy": 0.7 * 0.8 + 0.3, "format": 1})
@@ -130,10 +130,12 @@ def test_rows_that_carry_only_boxes(write):
 
 def test_an_option_beats_the_row_and_the_row_beats_the_default():
     weights = {"iou_max_label_first": 1.0, "iou_completeness": 0.5}
-    row = {"row": {"reward_model": {"format_ratio": 1.0, "verifier_parm": {"det_reward_ratio": weights}}}}
-    response = tagged([CAT | {"bbox_2d": [100, 100, 300, 260]}])
-    assert detect(response, [CAT], row, iou_threshold=0.5).value == pytest.approx((0.9 + 1) / 2)
-    assert detect(response, [CAT], row, iou_threshold=0.5, iou_completeness=0, format_ratio=0).value == 0.8
+    row = {"reward_model": {"format_ratio": 1.0, "verifier_parm": {"det_reward_ratio": weights}}}
+    response = tagged([CAT | {"bbox_2d": [100, 100, 300, 260]}])  # Its IoU with the truth is 0.8.
+    by_the_row = detect(response, [CAT], {"row": row}, iou_threshold=0.5)
+    assert by_the_row.value == pytest.approx((0.9 + 1) / 2)
+    by_the_options = detect(response, [CAT], {"row": row}, iou_threshold=0.5, iou_completeness=0, format_ratio=0)
+    assert by_the_options.value == 0.8
 
 
 @pytest.mark.parametrize(
@@ -149,9 +151,11 @@ def test_per_sample_ap_matches_pycocotools(capsys):
     rng = random.Random(0)
     for _ in range(25):
         true, predicted = random_scene(rng)
-        scores = [detect(tagged(predicted), true, iou_max_label_first=0, **{ap: 1}) for ap in ("map", "map50", "map75")]
-        expected = [0.6 ** abs(len(true) - len(predicted)) * ap for ap in reference_ap([(true, predicted)])]
-        assert [scored.parts["accuracy"] for scored in scores] == pytest.approx(expected)
+        count_penalty = 0.6 ** abs(len(true) - len(predicted))
+        reference_aps = reference_ap([(true, predicted)])
+        for option, ap in zip(("map", "map50", "map75"), reference_aps, strict=True):
+            scored = detect(tagged(predicted), true, iou_max_label_first=0, **{option: 1})
+            assert scored.parts["accuracy"] == pytest.approx(count_penalty * ap)
     assert capsys.readouterr().out == ""
 
 
@@ -198,12 +202,14 @@ def test_arbitrary_text_gets_a_finite_score(kind, options, truth):
     reward = load_reward(kind, options)
     rng = random.Random(1)
     numbers = ["0", "1", "-1e308", "1e308", "1e-320", "1e999", "9" * 400, "true", "300", "[]"]
+    well_formed = [tagged([CAT, CAT]), r"<think>a</think><answer>\boxed{\frac{6}{2}}</answer>#### 3"]
     for _ in range(150):
         noise = "".join(rng.choices(PIECES, k=rng.randint(0, 25)))
-        good = list(rng.choice([tagged([CAT, CAT]), r"<think>a</think><answer>\boxed{\frac{6}{2}}</answer>#### 3"]))
-        good[rng.randrange(len(good))] = rng.choice(PIECES)
-        extreme = f"<answer>[{{'label': 'cat', 'bbox_2d': [{', '.join(rng.choices(numbers, k=4))}]}}]</answer>"
-        for response in (noise, f"<answer>{noise}</answer>", "".join(good), extreme):
+        damaged = list(rng.choice(well_formed))
+        damaged[rng.randrange(len(damaged))] = rng.choice(PIECES)
+        corners = ", ".join(rng.choices(numbers, k=4))
+        extreme_box = f"<answer>[{{'label': 'cat', 'bbox_2d': [{corners}]}}]</answer>"
+        for response in (noise, f"<answer>{noise}</answer>", "".join(damaged), extreme_box):
             assert_scores(reward, response, truth)
 
 
@@ -297,7 +303,12 @@ def check(tmp_path, monkeypatch):
     for name in ("mine.py", "own_package/__init__.py", "own_package/inner.py"):
         (tmp_path / name).write_text("raise SystemExit('imported')\ndef brevity(sample): ...")
     (tmp_path / "broken.py").write_text("def (")
-    return lambda reward: check_rewards(Config(model={"path": "m"}, domains={"d": {"rewards": ["format", reward]}}))
+
+    def check_reward(reward):
+        config = Config(model={"path": "m"}, domains={"d": {"rewards": ["format", reward]}})
+        check_rewards(config)
+
+    return check_reward
 
 
 @pytest.mark.parametrize(

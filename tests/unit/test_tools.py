@@ -44,7 +44,8 @@ def box():
 @pytest.fixture(scope="module")
 def prompt(tmp_path_factory):
     """The model sees the photo at a quarter of its size."""
-    PHOTO.save(path := tmp_path_factory.mktemp("photo") / "photo.bmp")
+    path = tmp_path_factory.mktemp("photo") / "photo.bmp"
+    PHOTO.save(path)
     seen = group(outcome(0), domain="d", media=(Media.of_image(PHOTO.resize((1400, 112)), PHOTO.size),)).prompt
     return replace(seen, load_images=partial(load_images, [ImageRef(str(path))]))
 
@@ -143,8 +144,8 @@ def test_only_some_calls_are_run(run):
     zoom = call("zoom", bbox_2d=[0, 0, 50, 50])
     assert not run(f"<think>{zoom}</think>No.") and not run(f"{zoom}<answer>3</answer>")
     assert len(run(f"<think>then <answer>3</answer></think>{zoom}")) == 1
-    done = [found for found, _ in run(zoom * 1000)]
-    assert [found.image_count for found in done] == [1, 1] + [0] * 7 and "first 8 calls" in done[-1].error
+    done = [call for call, _ in run(zoom * 1000)]
+    assert [call.image_count for call in done] == [1, 1] + [0] * 7 and "first 8 calls" in done[-1].error
 
 
 def test_a_tool_may_return_text_images_or_data(run):
@@ -192,11 +193,17 @@ def test_tool_use_pays_only_for_a_call_that_worked_before_a_correct_answer():
     def sample(answer, *calls):
         return Sample(response=answer, ground_truth="2", turns=(Turn(text="", calls=calls), Turn(text=answer)))
 
-    worked, failed = ToolCall(name="zoom"), ToolCall(name="zoom", error="too small")
+    worked = ToolCall(name="zoom")
+    failed = ToolCall(name="zoom", error="too small")
     samples = [sample("2", failed, worked), sample("3", worked), sample("2", failed)]
     samples.append(sample("<tool_response><image></tool_response><answer>2</answer>"))
     with Router(domains(rewards=[{"type": "tool_use", "weight": 1.5}, "text"], workers=0)) as router:
         outcomes = router.submit("d", samples).result()
-    assert [(found.reward, found.correct) for found in outcomes] == [(2.5, True), (0, False), (1, True), (1, True)]
+    assert [(outcome.reward, outcome.correct) for outcome in outcomes] == [
+        (2.5, True),
+        (0, False),
+        (1, True),
+        (1, True),
+    ]
     with pytest.raises(UserError, match="needs a reward that judges the answer"):
         check_rewards(make_config(domains={"d": {"rewards": ["format", "tool_use"]}}))

@@ -75,10 +75,10 @@ def test_runs_can_share_a_tensorboard_folder_or_have_none(tmp_path):
         (tmp_path / name).mkdir(exist_ok=True)
         take_steps(config, tmp_path / name, steps)
     take_steps(make_config(tracking={"tensorboard": False}), tmp_path / "b", [2])
-    found = [
+    logged = [
         (folder.name[:2], len(read_events(folder)["reward/mean"])) for folder in sorted((tmp_path / "board").iterdir())
     ]
-    assert found == [("a-", 2), ("b-", 1)]
+    assert logged == [("a-", 2), ("b-", 1)]
     assert not list(tmp_path.glob("*/tensorboard"))
 
 
@@ -114,14 +114,20 @@ def read_wandb(path):
     """The records of an offline run: blocks of 32 KiB, cut into pieces that each have a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    content, position, pending = path.read_bytes(), 7, b""
+    content = path.read_bytes()
+    position = 7
+    pending = b""
     while position + 7 <= len(content):
-        size, kind = int.from_bytes(content[position + 4 : position + 6], "little"), content[position + 6]
-        pending += content[position + 7 : (position := position + 7 + size)]
+        size = int.from_bytes(content[position + 4 : position + 6], "little")
+        kind = content[position + 6]
+        start = position + 7
+        position = start + size
+        pending += content[start:position]
         if kind in (1, 4):  # a whole record, or its last piece
             yield Record.FromString(pending)
             pending = b""
-        if (left := -position % 32768) < 7:
+        left = -position % 32768
+        if left < 7:
             position += left
 
 
@@ -160,5 +166,5 @@ take_steps(config, sys.argv[1], [4])
     assert [line["step"] for line in history if "eval/d/reward" in line] == [3, 4]
     tables = [json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline-run-*/files/media/table/*.json")]
     rows = [dict(zip(table["columns"], row, strict=True)) for table in tables for row in table["data"]]
-    found = {row["step"]: (row["response"], row["advantage"]) for row in rows if row["reward"]}
-    assert found[1] == found[3] == found[4] == (RESPONSE.replace("\ud800", "?"), 0.5)
+    logged = {row["step"]: (row["response"], row["advantage"]) for row in rows if row["reward"]}
+    assert logged[1] == logged[3] == logged[4] == (RESPONSE.replace("\ud800", "?"), 0.5)

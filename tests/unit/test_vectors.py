@@ -19,9 +19,9 @@ def cases(name):
     path = FOLDER / f"{name}.jsonl"
     if not path.exists() and "VLRL_VECTORS" in os.environ:  # another folder may hold only some kinds
         return pytest.mark.skip(reason=f"no {path}")
-    found = [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
-    assert found, f"{path} is empty"
-    return pytest.mark.parametrize("case", found, ids=[case.get("id") or case["kind"] for case in found])
+    loaded = [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+    assert loaded, f"{path} is empty"
+    return pytest.mark.parametrize("case", loaded, ids=[case.get("id") or case["kind"] for case in loaded])
 
 
 def assert_close(actual, expected):
@@ -140,7 +140,8 @@ def test_policy_loss(case):
     max_tokens = case.get("max_response_length") or mask.shape[1]
 
     weights = loss_weights(mask.sum(1), torch.tensor(case["truncated"]), config, max_tokens)
-    old, advantages = float64(case["old_logprobs"])[mask], float64(case["advantages"])[sequence]
+    old = float64(case["old_logprobs"])[mask]
+    advantages = float64(case["advantages"])[sequence]
     fields = {"old_logprobs": old, "reference_logprobs": reference, "advantages": advantages, "completion": sequence}
     tokens = Tokens(logprobs=logprobs[mask], entropy=torch.zeros_like(old), **fields)
     loss = (token_losses(tokens, config).loss * weights[sequence]).sum()

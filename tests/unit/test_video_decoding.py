@@ -85,7 +85,8 @@ def test_a_rotated_video_comes_out_upright(degrees):
 
 def test_a_gif_is_a_video_with_its_own_times():
     first, *later = [Image.fromarray(numbered_frame(number)) for number in range(4)]
-    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=later, duration=200)
+    file = io.BytesIO()
+    first.save(file, "GIF", save_all=True, append_images=later, duration=200)
     assert shown(file.getvalue(), [1, 3]) == ([1, 3], [0.2, 0.6])
 
 
