@@ -58,6 +58,17 @@ def test_the_cache_keeps_its_shape_unless_the_free_memory_has_changed_much(tiny_
     assert (graphs.shapes == first_shapes) == keeps_shape
 
 
+def test_with_memory_to_spare_the_cache_grows_for_even_one_more_prompt(tiny_vl):
+    engine = make_engine(tiny_vl)
+    graphs = engine._decoder.graphs = ShapeNotingGraphs()
+    prompts = mixed_prompts(prompt_format_of(tiny_vl)) * 4
+    generate(engine, prompts[1:])
+    first_shapes = graphs.shapes
+    engine.sleep()
+    generate(engine, prompts)
+    assert graphs.shapes != first_shapes
+
+
 @pytest.mark.gpu
 def test_a_range_hands_its_memory_back_and_repeats_its_addresses():
     device = torch.device("cuda")

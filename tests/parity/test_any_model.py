@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +10,15 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from tests.support.backends import make_backend, make_config, make_work, on_policy_loss, prompt_format_of, weights_of
+from tests.support.backends import (
+    make_backend,
+    make_config,
+    make_work,
+    on_policy_loss,
+    prompt_format_of,
+    save_model_files,
+    weights_of,
+)
 from tests.support.engines import generate, requests_for
 from tests.support.parity import assert_parity
 from tests.support.tiny import Plain, make_prompt, noise_image, write_model
@@ -61,8 +70,7 @@ def random_sizes(count):
     [
         *[(family, []) for family in VISION_FAMILIES],
         ("qwen2_vl", ["data.max_pixels=20000"]),
-        ("smolvlm", ["model.processor_args.do_resize=false"]),
-        ("gemma3", ["model.processor_args={do_pan_and_scan: true, pan_and_scan_min_crop_size: 256}"]),
+        ("smolvlm", ["model.processor_args.size={longest_edge: 96}"]),
     ],
 )
 def test_a_stand_in_size_gets_the_tokens_of_the_size_that_it_stands_for(tiny_model, family, overrides):
@@ -70,6 +78,23 @@ def test_a_stand_in_size_gets_the_tokens_of_the_size_that_it_stands_for(tiny_mod
     image_tokens = prompt_format.family.image_tokens
     for size in random_sizes(40):
         assert image_tokens(prompt_format.stand_in_shape(size)) == image_tokens(MediaShape(size))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("smolvlm", {"do_resize": False}),
+        ("smolvlm", {"size": {"longest_edge": 96}}),
+    ],
+)
+def test_a_size_stands_for_itself_under_settings_that_the_arithmetic_ignores(tiny_model, tmp_path, family, settings):
+    shutil.copytree(tiny_model(family), tmp_path, dirs_exist_ok=True)
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path)
+    vars(processor.image_processor).update(settings)
+    processor.save_pretrained(tmp_path)
+    prompt_format = format_under(tmp_path)
+    sizes = random_sizes(40)
+    assert [prompt_format.stand_in_shape(size).size for size in sizes] == sizes
 
 
 def test_images_of_many_sizes_need_few_runs_of_the_processor(tiny_model):
@@ -114,6 +139,7 @@ def test_processor_args_reach_the_processor(tiny_model):
     [
         ("idefics3", "do_image_spliting=false", "no such argument; did you mean do_image_splitting"),
         ("idefics3", "do_image_splitting=often", "model.processor_args: Idefics3Processor fails"),
+        ("qwen2_vl", "merge_size=1", "the vision tower is built for its own value"),
         ("qwen2_5_vl", "do_normalize=false", "can change only size, min_pixels, max_pixels"),
         ("qwen2_5_vl", "max_pixels=many", "model.processor_args.max_pixels: .* integer"),
         ("qwen3", "do_resize=false", "reads only text"),
@@ -122,6 +148,20 @@ def test_processor_args_reach_the_processor(tiny_model):
 def test_a_processor_argument_that_cannot_be_followed_is_refused(tiny_model, family, argument, message):
     with pytest.raises(UserError, match=message):
         format_under(tiny_model(family), f"model.processor_args.{argument}")
+
+
+@pytest.mark.parametrize(
+    ("family", "argument"),
+    [
+        ("gemma3", "size={height: 28, width: 28}"),
+        ("internvl", "size={height: 112, width: 112}"),
+    ],
+)
+def test_a_processor_argument_that_the_tower_cannot_follow_is_refused_as_the_model_loads(tiny_model, family, argument):
+    folder = tiny_model(family)
+    prompt_format = format_under(folder, f"model.processor_args.{argument}")
+    with pytest.raises(UserError, match=r"model\.processor_args: the model cannot take"):
+        EmbeddedEngine(ModelSpec(folder, prompt_format, "cpu", "float32"), LayerRunner())
 
 
 def test_qwens_own_limit_may_come_from_processor_args(tiny_vl):
@@ -143,6 +183,30 @@ def test_a_domain_may_narrow_the_limit_of_a_model_with_a_grid(tiny_model):
     config = make_config(folder, "domains.d.max_pixels=9000")
     prompt_format = PromptFormat.for_config(folder, config)
     assert 4500 < pixels_shown(prompt_format, prompt_format.domain_pixels(config)["d"], (640, 480)) <= 9000
+
+
+@pytest.mark.parametrize("family", ["glm4v", "qwen2_vl"])
+def test_a_domain_may_widen_the_limits_of_a_model_with_a_grid(tiny_model, family):
+    folder = tiny_model(family)
+    limits = ["data.min_pixels=8000", "data.max_pixels=9000", "domains.d.min_pixels=1000", "domains.d.max_pixels=50000"]
+    config = make_config(folder, *limits)
+    prompt_format = PromptFormat.for_config(folder, config)
+    domain_rule = prompt_format.domain_pixels(config)["d"]
+    assert 40_000 < pixels_shown(prompt_format, domain_rule, (640, 480)) <= 50_000
+    assert pixels_shown(prompt_format, domain_rule, (56, 56)) == 56 * 56
+    assert pixels_shown(prompt_format, prompt_format.pixels, (640, 480)) <= 9000
+    assert pixels_shown(prompt_format, prompt_format.pixels, (56, 56)) >= 8000
+
+
+@pytest.mark.parametrize(
+    ("family", "run_limit"),
+    [("internvl", "data.max_pixels=12544"), ("qwen2_vl", "model.processor_args.max_pixels=9000")],
+)
+def test_a_domains_wider_limit_is_refused_where_the_whole_run_shares_a_lower_one(tiny_model, family, run_limit):
+    folder = tiny_model(family)
+    config = make_config(folder, run_limit, "domains.d.max_pixels=50000")
+    with pytest.raises(UserError, match=r"domains\.d\.max_pixels .* cannot be kept to"):
+        PromptFormat.for_config(folder, config).domain_pixels(config)
 
 
 @pytest.mark.parametrize(
@@ -267,7 +331,7 @@ def test_what_reads_boxes_asks_how_a_model_writes_them_where_that_is_unknown(tin
 
 
 @pytest.mark.slow
-def test_pretrained_smolvlm_gives_transformers_greedy_answer_on_an_image_of_several_tiles():
+def test_pretrained_smolvlm_gives_transformers_greedy_answer_on_an_image_of_several_tiles(tmp_path):
     folder = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
     image = Image.new("RGB", (1600, 380), "white")
     ImageDraw.Draw(image).text((60, 140), "Tea 2.50     Cake 6.50     TOTAL 9.00", fill="black", font_size=70)
@@ -279,3 +343,8 @@ def test_pretrained_smolvlm_gives_transformers_greedy_answer_on_an_image_of_seve
     expected = plain.model.generate(**inputs, max_new_tokens=8, do_sample=False)[0].tolist()
     assert inputs["pixel_values"].shape[1] == 5
     assert [*prompt.token_ids, *group.completions[0].token_ids] == expected
+
+    make_backend(folder).save_weights(tmp_path)
+    save_model_files(prompt_format_of(folder), tmp_path, "float32")
+    exported = Plain(tmp_path)
+    assert exported.model.generate(**exported.inputs(prompt), max_new_tokens=8, do_sample=False)[0].tolist() == expected

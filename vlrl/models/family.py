@@ -37,6 +37,8 @@ class ProcessorOptions:
     max_pixels: int | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """This is `model.processor_args`."""
+    domain_limits: tuple[int, ...] = ()
+    """Every `min_pixels` and `max_pixels` that a domain sets. One processor has to allow them all."""
 
 
 class ImageTokens(NamedTuple):

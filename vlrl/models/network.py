@@ -20,7 +20,7 @@ from vlrl.models.pack import Pack
 from vlrl.models.probe import SharingRefused
 from vlrl.models.recurrence import recur
 from vlrl.models.recurrence_plan import RecurrencePlan
-from vlrl.models.sharing_check import check_sharing
+from vlrl.models.sharing_check import check_processor_arguments, check_sharing
 from vlrl.models.stock_pass import StockPass
 
 # These kinds of rotary embedding compare the highest position with a limit, which reads it back from the device.
@@ -95,6 +95,8 @@ class Network(nn.Module):
         """Find out how the layers attend, and refuse a model that would give wrong results with its prompts shared."""
         try:
             self._pass.prepare()
+            if self.family.options.arguments and isinstance(self._pass, StockPass):
+                check_processor_arguments(self.family, self._pack_logits, self.device)
             if not self.family.is_tested:
                 assert isinstance(self._pass, StockPass)
                 check_sharing(self.family, self.model, self._pass, self._pack_logits, self.device)

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 from vlrl.errors import UserError
+from vlrl.models.family import ProcessorOptions
 from vlrl.models.pixels import PixelRule, ProcessorGridRule, UnresizedRule
 from vlrl.models.processor import Processor
 from vlrl.types import MediaShape, Size
@@ -16,10 +17,14 @@ from vlrl.types import MediaShape, Size
 _TRIAL_SIZES: tuple[Size, ...] = ((32, 32), (640, 480), (4096, 4096), (4096, 3072), (4096, 2048), (4096, 1024))
 
 
-def arguments_for_limits(processor: Processor, min_pixels: int | None, max_pixels: int | None) -> dict[str, Any]:
-    """The processor's arguments that come closest to the limits."""
-    if _grid_factor(processor):
-        return _grid_arguments(processor, min_pixels, max_pixels)
+def limited_processor(given: Processor, options: ProcessorOptions) -> Processor:
+    """The processor under the arguments that come closest to the config's limits."""
+    if _grid_factor(given):
+        return given.with_arguments(_grid_arguments(given, options))
+    return given.with_arguments(_tile_arguments(given, options.max_pixels))
+
+
+def _tile_arguments(processor: Processor, max_pixels: int | None) -> dict[str, Any]:
     if not max_pixels or max(_pixel_counts(processor)) <= max_pixels:
         return {}
     tile_height, tile_width = processor.layout(MediaShape(processor.SAMPLE_SIZE)).pixel_shape[-2:]
@@ -42,17 +47,22 @@ def arguments_for_rule(processor: Processor, rule: PixelRule) -> dict[str, Any]:
     return _with_area_limits(processor, _size_argument(processor, rule.min_pixels, rule.max_pixels)).arguments
 
 
-def measured_rule(processor: Processor, min_pixels: int | None, max_pixels: int | None, section: str) -> PixelRule:
-    """Raises UserError if the processor shows the model more or fewer pixels than the limits allow."""
-    factor = _grid_factor(processor)
-    if factor:
-        return _grid_rule(processor, factor, min_pixels, max_pixels, section)
-    counts = _pixel_counts(processor)
+def measured_rule(
+    given: Processor, limited: Processor, min_pixels: int | None, max_pixels: int | None, section: str
+) -> PixelRule:
+    """Raises UserError unless `limited` does what the limits ask. Where none is set, `given` has the default."""
+    if _grid_factor(given):
+        return _grid_rule(_own_rule(given).with_limits(min_pixels, max_pixels, section), limited, section)
+    counts = _pixel_counts(limited)
     if max_pixels and max(counts) > max_pixels:
         raise _refusal(f"{section}.max_pixels", max_pixels, f"up to {max(counts)}")
+    if max_pixels and max_pixels > max(counts) and limited is not given:
+        allowed = given.with_arguments(_tile_arguments(given, max_pixels))
+        if max(_pixel_counts(allowed)) > max(counts):  # The run's own limit has taken tiles away from every domain.
+            raise _refusal(f"{section}.max_pixels", max_pixels, f"at most {max(counts)}")
     if min_pixels and min(counts) < min_pixels:
         raise _refusal(f"{section}.min_pixels", min_pixels, f"as few as {min(counts)}")
-    return UnresizedRule(factor=1, min_pixels=min(counts), max_pixels=max(counts), fixed_size=_fixed_size(processor))
+    return UnresizedRule(factor=1, min_pixels=min(counts), max_pixels=max(counts), fixed_size=_fixed_size(limited))
 
 
 def _refusal(key: str, limit: int, amount: str) -> UserError:
@@ -100,22 +110,29 @@ def _frames_counted(processor: Processor) -> int:
     return round(limit / (rows * columns * processor.setting("patch_size") ** 2))
 
 
-def _own_limits(processor: Processor) -> tuple[int, int]:
+def _own_rule(processor: Processor) -> PixelRule:
+    """How a processor with a grid sizes images by itself."""
+    factor = _grid_factor(processor)
     limits = _area_limits(processor)
+    assert factor
     assert limits
+    least, most = limits
     frames = _frames_counted(processor)
-    return limits[0] // frames, limits[1] // frames
+    return PixelRule(factor=factor, min_pixels=least // frames, max_pixels=most // frames)
 
 
-def _grid_arguments(processor: Processor, min_pixels: int | None, max_pixels: int | None) -> dict[str, Any]:
-    if not (min_pixels or max_pixels):
-        return {}
+def _grid_arguments(processor: Processor, options: ProcessorOptions) -> dict[str, Any]:
+    """The processor gets the widest limits of the run and its domains. vlrl resizes first for the narrower ones."""
+    has_run_limit = options.min_pixels or options.max_pixels
     if processor.arguments.keys() & {"size", "min_pixels", "max_pixels"}:
-        raise UserError("model.processor_args and data both limit an image's pixels; keep only one of them")
-    own_least, own_most = _own_limits(processor)
-    most = max_pixels or max(own_most, min_pixels or 0)
-    least = min_pixels or min(own_least, most)
-    return {"size": _size_argument(processor, least, most)}
+        if has_run_limit:
+            raise UserError("model.processor_args and data both limit an image's pixels; keep only one of them")
+        return {}
+    if not (has_run_limit or options.domain_limits):
+        return {}
+    run_rule = _own_rule(processor).with_limits(options.min_pixels, options.max_pixels, "data")
+    limits = [run_rule.min_pixels, run_rule.max_pixels, *options.domain_limits]
+    return {"size": _size_argument(processor, min(limits), max(limits))}
 
 
 def _size_argument(processor: Processor, min_pixels: int, max_pixels: int) -> dict[str, int]:
@@ -129,17 +146,12 @@ def _with_area_limits(processor: Processor, size: dict[str, int]) -> Processor:
     return Processor(processor.own, others | {"size": size})
 
 
-def _grid_rule(
-    processor: Processor, factor: int, min_pixels: int | None, max_pixels: int | None, section: str
-) -> PixelRule:
-    """A domain may narrow the processor's limits, since vlrl then resizes first. It cannot go outside them."""
-    own_least, own_most = _own_limits(processor)
-    own_rule = PixelRule(factor=factor, min_pixels=own_least, max_pixels=own_most)
-    wanted = own_rule.with_limits(min_pixels, max_pixels, section)
-    if wanted.max_pixels < own_least:
-        raise _refusal(f"{section}.max_pixels", wanted.max_pixels, f"at least {own_least}")
-    if wanted.min_pixels > own_most:
-        raise _refusal(f"{section}.min_pixels", wanted.min_pixels, f"at most {own_most}")
-    least = max(wanted.min_pixels, own_least)
-    most = min(wanted.max_pixels, own_most)
-    return ProcessorGridRule(factor=factor, min_pixels=least, max_pixels=most, processor_rule=own_rule)
+def _grid_rule(wanted: PixelRule, processor: Processor, section: str) -> PixelRule:
+    """A rule may narrow the processor's limits, since vlrl then resizes first. It cannot go outside them."""
+    own = _own_rule(processor)
+    for name, limit in (("max_pixels", wanted.max_pixels), ("min_pixels", wanted.min_pixels)):
+        if not own.min_pixels <= limit <= own.max_pixels:
+            raise _refusal(f"{section}.{name}", limit, f"{own.min_pixels} to {own.max_pixels}")
+    return ProcessorGridRule(
+        factor=own.factor, min_pixels=wanted.min_pixels, max_pixels=wanted.max_pixels, processor_rule=own
+    )

@@ -20,6 +20,8 @@ _MAX_KEPT_LAYOUTS = 4096
 _LOCK = threading.RLock()  # A call changes the tokenizer's padding, and several threads share one processor.
 # vlrl sets these itself, or hands over images for which they would be wrong.
 _RESERVED_ARGUMENTS = {"return_tensors", "data_format", "input_data_format", "device"}
+# These describe the vision tower. With another value, its patches can be scrambled without any error.
+_TOWER_ARGUMENTS = {"patch_size", "temporal_patch_size", "merge_size", "pooling_kernel_size"}
 
 
 class ImageLayout(NamedTuple):
@@ -60,6 +62,8 @@ class Processor:
             if name not in known:
                 owner = type(own.image_processor).__name__
                 raise UserError(f"model.processor_args.{name}: {owner} has no such argument; {suggest(name, known)}")
+            if name in _TOWER_ARGUMENTS and arguments[name] != getattr(own.image_processor, name, None):
+                raise UserError(f"model.processor_args.{name}: the vision tower is built for its own value; remove it")
         processor = cls(own, arguments)
         try:
             processor.layout(MediaShape(cls.SAMPLE_SIZE))

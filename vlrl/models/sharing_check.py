@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlrl.errors import UserError
 from vlrl.models.families.general import GeneralVision
 from vlrl.models.family import Family
 from vlrl.models.pack import Pack, build_pack
@@ -51,6 +52,21 @@ def check_sharing(
     difference = _worst_difference(pack_logits(build_pack(family, [(prompt, completions)], device)), plain)
     if not difference <= tolerance:
         raise SharingRefused(family, f"their logits then differ from plain transformers' by {difference:.1%}")
+
+
+def check_processor_arguments(family: Family, pack_logits: Callable[[Pack], Tensor], device: torch.device) -> None:
+    """A processor accepts sizes and tilings that the tower cannot take. That shows only when an image goes through."""
+    prompt, _ = _sample_prompt(family, np.random.default_rng(0), torch.float32, device)
+    completion = Completion(token_ids=np.array(_ORDINARY_IDS[:2]), logprobs=np.zeros(2), finish_reason="length")
+    try:
+        pack_logits(build_pack(family, [(prompt, [completion])], device))
+    except torch.OutOfMemoryError:
+        raise
+    except (IndexError, RuntimeError, ValueError) as error:
+        names = " and ".join(family.options.arguments)
+        raise UserError(
+            f"model.processor_args: the model cannot take images that are made with this {names} ({error})"
+        ) from error
 
 
 def _sample_prompt(

@@ -1,7 +1,7 @@
 """Which image sizes a processor gives the same tokens, so that it need not be run for every size in a data set.
 
 Running a processor takes up to 10 ms for each size, even without pixels. Most can also work out an image's tokens by
-arithmetic, which is far faster. That leaves out the marks around the tiles, and it ignores some arguments. So it is
+arithmetic, which is far faster. That leaves out the marks around the tiles, and it ignores some settings. So it is
 used only to sort sizes into classes, and the processor is run on one size of each class.
 """
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from vlrl.models.processor import Processor
 from vlrl.types import MediaShape, Size
 
-# Arguments that the arithmetic ignores, such as Gemma 3's pan and scan, show at small, large or narrow sizes.
+# Settings that the arithmetic ignores, such as `do_resize: false`, show at small, large or narrow sizes.
 _TRIAL_SIZES: tuple[Size, ...] = ((32, 32), (640, 480), (480, 640), (4096, 4096), (8192, 512), (512, 8192))
 _MAX_RECENT_SIZES = 4096
 
@@ -52,9 +52,14 @@ class StandInSizes:
     @cached_property
     def _arithmetic_holds(self) -> bool:
         try:
-            return all(map(self._is_predicted, _TRIAL_SIZES))
+            return self._has_whole_tiles() and all(map(self._is_predicted, _TRIAL_SIZES))
         except (AttributeError, KeyError, TypeError, ValueError):  # In some releases it is missing, or it fails.
             return False
+
+    def _has_whole_tiles(self) -> bool:
+        """SmolVLM stretches an image until its longer side is whole tiles, which its arithmetic leaves out."""
+        tile = self._processor.setting("max_image_size")
+        return not tile or self._processor.setting("size")["longest_edge"] % tile["longest_edge"] == 0
 
     def _is_predicted(self, size: Size) -> bool:
         return self._predict(size).slot_count == self._measured_slot_count(MediaShape(size))

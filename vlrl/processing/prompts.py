@@ -58,7 +58,11 @@ def _load_tokenizer(folder: Path) -> Any:
 
 
 def processor_options(config: Config) -> ProcessorOptions:
-    return ProcessorOptions(config.data.min_pixels, config.data.max_pixels, config.model.processor_args)
+    domain_limits = []
+    for domain in config.domains.values():
+        domain_limits += [limit for limit in (domain.min_pixels, domain.max_pixels) if limit]
+    data = config.data
+    return ProcessorOptions(data.min_pixels, data.max_pixels, config.model.processor_args, tuple(domain_limits))
 
 
 class PromptFormat:

@@ -59,10 +59,13 @@ class CacheShape(NamedTuple):
 
     def will_do_for(self, wanted: "CacheShape", max_tokens: float) -> bool:
         """Whether this shape is near enough to the wanted one that its CUDA graphs are worth keeping."""
+        if self.tokens > _REUSED_MEMORY_SHARE * max_tokens:
+            return False
+        if self.tokens < _REUSED_ROWS_SHARE * max_tokens:  # With memory to spare, nothing should wait for a row.
+            return self.holds(wanted)
         least_prompts = math.ceil(_REUSED_ROWS_SHARE * wanted.prompts)
         least_sequences = math.ceil(_REUSED_ROWS_SHARE * wanted.sequences)
-        has_room = self.holds(wanted._replace(prompts=least_prompts, sequences=least_sequences))
-        return has_room and self.tokens <= _REUSED_MEMORY_SHARE * max_tokens
+        return self.holds(wanted._replace(prompts=least_prompts, sequences=least_sequences))
 
     def within(self, max_tokens: float) -> "CacheShape":
         """Return this shape with fewer rows if need be, but with at least one of each kind."""

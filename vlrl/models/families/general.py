@@ -18,7 +18,7 @@ from vlrl.errors import UserError
 from vlrl.models.expert_layouts import fused_name
 from vlrl.models.family import Family, ImageTokens, ProcessorOptions, VisionFamily
 from vlrl.models.layers import LayerRunner, layer_stack
-from vlrl.models.pixel_limits import arguments_for_limits, arguments_for_rule, measured_rule
+from vlrl.models.pixel_limits import arguments_for_rule, limited_processor, measured_rule
 from vlrl.models.pixels import PixelRule
 from vlrl.models.probe import SharingRefused
 from vlrl.models.processor import Processor
@@ -146,9 +146,12 @@ class GeneralVision(GeneralText, VisionFamily):
     @cached_property
     def processor(self) -> Processor:
         """Under the config's arguments, and under those that its pixel limits come to."""
+        return limited_processor(self._given_processor, self.options)
+
+    @cached_property
+    def _given_processor(self) -> Processor:
         assert self.image_settings  # This raises the clearer error if the processor's files are missing.
-        given = Processor.load(self.folder, self.options.arguments)
-        return given.with_arguments(arguments_for_limits(given, self.options.min_pixels, self.options.max_pixels))
+        return Processor.load(self.folder, self.options.arguments)
 
     @property
     def image_placeholder(self) -> str:  # type: ignore[override]
@@ -176,8 +179,10 @@ class GeneralVision(GeneralText, VisionFamily):
         return self.processor.layout(shape).tokens
 
     def stand_in_size(self, size: Size) -> Size:
-        """tests/parity/test_any_model.py holds the tested types' arithmetic against their processors."""
-        return self._stand_in_sizes.stand_in_for(size) if self.is_tested else size
+        """Processors' arithmetic is known to be right only for the tested types, and without a user's arguments."""
+        if not self.is_tested or self.options.arguments:
+            return size
+        return self._stand_in_sizes.stand_in_for(size)
 
     @cached_property
     def _stand_in_sizes(self) -> StandInSizes:
@@ -198,7 +203,7 @@ class GeneralVision(GeneralText, VisionFamily):
         return [positions[:, 0].numpy()]
 
     def pixel_rule(self, min_pixels: int | None, max_pixels: int | None, section: str = "data") -> PixelRule:
-        return measured_rule(self.processor, min_pixels, max_pixels, section)
+        return measured_rule(self._given_processor, self.processor, min_pixels, max_pixels, section)
 
     def processor_args(self, rule: PixelRule) -> dict[str, Any]:
         return arguments_for_rule(self.processor, rule)
