@@ -19,7 +19,7 @@ test-unit: install
 test: install
 	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
 
-# The two halves take about as long as each other, so `make --jobs=2` can run them side by side.
+# There are two parts, so that `make --jobs=2` can run them side by side.
 test-slow: test-slow-runs test-slow-rest
 
 test-slow-runs: install
