@@ -1,4 +1,4 @@
-"""The two seams of the loop: where completions come from, and where a component runs."""
+"""Two seams: the engine that generates completions, and the place where a component runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

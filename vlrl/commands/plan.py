@@ -30,10 +30,12 @@ def plan(config: Config, gpu_gib: float | None) -> dict[str, Any]:
     if not 0 < gpu_gib <= _MAX_GPU_GIB:
         raise UserError(f"--gpu-gib ({gpu_gib:g}) must be one GPU's memory in GiB, as in 24 or 80")
     family = load_family(configured_folder(config.model, weights=False), processor_options(config))
-    frozen_families = [
-        family if path == config.model.path else load_family(model_folder(path, weights=False), family.options)
-        for path in config.frozen_models.values()
-    ]
+    frozen_families = []
+    for path in config.frozen_models.values():
+        if path == config.model.path:
+            frozen_families.append(family)
+        else:
+            frozen_families.append(load_family(model_folder(path, weights=False), family.options))
 
     def estimate(candidate: Config) -> Estimate:
         check_model_fits(candidate, family, trains(candidate))
@@ -77,7 +79,9 @@ def print_plan(planned: Mapping[str, Any], as_json: bool) -> None:
         ["on the GPUs of", *(phase["gpu"] for phase in phases)],
     ]
     for name in names:
-        rows.append([name, *(f"{phase['parts'][name]:.1f}" if name in phase["parts"] else "-" for phase in phases)])
+        sizes_gib = [phase["parts"].get(name) for phase in phases]
+        cells = ["-" if size is None else f"{size:.1f}" for size in sizes_gib]
+        rows.append([name, *cells])
     rows.append(["peak", *(f"{phase['gib']:.1f}" for phase in phases)])
     rows.append(["fits", *("yes" if phase["fits"] else "NO" for phase in phases)])
     print(*table_lines(rows), sep="\n")

@@ -34,26 +34,29 @@ log = logging.getLogger("vlrl")
 def train(config: Config) -> Path:
     if not config.data.train:
         raise UserError("data.train: list at least one file to train on")
-    is_new = config.checkpoint.resume in ("auto", "never") and not (output_folder(config) / "metrics.jsonl").exists()
-    if is_new:  # A run that goes on must keep the model that it began with.
+    names_checkpoint = config.checkpoint.resume not in ("auto", "never")
+    has_begun = (output_folder(config) / "metrics.jsonl").exists()
+    if not names_checkpoint and not has_begun:  # A run that goes on must keep the model that it began with.
         require_latest_model(Path(config.model.path))
     kept_defaults = earlier_defaults(config)
     config = with_earlier_defaults(config, kept_defaults)
     plan = Plan.make(config, trains=True)
     plan.require_devices()
-    limit = config.placement.max_restarts if config.checkpoint.every_steps != 0 else 0
+    max_restarts = config.placement.max_restarts if config.checkpoint.every_steps != 0 else 0
     with usable_data(config, plan.prompt_format, splits_of(config)) as data:
-        for restarts in range(limit):
+        for restarts in range(max_restarts):
             try:
                 return _attempt(plan, data, kept_defaults, restarted=restarts > 0)
             except ProcessDied as death:
-                log.warning("%s\nRestarting from the last checkpoint (restart %d of %d)", death, restarts + 1, limit)
+                log.warning(
+                    "%s\nRestarting from the last checkpoint (restart %d of %d)", death, restarts + 1, max_restarts
+                )
             gc.collect()  # The last attempt's models may still hold a GPU.
         try:
-            return _attempt(plan, data, kept_defaults, restarted=limit > 0)
+            return _attempt(plan, data, kept_defaults, restarted=max_restarts > 0)
         except ProcessDied as death:
-            if limit:
-                death.add_note(f"Gave up after {counted(limit, 'restart')} (placement.max_restarts).")
+            if max_restarts:
+                death.add_note(f"Gave up after {counted(max_restarts, 'restart')} (placement.max_restarts).")
             raise
 
 

@@ -1,5 +1,6 @@
 """The schema's keys, and messages that name the key that a mistake is in."""
 
+import difflib
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -52,11 +53,11 @@ def explain(error: ValidationError) -> str:
 def _fix_for_unknown(key: str, section: type[BaseModel]) -> str:
     """Suggest a similar key of the same section, or else the same key of another section."""
     name = key.rpartition(".")[2]
-    fix = suggest(name, section.model_fields)
+    has_similar_key = bool(difflib.get_close_matches(name, section.model_fields))
     elsewhere = [known for known in dict(schema_keys()) if known.endswith(f".{name}") and known != key]
-    if elsewhere and not fix.startswith("did"):
+    if elsewhere and not has_similar_key:
         return f"did you mean {' or '.join(elsewhere)}?"
-    return fix
+    return suggest(name, section.model_fields)
 
 
 def _locate(location: KeyPath) -> tuple[str, type[BaseModel]]:

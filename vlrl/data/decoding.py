@@ -140,7 +140,7 @@ class _Packets:
 
     @classmethod
     def of(cls, file: BinaryIO) -> _Packets | None:
-        """None for a file that does not give every frame's time in this way."""
+        """Read the file's packets. The result is None if they do not give every frame's time."""
         with _opened(file) as stream:
             if not stream.container.format.name.startswith(_INDEXED_CONTAINERS):
                 return None

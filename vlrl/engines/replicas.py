@@ -19,6 +19,7 @@ class Replica:
         return {group.slot: group.completions for group in self.engine.poll()}
 
     def __getattr__(self, method: str) -> Any:
+        """The calls of `EngineControl` return nothing, so they go straight to the engine."""
         return getattr(self.engine, method)
 
 

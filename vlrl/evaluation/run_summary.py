@@ -18,7 +18,8 @@ def run_summary(folder: Path) -> str:
     if evaluations:
         steps = sorted({min(evaluations), max(evaluations)})
         summaries = [json.loads((evaluations[step] / "summary.json").read_text()) for step in steps]
-        rows = [["held-out reward", *(f"after step {step}" if step else "before" for step in steps)]]
+        headings = [f"after step {step}" if step else "before" for step in steps]
+        rows = [["held-out reward", *headings]]
         for domain in summaries[-1]["domains"]:
             rewards = [summary["domains"].get(domain, {}).get("reward") for summary in summaries]
             rows.append([domain, *map(format_score, rewards)])

@@ -49,7 +49,8 @@ def true_letters(written: str, options: Options, insist: bool = False) -> Letter
 
 def is_chosen(truth: Lettered, answer: Answer, options: Options) -> bool:
     if not options and truth.text:  # A truth such as "C. 7" tells the text of its own option.
-        options = tuple(truth.text if letter == min(truth.letters) else "" for letter in sorted(_USUAL_LETTERS))
+        own_letter = min(truth.letters)
+        options = tuple(truth.text if letter == own_letter else "" for letter in sorted(_USUAL_LETTERS))
     chosen = _chosen(answer, options, several=len(truth.letters) > 1)
     if len(chosen) == len(truth.letters) == 1 and _text_of(chosen, options):  # An option may be listed twice.
         return _text_of(chosen, options) == _text_of(truth.letters, options)
@@ -69,7 +70,10 @@ def _chosen(answer: Answer, options: Options, several: bool) -> Letters:
 
 
 def _chosen_by_letter(text: str, options: Options, several: bool) -> Letters | None:
-    """None unless the text opens with a letter. Each lettered line counts, so echoing the options picks no one."""
+    """The options that the text names by letter. It is None unless the text opens with a letter.
+
+    Each lettered line counts, so a response that echoes the options does not pick a single one.
+    """
     lines = prose.before_explanation(text).strip().split("\n", maxsplit=4 * len(LETTERS))
     offered = _offered(options) or frozenset(LETTERS)
     chosen = NOTHING
@@ -187,7 +191,10 @@ def _mentioned(sentence: str, options: Options, several: bool, is_conclusion: bo
 
 
 def _mentioned_by_words(sentence: str, options: Options) -> tuple[Letters, str]:
-    """Also returns the rest of the sentence. Longer options go first, since "light blue" does not mention "blue"."""
+    """The options whose text the sentence holds, and the sentence without them.
+
+    Longer options go first, since "light blue" does not mention "blue".
+    """
     rest = plain_text(sentence)
     mentioned = set()
     for letter, option in sorted(_by_letter(options).items(), key=lambda pair: -len(pair[1])):

@@ -36,7 +36,10 @@ class Answer(NamedTuple):
 
 @lru_cache(maxsize=32)  # Each of a group's samples is read twice, for its score and for its answer.
 def extract(response: str, box_first: bool = False) -> Answer | None:
-    """None if the response commits to nothing. With `box_first`, a box outside the `<answer>` block counts too."""
+    """The answer that the response commits to, or None if there is none.
+
+    With `box_first`, a box outside the `<answer>` block counts too.
+    """
     text = response.replace("<|begin_of_box|>", r"\boxed{").replace("<|end_of_box|>", "}")
     text = _CONTROL_TOKEN.sub("", text)
     text = _BRACELESS_BOX.sub(r"\\boxed{\1}", text)

@@ -86,4 +86,6 @@ def _without_dollar_delimiters(text: str) -> str:
     """Dollar signs in pairs delimit math. One that is escaped or alone is a currency."""
     pieces = text.replace(r"\textdollar", r"\$").split(r"\$")
     in_pairs = sum(piece.count("$") for piece in pieces) % 2 == 0
-    return "$".join(piece.replace("$", "") if in_pairs else piece for piece in pieces)
+    if in_pairs:
+        pieces = [piece.replace("$", "") for piece in pieces]
+    return "$".join(pieces)

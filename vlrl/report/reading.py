@@ -59,7 +59,7 @@ def _document(path: Path, needed_key: str | None = None) -> Record | None:
 
 
 def _records(path: Path, needed_key: str, offset_bytes: int = 0) -> Iterator[tuple[int, Record]]:
-    """Each line, with its offset."""
+    """Yield the record on each line of a JSON Lines file, with the line's offset."""
     # A run that resumes removes the files of its latest steps.
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset_bytes)

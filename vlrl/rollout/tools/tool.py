@@ -83,7 +83,8 @@ class Tool:
     def result(self, loaded: Any, request: ToolRequest, returned: Any) -> Reply | str:
         elements = list(returned) if isinstance(returned, list | tuple) else [returned]
         # A list with texts or images in it is shown item by item. Any other list is one piece of JSON data.
-        items = elements if any(isinstance(element, str | Image) for element in elements) else [returned]
+        has_text_or_image = any(isinstance(element, str | Image) for element in elements)
+        items = elements if has_text_or_image else [returned]
         images = [item for item in items if isinstance(item, Image)]
         if images and not request.pixels:
             return "returned an image, but the model reads only text"
