@@ -11,6 +11,7 @@ import yaml
 
 from vlrl import UserError
 from vlrl.config import dump_config, load_config
+from vlrl.config.idle import idle_keys
 from vlrl.config.keys import schema_keys
 
 ROOT = Path(__file__).parents[2]
@@ -193,3 +194,20 @@ def test_overrides_reach_into_shorthands_and_keep_references(path, monkeypatch):
     path.write_text(dumped)
     assert "private" not in dumped
     assert load_config(path).model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ("rollout.vllm.sleep_level=1", "rollout.vllm.sleep_level: no effect, since rollout.engine is embedded"),
+        ("grpo.kl_coef=0 reference.path=other", "reference.path: no effect, since grpo.kl_coef is 0"),
+        ("grpo.loss=sapo grpo.clip_high=0.3", "grpo.clip_high: no effect, since grpo.loss is not clip or cispo"),
+    ],
+)
+def test_a_key_without_an_effect_gets_a_warning(path, overrides, warning):
+    assert list(idle_keys(load_config(path, overrides.split()))) == [warning]
+
+
+def test_a_key_of_the_chosen_engine_gets_no_warning(path):
+    config = load_config(path, ["rollout.engine=vllm", "rollout.vllm.sleep_level=1"])
+    assert list(idle_keys(config)) == []
