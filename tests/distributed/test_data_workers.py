@@ -60,7 +60,8 @@ def test_a_worker_that_hangs_is_replaced_then_reported_and_a_slow_one_is_left(ca
     try:
         os.kill(first := pool.submit(os.getpid).result(), signal.SIGSTOP)
         assert pool.submit(len, bytes(1 << 24)).result() == 1 << 24  # more than the socket takes at once
-        assert "hung for 2 s" in caplog.text and not psutil.pid_exists(first)
+        assert "hung for 2 s" in caplog.text
+        assert not psutil.pid_exists(first)
         with pytest.raises(RunError, match=r"hung for 2 s \(data.timeout_seconds\) loading row 7"):
             pool.submit(time.sleep, 600, about="loading row 7").result()
         assert pool.submit(exec, SLOW_BUT_MOVING, {}).result() is None
@@ -91,5 +92,7 @@ def test_workers_load_no_torch(tmp_path, tiny_vl):
         (guard,) = set(psutil.Process().children()) - before
         (worker,) = guard.children()
         libraries = " ".join(mapped.path for mapped in worker.memory_maps())
-    assert "_imaging" in libraries and "libtorch" not in libraries and "/tokenizers/" not in libraries
+    assert "_imaging" in libraries
+    assert "libtorch" not in libraries
+    assert "/tokenizers/" not in libraries
     assert not worker.is_running()

@@ -141,7 +141,8 @@ def test_episodes_train_under_lag(tiny_model, tmp_path, environment):
     result = run_cli("train", tmp_path / "config.yaml", offline=True, env=environment)
     assert result.returncode == 0, result.stderr
     lines = read_metrics(tmp_path / "run")
-    assert max(line["lag_steps"] for line in lines) == 1 and all(line["tools/calls"] for line in lines)
+    assert max(line["lag_steps"] for line in lines) == 1
+    assert all(line["tools/calls"] for line in lines)
     assert all((line["logprob_gap"] > 1e-5) == (line["lag_steps"] > 0) for line in lines)
 
 
@@ -149,10 +150,8 @@ def test_episodes_train_under_lag(tiny_model, tmp_path, environment):
 def test_lag_overlaps_generation_and_a_dead_worker_ends_the_run(demo_config, tmp_path, environment):
     overrides = ["train.steps=100000", "rollout.colocate=false", "rollout.max_lag_steps=2", "checkpoint.every_steps=0"]
     overrides += QUICK_REWARDS
-    command, metrics = (
-        [OFFLINE, *VLRL, *arguments(demo_config, tmp_path, *overrides)],
-        tmp_path / "run" / "metrics.jsonl",
-    )
+    command = [OFFLINE, *VLRL, *arguments(demo_config, tmp_path, *overrides)]
+    metrics = tmp_path / "run" / "metrics.jsonl"
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             while not metrics.exists() or metrics.read_text().count("\n") < 8:
@@ -242,7 +241,8 @@ def test_an_absent_cluster_is_refused_before_the_data_is_read(demo_config, tmp_p
 @pytest.mark.slow
 def test_a_killed_rank_restarts_the_run_and_a_hangup_saves_it(demo_config, tmp_path, environment):
     overrides = ["train.steps=100000", "train.ranks=2", "checkpoint.every_steps=2", *QUICK_REWARDS]
-    command, run = [OFFLINE, *VLRL, *arguments(demo_config, tmp_path, *overrides)], tmp_path / "run"
+    command = [OFFLINE, *VLRL, *arguments(demo_config, tmp_path, *overrides)]
+    run = tmp_path / "run"
     options = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
 
     def wait_for(steps):

@@ -161,9 +161,12 @@ def test_each_fault_costs_only_its_own_sample(capfd):
         outcomes = first.result()
     assert rewards_of(outcomes) == [None, 2] * len(faults)
     for outcome, why in zip(outcomes[::2], faults.values(), strict=True):
-        assert why in outcome.error and outcome.masked and outcome.reward == 0
+        assert why in outcome.error
+        assert outcome.masked
+        assert outcome.reward == 0
     out, err = capfd.readouterr()
-    assert out == "" and err.count("chatter") == len(faults)
+    assert out == ""
+    assert err.count("chatter") == len(faults)
 
 
 def test_only_the_call_itself_is_timed(tmp_path):
@@ -217,7 +220,8 @@ def test_a_failed_episode_costs_the_rest_of_its_group_nothing(tmp_path, failed_p
         outcomes = pool.submit("d", samples).result()
     for place, outcome in enumerate(outcomes):
         if place in failed_places:
-            assert outcome.masked and outcome.error == "its reset failed"
+            assert outcome.masked
+            assert outcome.error == "its reset failed"
         else:
             assert outcome.reward == 11 + place
 
@@ -254,7 +258,8 @@ def test_no_workers_means_this_process_and_thread():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_reward_that_changes_its_sample_affects_no_other_call(workers):
-    row, truth = {"seen": []}, [1]
+    row = {"seen": []}
+    truth = [1]
     changes = "sample.row['seen'].append(1) or sample.ground_truth.pop() * len(sample.row['seen'])"
     with router("mine.py:run", {"type": "mine.py:run", "name": "again"}, workers=workers) as pool:
         outcomes = submit(pool, changes, changes, row=row, ground_truth=truth).result()
@@ -280,7 +285,8 @@ def test_a_reward_that_cannot_load(tmp_path, source, options, why):
 
 
 def test_a_failed_sample_keeps_its_true_boxes_and_workers_stay_light():
-    truth, sizes = [{"bbox_2d": [1, 2, 3, 4], "label": "cat"}], ((10, 10),)
+    truth = [{"bbox_2d": [1, 2, 3, 4], "label": "cat"}]
+    sizes = ((10, 10),)
     with router({"type": "detection", "truth_frame": "pixels"}, "accuracy", "mine.py:run") as pool:
         fields = {"ground_truth": str(truth), "original_sizes": sizes, "resized_sizes": sizes}
         failed, heavy = submit(pool, "1 / 0", "len({'torch', 'transformers'} & {*sys.modules})", **fields).result()

@@ -60,8 +60,10 @@ def test_a_token_step_over_long_keys_matches_dense_attention(head_size, window):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3", "qwen3_5", "qwen3_5_moe", "gemma4"])
 def test_bfloat16_on_the_flash_path_stays_near_transformers(tiny_model, family):
     folder = tiny_model(family)
-    backend, work = make_backend(folder, BF16, *GRADIENT_PROBE, device="cuda"), make_work(folder)
-    (logprobs, gradients), found = plain_pass(folder, work), backend.logprobs(work)
+    backend = make_backend(folder, BF16, *GRADIENT_PROBE, device="cuda")
+    work = make_work(folder)
+    logprobs, gradients = plain_pass(folder, work)
+    found = backend.logprobs(work)
     assert np.mean([np.abs(found[key][0] - logprobs[key]).mean() for key in logprobs]) < 0.05
     backend.forward_backward(work, on_policy_loss(backend))
     flat = torch.cat([backend._optimizer.gradients()[name].flatten().cpu() for name in gradients])
@@ -94,10 +96,8 @@ def test_compiling_changes_no_result_and_new_shapes_compile_nothing(tiny_vl, dev
 def test_compiled_decoding_gives_the_trainers_logprobs(tiny_vl, device):
     """On a GPU this runs under CUDA graphs, which the second rollout replays."""
     dtype, tolerance = ("bfloat16", 0.05) if device == "cuda" else ("float32", 1e-4)
-    engine, prompts = (
-        make_engine(tiny_vl, device, dtype, LayerRunner(compile=True)),
-        mixed_prompts(prompt_format_of(tiny_vl)),
-    )
+    engine = make_engine(tiny_vl, device, dtype, LayerRunner(compile=True))
+    prompts = mixed_prompts(prompt_format_of(tiny_vl))
     groups = generate(engine, prompts)
     assert tokens_of(generate(engine, prompts)) == tokens_of(groups)
     assert device == "cpu" or engine._decoder.graphs.captured

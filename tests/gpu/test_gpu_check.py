@@ -20,7 +20,8 @@ def test_every_stage_runs_or_names_what_it_lacks(tmp_path):
     status, found = gpu_check(tmp_path)
     stages = found["stages"]
     assert status == 0, {name: stage["log"] for name, stage in stages.items() if stage["status"] != "passed"}
-    assert found["dry_run"] and found["machine"]["torch"]
+    assert found["dry_run"]
+    assert found["machine"]["torch"]
     assert "test_the_flash_call_matches_dense_attention" in stages["tests-kernels"]["log"]
     for name, figure in {"update": "vs_unshared", "decode": "times_limit", "plan-full": "peak_memory_gib"}.items():
         assert stages[name]["figures"]["clevr"][figure] > 0

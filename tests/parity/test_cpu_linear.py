@@ -23,7 +23,8 @@ def on_every_layer(monkeypatch):
 
 @pytest.mark.parametrize(("family", "recompute"), [("qwen2_5_vl", "none"), ("qwen3_5_moe", "full")])
 def test_logprobs_and_gradients_match_transformers(tiny_model, family, recompute, monkeypatch):
-    product, calls = cpu_linear._product, []
+    product = cpu_linear._product
+    calls = []
     monkeypatch.setattr(cpu_linear, "_product", lambda *given: calls.append(1) or product(*given))
     assert_parity(tiny_model(family), f"train.recompute={recompute}")
     assert calls
@@ -37,13 +38,16 @@ def test_decoding_never_uses_copies_of_older_weights(tiny_vl, tmp_path, route, l
         rig.engine._stop_ids = frozenset(range(100))  # so that episodes are paused, which keeps the engine's state
         for step in range(2):
             groups = converse(rig.engine, rig.prompt_format, mixed_prompts(rig.prompt_format)[:2])
-            assert rig.engine._network.cpu_linears._decoding_weights and worst_gap(rig.plain, groups) < TOLERANCE
+            assert rig.engine._network.cpu_linears._decoding_weights
+            assert worst_gap(rig.plain, groups) < TOLERANCE
             rig.update(noise_in("", step), lagged=lagged)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
 def test_decoding_pads_its_rows_to_few_counts_and_still_matches_transformers(tiny_model, family):
-    engine, plain, counts = make_engine(folder := tiny_model(family)), Plain(folder), []
+    engine = make_engine(folder := tiny_model(family))
+    plain = Plain(folder)
+    counts = []
     engine._network.decoder.norm.register_forward_hook(lambda _, __, output: counts.append(len(output)))
     prompts = [prompt for seed in range(8) for prompt in mixed_prompts(prompt_format_of(folder), seed)]
     groups = generate(engine, prompts)

@@ -33,7 +33,8 @@ from vlrl.weights.checksums import checksum
 
 BUCKET_BYTES = 60_000  # so that the parts of each fused matrix arrive in different buckets
 SERVER_REPLICAS = min(2, GPUS or 2)
-vllm, gpu = pytest.mark.vllm, pytest.mark.gpu
+vllm = pytest.mark.vllm
+gpu = pytest.mark.gpu
 ENGINES = [
     "embedded",
     pytest.param("vllm", marks=vllm),
@@ -170,7 +171,8 @@ def test_a_completion_ends_with_its_stop_token_or_at_the_limit(rig):
     assert {completion.finish_reason for completion in completions} == {"stop", "length"}
     for completion in completions:
         tokens = completion.token_ids.tolist()
-        assert stop not in tokens[:-1] and len(completion.logprobs) == len(tokens) <= 6
+        assert stop not in tokens[:-1]
+        assert len(completion.logprobs) == len(tokens) <= 6
         assert tokens[-1] == stop if completion.finish_reason == "stop" else len(tokens) == 6 and tokens[-1] != stop
 
 
@@ -187,13 +189,15 @@ def test_images_are_reused_over_cycles_of_sleep_and_sync(rig):
     for cycle in range(5):
         rig.update(noise_in("", cycle))
         groups = generate(rig.engine, requests)
-        assert len(groups) == 4 and worst_gap(rig.plain, groups) < TOLERANCE
+        assert len(groups) == 4
+        assert worst_gap(rig.plain, groups) < TOLERANCE
         assert {completion.weights_version for group in groups for completion in group.completions} == {rig.version}
 
 
 @pytest.mark.parametrize("part", ["layers.1.self_attn.k_proj.weight", "blocks.0.mlp.up_proj.weight", "embed_tokens"])
 def test_a_sync_that_misses_one_matrix_is_caught(rig, monkeypatch, part):
-    send, stale = sender.WeightSender._send, {name: w.clone() for name, w in rig.backend.weights() if part in name}
+    send = sender.WeightSender._send
+    stale = {name: w.clone() for name, w in rig.backend.weights() if part in name}
     if part == "embed_tokens":
         stale["lm_head.weight"] = next(iter(stale.values())).clone()
 
@@ -231,7 +235,8 @@ def test_groups_arrive_as_they_finish_and_the_rest_can_be_aborted(rig):
     rig.engine.abort()
     rig.update(noise_in("", 5))
     groups = generate(rig.engine, requests_for(prompts[::-1]))
-    assert [group.prompt for group in groups] == prompts[::-1] and worst_gap(rig.plain, groups) < TOLERANCE
+    assert [group.prompt for group in groups] == prompts[::-1]
+    assert worst_gap(rig.plain, groups) < TOLERANCE
 
 
 def test_requests_with_other_sampling_join_those_that_run(rig):
@@ -242,7 +247,8 @@ def test_requests_with_other_sampling_join_those_that_run(rig):
         Sampling(completions_per_prompt=2, max_completion_tokens=70, temperature=0),
         Sampling(completions_per_prompt=5, max_completion_tokens=9, temperature=0.5, top_k=4),
     ]
-    alone, together = [], []
+    alone = []
+    together = []
     for request, sampling in zip(requests, samplings, strict=True):
         rig.engine.submit([request], sampling)
         alone += finished(rig.engine, 1)
@@ -279,8 +285,10 @@ def test_files_hold_one_version_in_bounded_buckets(rig):
     assert all(path.name.startswith(f"version-{rig.version}-") for path in paths)
     buckets = [load_file(path) for path in paths]
     assert all(len(bucket) == 1 or sum(w.nbytes for w in bucket.values()) <= BUCKET_BYTES for bucket in buckets)
-    sent, truth = {name: w for bucket in buckets for name, w in bucket.items()}, rig.plain.model.state_dict()
-    assert sent.keys() == truth.keys() and all(torch.equal(sent[name], truth[name]) for name in truth)
+    sent = {name: w for bucket in buckets for name, w in bucket.items()}
+    truth = rig.plain.model.state_dict()
+    assert sent.keys() == truth.keys()
+    assert all(torch.equal(sent[name], truth[name]) for name in truth)
 
 
 def test_every_replica_of_the_server_is_verified(rig, tmp_path):

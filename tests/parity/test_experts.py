@@ -93,9 +93,11 @@ def test_a_missing_expert_is_refused(tiny_model, tmp_path, lost):
     ("family", "targets"), [*((family, "all-linear") for family in FAMILIES), ("qwen3_vl_moe", "[q_proj,up_proj]")]
 )
 def test_lora_trains_the_experts_as_peft_and_the_merged_model_compute_them(tiny_model, tmp_path, family, targets):
-    source, work = tiny_model(family), make_work(tiny_model(family))
+    source = tiny_model(family)
+    work = make_work(tiny_model(family))
     backend = make_backend(source, "model.lora.rank=4", f"model.lora.targets={targets}")
-    before, base = weights_of(backend), backend.logprobs(work)
+    before = weights_of(backend)
+    base = backend.logprobs(work)
     take_steps(backend, source, [0, 1])
     moved = {name for name, weight in weights_of(backend).items() if not weight.equal(before[name])}
     assert any(name.endswith("experts.gate_up_proj") for name in moved)
@@ -104,9 +106,12 @@ def test_lora_trains_the_experts_as_peft_and_the_merged_model_compute_them(tiny_
     backend.save_adapter(tmp_path / "adapter")
     backend.save_weights(tmp_path / "model")
     save_model_files(prompt_format_of(source), tmp_path / "model", "float32")
-    adapted, found, group = Plain(source), backend.logprobs(work), work[1]
+    adapted = Plain(source)
+    found = backend.logprobs(work)
+    group = work[1]
     adapted.model = peft.PeftModel.from_pretrained(adapted.model, tmp_path / "adapter")
-    key, tokens = group.trajectories[0].key, group.trajectories[0].completion.token_ids
+    key = group.trajectories[0].key
+    tokens = group.trajectories[0].completion.token_ids
     for plain in (adapted, Plain(tmp_path / "model")):
         expected = plain.logprobs(group.prompt, tokens, TEMPERATURE, prompt_format_of(source).barred_ids)
         assert found[key][1] == pytest.approx(expected.detach().numpy(), abs=1e-4)
@@ -118,8 +123,11 @@ def test_lora_trains_the_experts_as_peft_and_the_merged_model_compute_them(tiny_
 
 def test_the_load_counts_what_transformers_router_chooses(tiny_model):
     folder = tiny_model("qwen3_moe")
-    backend, plain, group = make_backend(folder), Plain(folder), make_work(folder)[0]
-    work, tokens = [type(group)(group.prompt, group.trajectories[:1])], group.trajectories[0].completion.token_ids
+    backend = make_backend(folder)
+    plain = Plain(folder)
+    group = make_work(folder)[0]
+    work = [type(group)(group.prompt, group.trajectories[:1])]
+    tokens = group.trajectories[0].completion.token_ids
     backend.logprobs(work)
     backend.forward_backward(work, on_policy_loss(backend))
     ids = torch.tensor(np.concatenate([group.prompt.token_ids, tokens[:-1]]))[None]

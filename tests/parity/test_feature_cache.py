@@ -17,7 +17,8 @@ from vlrl.types import Media
 @pytest.fixture
 def encoded(tiny_vl, monkeypatch):
     """Every image that reaches a tower."""
-    family, images = prompt_format_of(tiny_vl).family, []
+    family = prompt_format_of(tiny_vl).family
+    images = []
     plain = family.image_features
     monkeypatch.setattr(family, "image_features", lambda *given: images.extend(given[1]) or plain(*given))
     return images
@@ -30,7 +31,8 @@ def train_one_step(backend, work):
 
 
 def test_rollouts_and_updates_share_features_across_steps(tiny_vl, encoded):
-    backend, work = make_backend(tiny_vl, "model.freeze_vision=true"), make_work(tiny_vl)
+    backend = make_backend(tiny_vl, "model.freeze_vision=true")
+    work = make_work(tiny_vl)
     engine = EmbeddedEngine(backend.spec.model, LayerRunner(), backend.network)
     for step in range(2):
         generate(engine, [replace(group.prompt, file=f"copy-{step}") for group in work])
@@ -46,7 +48,8 @@ def test_megatron_keeps_features_across_steps(tiny_vl, encoded):
 
 
 def test_one_row_with_other_pixels_gets_other_features(tiny_vl):
-    cached, plain = make_backend(tiny_vl, "model.freeze_vision=true"), make_backend(tiny_vl)
+    cached = make_backend(tiny_vl, "model.freeze_vision=true")
+    plain = make_backend(tiny_vl)
     group = make_work(tiny_vl)[1]
     (image,) = group.prompt.media[0].frames
     for pixels in (image, 255 - image, image.reshape(image.shape[1], -1, 3)):
@@ -67,9 +70,11 @@ def test_the_bound_holds_and_the_least_recently_used_go_first(tiny_vl, encoded):
 
 @pytest.mark.parametrize("frozen", [True, False])
 def test_an_engine_keeps_features_until_a_sync_changes_the_tower(tiny_vl, encoded, frozen):
-    backend, prompts = make_backend(tiny_vl, f"model.freeze_vision={frozen}"), mixed_prompts(prompt_format_of(tiny_vl))
+    backend = make_backend(tiny_vl, f"model.freeze_vision={frozen}")
+    prompts = mixed_prompts(prompt_format_of(tiny_vl))
     train_one_step(backend, make_work(tiny_vl))
-    used, fresh = make_engine(tiny_vl), make_engine(tiny_vl)
+    used = make_engine(tiny_vl)
+    fresh = make_engine(tiny_vl)
     generate(used, prompts)
     for engine in (used, fresh):
         engine.receive([{"tensors": dict(backend.weights())}])

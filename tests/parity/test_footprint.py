@@ -84,13 +84,15 @@ def test_an_updates_peak_is_predicted(tiny_model, family, overrides, lengths, de
     monkeypatch.setitem(head.CHUNK_CELLS, device, 1 << 14)  # as small a share of the peak as in a real pack
     folder = tiny_model(family, **PROPORTIONS)
     options = [*overrides.split(), *[BF16] * (device == "cuda")]
-    backend, work = make_backend(folder, *options, device=device), work_of(folder, 1, *lengths)
+    backend = make_backend(folder, *options, device=device)
+    work = work_of(folder, 1, *lengths)
     try:
         update(backend, work)  # so that the gradients are in place
         measured = peak_bytes_of(lambda: update(backend, work), device)
     finally:
         getattr(backend, "close", lambda: None)()
-    footprint, piece = backend.footprint, work[0].size
+    footprint = backend.footprint
+    piece = work[0].size
     predicted = footprint.activation_bytes(piece, True) + footprint.workspace_bytes(True, piece.tokens)
     assert 0.9 < predicted / measured < 1.25
 
@@ -115,10 +117,12 @@ def test_the_peak_with_a_held_prompt_is_predicted(tiny_model, recompute, most_ra
 @pytest.mark.parametrize("learning", [False, True])
 def test_the_peak_of_a_wide_vocabulary_is_predicted(tiny_model, learning):
     folder = tiny_model("qwen3", vocab_size=30_000)
-    backend, work = make_backend(folder), work_of(folder, 1, 10, 2, 50)
+    backend = make_backend(folder)
+    work = work_of(folder, 1, 10, 2, 50)
     update(backend, work)
     measured = peak_bytes_of(lambda: update(backend, work) if learning else backend.logprobs(work))
-    footprint, piece = backend.footprint, work[0].size
+    footprint = backend.footprint
+    piece = work[0].size
     predicted = footprint.activation_bytes(piece, learning) + footprint.workspace_bytes(
         learning, piece.completion_tokens
     )
@@ -129,7 +133,8 @@ def test_the_peak_of_a_wide_vocabulary_is_predicted(tiny_model, learning):
     "overrides", ["", BF16, f"{BF16} train.master_weights=compensated", f"{BF16} model.lora.rank=8"]
 )
 def test_weights_gradients_and_optimizer_state_are_predicted(tiny_vl, overrides):
-    backend, compensated = make_backend(tiny_vl, *overrides.split()), "compensated" in overrides
+    backend = make_backend(tiny_vl, *overrides.split())
+    compensated = "compensated" in overrides
     update(backend, make_work(tiny_vl))
     held = [backend._weight_tensors(), backend._optimizer.gradients().values(), backend._optimizer_tensors()]
     model = backend.footprint
@@ -140,7 +145,8 @@ def test_weights_gradients_and_optimizer_state_are_predicted(tiny_vl, overrides)
 @pytest.mark.parametrize("lengths", [(40, 4, 100), (300, 16, 8)])
 def test_automatic_packs_use_the_free_memory_and_stay_within_it(tiny_model, monkeypatch, lengths):
     monkeypatch.setitem(head.CHUNK_CELLS, "cpu", 1 << 16)
-    folder, free = tiny_model("qwen2_5_vl", **PROPORTIONS), 150 << 20
+    folder = tiny_model("qwen2_5_vl", **PROPORTIONS)
+    free = 150 << 20
     work = work_of(folder, 4, *lengths)
     tokens = make_backend(folder).tokens_that_fit(work, free)
     backend = make_backend(folder, f"train.max_tokens_per_pack={tokens}")
@@ -150,7 +156,8 @@ def test_automatic_packs_use_the_free_memory_and_stay_within_it(tiny_model, monk
 @pytest.mark.parametrize("backend_name", ["torch", "megatron"])
 @pytest.mark.parametrize("when", ["forward", "backward"])
 def test_a_pack_that_runs_out_of_memory_is_split_and_the_gradient_is_whole(tiny_vl, backend_name, when, caplog):
-    backend, work = make_backend(tiny_vl, *GRADIENT_PROBE, f"train.backend={backend_name}"), make_work(tiny_vl)
+    backend = make_backend(tiny_vl, *GRADIENT_PROBE, f"train.backend={backend_name}")
+    work = make_work(tiny_vl)
     logprobs, expected = plain_pass(tiny_vl, work)
     failures = run_out_of_memory(backend, when, above_tokens=110)
     found = backend.logprobs(work)
@@ -209,7 +216,8 @@ def test_parking_wastes_less_than_a_block_and_keeps_every_byte(monkeypatch, devi
         torch.randn(size, device=device).to(dtype) for size in (33, 1025, 4097) for dtype in (torch.half, torch.float)
     ]
     tensors.append(tensors[-1][7:])
-    expected, parking = [tensor.clone() for tensor in tensors], memory.Parking()
+    expected = [tensor.clone() for tensor in tensors]
+    parking = memory.Parking()
     parking.park(tensors)
     assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
     blocks = {place.untyped_storage() for _, places in parking._parked for place in places}

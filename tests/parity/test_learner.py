@@ -42,7 +42,8 @@ def with_completions(group, **changes):
 
 
 def make_learner(folder, *overrides, reference=None):
-    backend, placement = make_backend(folder, *BASE, *overrides), LocalPlacement()
+    backend = make_backend(folder, *BASE, *overrides)
+    placement = LocalPlacement()
     policy = placement.worker_group("policy", "policy", lambda _: backend)
     workers = (
         placement.worker_group("reference", "reference", lambda _: make_backend(reference, trains=False))
@@ -59,7 +60,9 @@ def test_two_passes_of_two_updates_match_plain_grpo(tiny_model, tiny_vl):
     )
     options += " train.weight_decay=0.1 train.max_grad_norm=0.5 grpo.importance_cap=2 train.max_tokens_per_pack=60"
     learner, backend = make_learner(tiny_vl, *options.split(), reference=other)
-    groups, plain, reference = scored_groups(tiny_vl), Plain(tiny_vl), Plain(other)
+    groups = scored_groups(tiny_vl)
+    plain = Plain(tiny_vl)
+    reference = Plain(other)
     groups = [
         replace(g, completions=tuple(replace(c, logprobs=np.full(len(c.token_ids), -6.0)) for c in g.completions))
         for g in groups
@@ -94,7 +97,8 @@ def test_two_passes_of_two_updates_match_plain_grpo(tiny_model, tiny_vl):
                     logits=plain.logits(groups[index].prompt, completion.token_ids)[:, allowed] / TEMPERATURE
                 )
                 new = policy.log_prob(torch.tensor(completion.token_ids))
-                ratio, gap = (new - old).exp(), frozen - new
+                ratio = (new - old).exp()
+                gap = frozen - new
                 gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)
                 loss = -importance * gain + 0.05 * (gap.exp() - gap - 1).clamp(max=10) - 0.01 * policy.entropy()
                 (loss.mean() / 8).backward()
@@ -119,7 +123,8 @@ def test_an_update_favours_the_winner(tiny_vl):
 
 
 def test_skipping_groups_without_gradient_changes_nothing(tiny_vl):
-    (skipping, first), (passing, second) = make_learner(tiny_vl), make_learner(tiny_vl, "grpo.entropy_coef=1e-30")
+    skipping, first = make_learner(tiny_vl)
+    passing, second = make_learner(tiny_vl, "grpo.entropy_coef=1e-30")
     for step, rewards in enumerate([REWARDS, [(1, 1, 1, 1)] * 4], 1):
         few, many = (learner.train(scored_groups(tiny_vl, rewards), step)[0] for learner in (skipping, passing))
         assert few["tokens/trained"] < many["tokens/trained"]
@@ -127,7 +132,8 @@ def test_skipping_groups_without_gradient_changes_nothing(tiny_vl):
 
 
 def test_a_masked_error_is_as_if_it_had_not_been_drawn(tiny_vl):
-    (masking, first), (omitting, second) = make_learner(tiny_vl), make_learner(tiny_vl)
+    masking, first = make_learner(tiny_vl)
+    omitting, second = make_learner(tiny_vl)
     one, *rest = scored_groups(tiny_vl)
     failed = Outcome(response="", reward=0, error="timeout", masked=True)
     rest[0] = replace(rest[0], outcomes=(failed,) * 4)
@@ -179,7 +185,8 @@ def test_bfloat16_follows_float32_at_a_learning_rate_of_a_millionth(tiny_text, k
     # A matrix of small weights, and a norm whose weights are so large that a step is a 10,000th of their spacing.
     weights = [backend.network.model.model.layers[0].mlp.up_proj.weight, backend.network.model.model.norm.weight]
     exact = [torch.nn.Parameter(weight.detach().float()) for weight in weights]
-    start, optimizer = exact[0].detach().clone(), torch.optim.AdamW(exact, 1e-6, weight_decay=0)
+    start = exact[0].detach().clone()
+    optimizer = torch.optim.AdamW(exact, 1e-6, weight_decay=0)
     torch.manual_seed(0)
     for _ in range(600):
         for weight, twin in zip(weights, exact, strict=True):

@@ -34,9 +34,12 @@ def test_the_comparison_with_transformers_catches_a_faulty_fork(tiny_model, monk
 
 
 def test_a_group_runs_its_prompt_through_the_recurrence_once(tiny_model, monkeypatch):
-    folder, rule, seen = tiny_model("qwen3_5"), recurrence._delta_rule, []
+    folder = tiny_model("qwen3_5")
+    rule = recurrence._delta_rule
+    seen = []
     monkeypatch.setattr(recurrence, "_delta_rule", lambda query, *rest: seen.append(len(query)) or rule(query, *rest))
-    backend, work = make_backend(folder), make_work(folder)
+    backend = make_backend(folder)
+    work = make_work(folder)
     backend.logprobs(work)
     tokens = sum(group.token_count - len(group.trajectories) for group in work)
     assert sum(seen) == tokens * len(backend.family.recurrent_layers)
@@ -75,7 +78,9 @@ def test_packs_of_any_lengths_match_transformers_layer_on_whole_sequences(tiny_m
     torch.manual_seed(seed)
     hidden = torch.randn(tokens, 128, requires_grad=True)
     whole = [mixer(hidden[None, [*s.prefix, *s.tokens]])[0, len(s.prefix) :] for s in segments]
-    found, expected, mix = packed_output(mixer, hidden, segments), torch.cat(whole), torch.randn(tokens, 128)
+    found = packed_output(mixer, hidden, segments)
+    expected = torch.cat(whole)
+    mix = torch.randn(tokens, 128)
     results = [(output, *torch.autograd.grad(output, hidden, mix)) for output in (found, expected)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 

@@ -26,7 +26,8 @@ def test_appended_turns_are_the_whole_chat(tiny_model, family):
     def text(words):
         return {"type": "text", "text": words}
 
-    image, closing = {"type": "image"}, "\n</tool_response>\n<tool_response>\nError: no\n</tool_response>"
+    image = {"type": "image"}
+    closing = "\n</tool_response>\n<tool_response>\nError: no\n</tool_response>"
     turns = [
         [image, text("Which?")],
         [text("Let me look.")],
@@ -58,9 +59,9 @@ def test_the_schemas_stand_once_in_the_prompt_and_stay_text(tiny_vl):
         return described.tokenizer.decode(ids)
 
     with_system = shown([{"role": "system", "content": "Be brief."}, *QUESTION])
-    assert with_system.startswith("<|im_start|>system\nBe brief.\n\n# Tools") and with_system.count('"look"') == 1
+    assert with_system.startswith("<|im_start|>system\nBe brief.\n\n# Tools")
+    assert with_system.count('"look"') == 1
     assert "look" not in shown([{"role": "system", "content": "<tools>those of the row</tools>"}, *QUESTION])
     native = "{% for tool in tools or [] %}Write <tool_call> for {{ tool | tojson }}{% endfor %}" + CHAT_TEMPLATE
-    assert shown(QUESTION, native).startswith('Write <tool_call> for {"type"') and "# Tools" not in shown(
-        QUESTION, native
-    )
+    assert shown(QUESTION, native).startswith('Write <tool_call> for {"type"')
+    assert "# Tools" not in shown(QUESTION, native)

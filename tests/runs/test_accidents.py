@@ -31,11 +31,14 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays(demo_config, tmp_pat
         pytest.skip("cannot mount a small disk in a namespace")
     options = [*BRIEF, "output_dir=disk/run", "checkpoint.every_steps=1", "checkpoint.keep=1"]
     options += ["domains.math.rewards=[filling.py:fill]", "domains.math.workers=1"]
-    command, env = [*private, *VLRL, "train", demo_config, *options], os.environ | {"ROOM": str(room)}
+    command = [*private, *VLRL, "train", demo_config, *options]
+    env = os.environ | {"ROOM": str(room)}
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     message = result.stderr.rpartition("vlrl: ")[2]
     assert result.stdout.split() == ["status", "1", ".lock", "step-000001"], result.stderr
-    assert "No space left" in message and named in message and "Traceback" not in result.stderr
+    assert "No space left" in message
+    assert named in message
+    assert "Traceback" not in result.stderr
 
 
 def test_a_closed_pipe_changes_no_score_and_ends_no_run(demo_config, tmp_path):

@@ -218,4 +218,5 @@ def test_the_version_is_the_packages(capsys):
 def test_serving_beyond_loopback_needs_a_token(demo_config, monkeypatch):
     monkeypatch.delenv("VLRL_SERVER_TOKEN", raising=False)
     done = run_cli("serve", demo_config, "rollout.server.url=http://0.0.0.0:8000", offline=True, timeout=120)
-    assert done.returncode == 2 and "Put a secret in $VLRL_SERVER_TOKEN" in done.stderr
+    assert done.returncode == 2
+    assert "Put a secret in $VLRL_SERVER_TOKEN" in done.stderr

@@ -35,10 +35,12 @@ def test_a_damaged_image_is_named_and_can_be_skipped(tmp_path, tiny_vl, caplog, 
     rows[7]["image"] = whole[: len(whole) // 2]
     path = write_parquet(tmp_path / "a.parquet", rows)
     with check(tiny_vl, path, workers=2) as result:
-        assert f"{path}, row 7: image 0 is damaged" in result.refusal and "data.on_bad_row=skip" in result.refusal
+        assert f"{path}, row 7: image 0 is damaged" in result.refusal
+        assert "data.on_bad_row=skip" in result.refusal
         assert f"{path}, row 7" in result.table()
     with check(tiny_vl, path, on_bad_row="skip", workers=2) as result:
-        dataset, report = result.dataset("train"), result.as_json()
+        dataset = result.dataset("train")
+        report = result.as_json()
         assert (result.refusal, len(dataset), dataset.skipped_rows) == (None, 19, 1)
         assert [prompt.row for prompt in all_prompts(result)] == [*range(7), *range(8, 20)]
         assert (report["files"][0]["rows"], report["files"][0]["usable"]) == (20, 19)
@@ -58,7 +60,8 @@ def test_a_damaged_image_is_named_and_can_be_skipped(tmp_path, tiny_vl, caplog, 
 
 
 def test_a_huge_image_is_bounded_and_a_row_of_thirty_is_named(tmp_path, tiny_vl):
-    huge, medium = encoded(Image.new("1", (8000, 8000))), encoded(Image.new("RGB", (280, 280)))
+    huge = encoded(Image.new("1", (8000, 8000)))
+    medium = encoded(Image.new("RGB", (280, 280)))
     rows = [{"prompt": "Hi", "images": images} for images in ([encoded()], [huge], [medium] * 30)]
     path = write_parquet(tmp_path / "a.parquet", rows)
     with check(tiny_vl, path, max_pixels=602112) as result:
@@ -74,8 +77,10 @@ def test_placeholders_must_match_the_images_or_be_absent(tmp_path, tiny_vl):
     cases = [("<image><image>A", 1), ("<image>B", 0), ("C", 1), ("<|image_pad|>D<|im_end|>", 1), ("<image>E", 2)]
     rows = [{"prompt": text, "images": [encoded()] * count} for text, count in cases]
     with check(tiny_vl, write_parquet(tmp_path / "a.parquet", rows)) as result:
-        found, prompts = messages_by_row(result), all_prompts(result)
-    assert "2 <image> placeholders but 1 image" in found[0] and "1 <image> placeholder but 0 images" in found[1]
+        found = messages_by_row(result)
+        prompts = all_prompts(result)
+    assert "2 <image> placeholders but 1 image" in found[0]
+    assert "1 <image> placeholder but 0 images" in found[1]
     assert found.keys() == {0, 1, 4}
     assert prompts[0].messages[0]["content"] == "<image>C"
     assert [image_tokens(tiny_vl, prompt) for prompt in prompts] == [4, 4]
@@ -89,16 +94,20 @@ def test_an_overlong_prompt_is_never_cut_and_gives_the_limit_needed(tmp_path, ti
     needed = len(long.token_ids)
     assert image_tokens(tiny_vl, long) == 576
     with check(tiny_vl, path, max_pixels=602112, max_prompt_tokens=512, on_overlong="skip") as result:
-        assert result.refusal is None and [prompt.row for prompt in all_prompts(result)] == [0]
-        assert "skipped 1 overlong row of 2" in caplog.text and f"raise it to {needed}" in caplog.text
+        assert result.refusal is None
+        assert [prompt.row for prompt in all_prompts(result)] == [0]
+        assert "skipped 1 overlong row of 2" in caplog.text
+        assert f"raise it to {needed}" in caplog.text
     for limit in (needed - 1, needed):
         with check(tiny_vl, path, max_pixels=602112, max_prompt_tokens=limit) as result:
             assert (f"raise it to {needed}" in (result.refusal or "")) == (limit < needed)
     with check(tiny_vl, path, max_pixels=602112, max_prompt_tokens=5, on_overlong="skip") as result:
-        assert "domains.main is empty" in result.refusal and "max_prompt_tokens (5)" in result.refusal
+        assert "domains.main is empty" in result.refusal
+        assert "max_prompt_tokens (5)" in result.refusal
     room = prompt_format(tiny_vl).context_tokens - needed
     with check(tiny_vl, path, max_pixels=602112, top={"rollout": {"max_completion_tokens": room + 1}}) as result:
-        assert "row 1" in result.refusal and "exceed the model's context" in result.refusal
+        assert "row 1" in result.refusal
+        assert "exceed the model's context" in result.refusal
 
 
 def test_tags_and_domains(tmp_path, tiny_text):
@@ -127,7 +136,8 @@ def test_truths_and_images_that_cannot_be_used(tmp_path, tiny_text):
     with check(tiny_text, path, {"main": {"rewards": ["gsm8k"]}}) as result:
         found = messages_by_row(result)
     assert found.keys() == {1, 2, 3}
-    assert "columns: {ground_truth: NAME}" in found[2] and "the model reads only text" in found[3]
+    assert "columns: {ground_truth: NAME}" in found[2]
+    assert "the model reads only text" in found[3]
 
 
 def test_a_domain_overrides_the_run_s_prompt_settings(tmp_path, tiny_text):
@@ -150,7 +160,8 @@ def test_a_domain_overrides_the_run_s_prompt_settings(tmp_path, tiny_text):
 def test_the_cache_is_used_until_something_changes(tmp_path, tiny_vl):
     (picture := tmp_path / "a.png").write_bytes(encoded())
     (system := tmp_path / "system.txt").write_text("Short.")
-    path, cache = write_jsonl(tmp_path / "a.jsonl", questions(3, image="a.png")), tmp_path / "cache"
+    path = write_jsonl(tmp_path / "a.jsonl", questions(3, image="a.png"))
+    cache = tmp_path / "cache"
 
     def results():
         return {entry: entry.stat().st_mtime_ns for entry in cache.glob("data/*.npz")}
@@ -160,8 +171,10 @@ def test_the_cache_is_used_until_something_changes(tmp_path, tiny_vl):
         with check(tiny_vl, path, system_prompt_file=str(system), cache_dir=str(cache)) as result:
             return results() != earlier, result.as_json()
 
-    (checked, report), again = run(), run()
-    assert checked and again == (False, report)
+    checked, report = run()
+    again = run()
+    assert checked
+    assert again == (False, report)
     system.write_text("Short." + "x" * 100)
     assert run()[1]["files"][0]["max_prompt_tokens"] > report["files"][0]["max_prompt_tokens"]
     picture.unlink()
@@ -169,7 +182,8 @@ def test_the_cache_is_used_until_something_changes(tmp_path, tiny_vl):
     before = path.stat()
     write_jsonl(path, questions(3, other="a.txt"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert path.stat().st_size == before.st_size and (report := run()[1])["problems"] == []
+    assert path.stat().st_size == before.st_size
+    assert (report := run()[1])["problems"] == []
     for entry in cache.glob("data/*"):
         entry.write_bytes(entry.read_bytes()[:40])
     assert run() == (True, report)

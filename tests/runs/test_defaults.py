@@ -85,7 +85,8 @@ def files_with(text):
 
 def test_merging_in_bfloat16_keeps_what_the_adapter_learned():
     run = train("model.dtype=bfloat16", "model.lora={}", "train.steps=5")
-    base, merged = read_weights("source"), read_weights(run / "model")
+    base = read_weights("source")
+    merged = read_weights(run / "model")
     adapter = load_file(run / "adapter/adapter_model.safetensors")
     kept = whole = 0.0
     for key in (key for key in adapter if "lora_A" in key):

@@ -134,7 +134,8 @@ def test_the_report_holds_each_observation(trained):
     data = page_data(trained[0] / "report.html")
     episodes = [shown["turns"] for group in data["groups"] for shown in group["completions"]]
     observations = [reply for turns in episodes for turn in turns[:-1] for reply in turn["replies"]]
-    assert observations and all(reply["text"].startswith("At ") for reply in observations)
+    assert observations
+    assert all(reply["text"].startswith("At ") for reply in observations)
     assert any(name in data["images"] for reply in observations for name in reply["images"])
 
 

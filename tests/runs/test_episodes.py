@@ -59,14 +59,16 @@ def test_domains_with_and_without_tools_train_together(trained):
     for metrics in read_metrics(trained):
         lines = read_lines(trained / f"rollouts/step-{metrics['step']:06d}.jsonl")
         calls = [call for line in lines for turn in line["turns"] for call in turn["calls"]]
-        assert metrics["logprob_gap"] < 1e-4 and metrics["grad_norm"] > 0
+        assert metrics["logprob_gap"] < 1e-4
+        assert metrics["grad_norm"] > 0
         assert metrics["turns/mean"] == pytest.approx(sum(len(line["turns"]) for line in lines) / 32)
         assert metrics["tools/calls"] == len(calls) > metrics["tools/errors"] > metrics["tools/failures"] == 0
         assert metrics["length/mean"] == pytest.approx(2 * metrics["turns/mean"])  # a word and the stop token
         assert {len(line["turns"]) for line in lines if line["domain"] == "plain"} == {1}
         for line in lines:
             zoomed = any(turn["text"] == tools.ZOOM for turn in line["turns"][:-1])
-            assert line["response"] == line["turns"][-1]["text"] and len(line["turns"]) <= 3
+            assert line["response"] == line["turns"][-1]["text"]
+            assert len(line["turns"]) <= 3
             assert line["reward"] == (line["response"] == "<answer>1</answer>") * (1 + zoomed)
     assert read_summary(trained, 2)["domains"]["look"]["mean_turns"] > 1
 
@@ -78,7 +80,8 @@ def test_recurrent_layers_and_experts_train_with_tools(config, tiny_model, tmp_p
     model = [f"model.path={tiny_model(family, replies=tools.ZOOMING)}", f"model.lora={lora}"]
     quick = ["eval.every_steps=0", "checkpoint.every_steps=0", "domains.look.workers=0", "rollout.prompts_per_step=2"]
     for step in read_metrics(vlrl.train(config, [*model, *quick, f"output_dir={tmp_path}"])):
-        assert step["logprob_gap"] < 1e-4 < step["grad_norm"] and step["tools/calls"] > 0
+        assert step["logprob_gap"] < 1e-4 < step["grad_norm"]
+        assert step["tools/calls"] > 0
         assert ("experts/max_load" in step) == ("moe" in family)
 
 
@@ -91,7 +94,9 @@ def test_qwen3_5_trains_adapters_with_tools_in_vllm(config, tiny_model, tmp_path
     quick = ["eval.every_steps=0", "checkpoint.every_steps=0", "domains.look.workers=0", "rollout.prompts_per_step=2"]
     short = ["data.max_prompt_tokens=2000", f"output_dir={tmp_path}"]
     for step in read_metrics(vlrl.train(config, [*overrides, *SHARED_DEVICE, *quick, *short])):
-        assert step["logprob_gap"] < 0.05 and step["grad_norm"] > 1e-4 and step["tools/calls"] > 0
+        assert step["logprob_gap"] < 0.05
+        assert step["grad_norm"] > 1e-4
+        assert step["tools/calls"] > 0
 
 
 def test_a_steps_images_are_freed_without_the_garbage_collector(config, tmp_path, monkeypatch):
@@ -100,7 +105,9 @@ def test_a_steps_images_are_freed_without_the_garbage_collector(config, tmp_path
         prompts.extend((step, weakref.ref(group.prompt)) for group in groups)
         return plain(learner, groups, step)
 
-    plain, prompts, alive = Learner.train, [], []
+    plain = Learner.train
+    prompts = []
+    alive = []
     monkeypatch.setattr(Learner, "train", watching)
     gc.disable()
     try:
@@ -114,7 +121,8 @@ def test_the_report_holds_each_crop(trained):
     data = page_data(trained / "report.html")
     turns = [turn for group in data["groups"] for shown in group["completions"] for turn in shown["turns"]]
     crops = [name for turn in turns for reply in turn["replies"] for name in reply["images"]]
-    assert crops and set(crops) <= set(data["images"])
+    assert crops
+    assert set(crops) <= set(data["images"])
 
 
 def test_a_resumed_run_repeats_its_episodes(config, trained, tmp_path):
@@ -131,12 +139,14 @@ def test_turns_tokens_and_images_are_bounded(config, tmp_path):
 
     short = evaluated(config, tmp_path / "tokens", "rollout.max_completion_tokens=60")
     for line in short:
-        assert len(line["turns"]) == 1 and (line["finish_reason"] == "length") == ("tool_call" in line["response"])
+        assert len(line["turns"]) == 1
+        assert (line["finish_reason"] == "length") == ("tool_call" in line["response"])
     assert any("does not fit" in call["error"] for line in short for call in line["turns"][0]["calls"])
 
     few = evaluated(config, tmp_path / "images", "domains.look.max_tool_images=1", "domains.look.max_turns=5")
     calls = [[call for turn in line["turns"] for call in turn["calls"] if call["name"]] for line in few]
-    assert max(map(len, calls)) > 1 and all(sum(call["image_count"] for call in some) <= 1 for some in calls)
+    assert max(map(len, calls)) > 1
+    assert all(sum(call["image_count"] for call in some) <= 1 for some in calls)
 
 
 def test_a_tool_that_keeps_failing_stops_the_run(config, tmp_path):

@@ -28,7 +28,8 @@ def scripted(sample):
 
 def test_the_best_step_is_kept_across_resumes(tmp_path):
     (tmp_path / "reward.py").write_text(REWARD)
-    rows, checkpoints = str(STORED / "rows.jsonl"), tmp_path / "run/checkpoints"
+    rows = str(STORED / "rows.jsonl")
+    checkpoints = tmp_path / "run/checkpoints"
     config = {
         "output_dir": str(tmp_path / "run"),
         "model": {"path": str(STORED / "base")},
@@ -52,7 +53,8 @@ def test_the_best_step_is_kept_across_resumes(tmp_path):
 
     scores = [0.1, 0.2, 0.6, 0.3]
     assert train(scores) == 2
-    assert same_weights("best", "step-000002") and not same_weights("best", "step-000003")
+    assert same_weights("best", "step-000002")
+    assert not same_weights("best", "step-000003")
     assert train(scores := [*scores, 0.5, 0.6]) == 2  # a tie goes to the earlier step
     assert not (checkpoints / "step-000002").exists()
     assert train(scores := [*scores, 0.7], "checkpoint.every_steps=0") == 6

@@ -82,7 +82,8 @@ def test_each_domain_has_its_limits_and_check_shows_its_prompts(configure, capsy
     )
     assert main(["check", config, "--show", "1"]) == 0
     shown = capsys.readouterr().out
-    assert f'224x112, seen at 112x56 (8 tokens)\n--- truth: "00{small["row"]}"' in shown and "\x1b" not in shown
+    assert f'224x112, seen at 112x56 (8 tokens)\n--- truth: "00{small["row"]}"' in shown
+    assert "\x1b" not in shown
     run = vlrl.train(config)
     for path in ("rollouts/step-000001.jsonl", "eval/step-000002/samples.jsonl"):
         lines = read_lines(run / path)

@@ -49,7 +49,8 @@ def test_prepared_data_passes_its_recipes_check(name, config, tmp_path, tiny_tex
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     subset, folder, rows, truths = PUBLISHED[name]
-    source, splits = tmp_path / "source", ("train", "test")
+    source = tmp_path / "source"
+    splits = ("train", "test")
     for split in splits:
         datasets.Dataset.from_list(rows).to_parquet(source / folder / f"{split}-00000-of-00001.parquet")
     files = [{"split": split, "path": f"{folder}/{split}-*"} for split in splits]
@@ -111,7 +112,8 @@ def test_each_cell_is_in_the_middle_of_its_crop_and_no_photo_is_in_two_splits(tm
     cells = prepared_cells(tmp_path)
     for split in ("train", "val", "test"):
         rows = pq.read_table(cells / f"{split}.parquet").to_pylist()
-        assert len(rows) == 6 and {row["photo"] for row in rows} == {f"{split}0", f"{split}1"}
+        assert len(rows) == 6
+        assert {row["photo"] for row in rows} == {f"{split}0", f"{split}1"}
         for row in rows:
             middle = Image.open(io.BytesIO(row["image"])).getpixel((80, 80))
             assert middle == pytest.approx(CELL_COLOURS[row["data_source"]], abs=12)

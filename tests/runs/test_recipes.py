@@ -80,7 +80,8 @@ def check_training(folder, steps, updates, max_gap=1e-4):
 
 def moved(folder, start):
     """The names of the weights that training changed."""
-    before, after = read_weights(start), read_weights(folder / "model")
+    before = read_weights(start)
+    after = read_weights(folder / "model")
     assert before.keys() == after.keys()
     return {name for name in before if not before[name].equal(after[name])}
 
@@ -206,7 +207,8 @@ def test_smolvlm_on_cells(run_here, name, tiny_model, tmp_path):
 @shipped("clevr_3b_server")
 def test_clevr_with_a_server(run, tmp_path, demo_config):
     url = f"http://127.0.0.1:{free_port()}"
-    model, data = demo_config.parent / "tiny-model", layouts.clevr(tmp_path / "clevr")[0]
+    model = demo_config.parent / "tiny-model"
+    data = layouts.clevr(tmp_path / "clevr")[0]
     devices = {"train.ranks": 1, "rollout.replicas": 1, "rollout.server.url": url}
     folder = run({**TWO_STEPS, **devices, "model.path": model, "data.train": data})
     check_training(folder, steps=2, updates=4)

@@ -57,7 +57,8 @@ def run_dir(tmp_path_factory):
         ),
         group(boxes(NEAR, POINT), domain="photo", tag="photo", images=(PHOTO,)),
     ]
-    near, far = boxes(NEAR, correct=True), boxes(FAR)
+    near = boxes(NEAR, correct=True)
+    far = boxes(FAR)
     with make_run(folder, name=MARKUP) as records:
         records.evaluation(0, [scene(0, far, far), scene(1, boxes(), far), *quiz(0), *others], {"model": MARKUP}, 0)
         for step in range(1, 61):
@@ -190,9 +191,11 @@ def test_a_domain_or_a_line_switches_off(visit, run_dir):
     whole = pixels_of(figure)
     page.get_by_role("checkbox", name="detection").uncheck()
     without = pixels_of(figure)
-    assert without != whole and "Reward: detection" not in texts(page, ".chart:visible b")
+    assert without != whole
+    assert "Reward: detection" not in texts(page, ".chart:visible b")
     page.get_by_role("checkbox", name="detection").check()
-    assert pixels_of(figure) == whole and "Reward: detection" in texts(page, ".chart:visible b")
+    assert pixels_of(figure) == whole
+    assert "Reward: detection" in texts(page, ".chart:visible b")
     figure.locator(".u-series:visible", has_text="detection").locator("th").click()
     assert pixels_of(figure) == without
 
@@ -267,7 +270,8 @@ def test_a_reward_error_is_shown_though_few_groups_are_recorded(visit, tmp_path)
     page = visit(tmp_path, "#source=training")
     assert texts(page, "#count") == ["Matches: 16"]
     choose(page, result="error")
-    assert [heading.split()[-1] for heading in texts(page, "h3")] == ["29"] and "boom" in page.inner_text(".group")
+    assert [heading.split()[-1] for heading in texts(page, "h3")] == ["29"]
+    assert "boom" in page.inner_text(".group")
 
 
 def test_two_tags_of_one_domain_have_samples_and_a_filter(visit, run_dir):
@@ -281,7 +285,8 @@ def test_two_tags_of_one_domain_have_samples_and_a_filter(visit, run_dir):
 def test_pass_at_k_agrees_with_the_badges(visit, run_dir):
     page = visit(run_dir)
     line = page.locator(".held-out tr", has_text="domain detection")
-    assert "pass@2 0.500" in texts(line, ".part") and texts(line, "[data-label=Right]") == ["25.0%"]
+    assert "pass@2 0.500" in texts(line, ".part")
+    assert texts(line, "[data-label=Right]") == ["25.0%"]
     follow(page, line.locator("a"))
     assert [texts(row, ".badge") for row in page.locator(".group").all()] == [["right", "wrong"], ["wrong", "wrong"]]
 
@@ -302,13 +307,15 @@ def fits(page):
 def test_tables_fit_a_phone(visit, run_dir):
     page = visit(run_dir, viewport=PHONE)
     cell = page.locator(".held-out td[data-label=Truncated]").first
-    assert fits(page) and cell.evaluate("(cell) => getComputedStyle(cell, '::before').content") == '"Truncated"'
+    assert fits(page)
+    assert cell.evaluate("(cell) => getComputedStyle(cell, '::before').content") == '"Truncated"'
 
 
 def test_model_and_data_text_stays_text(visit, run_dir):
     page = visit(run_dir)
     finding = page.locator(".finding", has_text="Reward errors")
-    assert f"domains.{ODD_DOMAIN}.rewards" in texts(finding, "code") and MARKUP in finding.inner_text()
+    assert f"domains.{ODD_DOMAIN}.rewards" in texts(finding, "code")
+    assert MARKUP in finding.inner_text()
     follow(page, finding.locator("a"))
     assert (page.title(), page.locator("#markup, img[src=x]").count()) == (f"{MARKUP} · vlrl report", 0)
     assert texts(page, "h3") == [f"{ODD_DOMAIN} · training, step 5 {MARKUP} · {ODD_DOMAIN}.parquet row 0"]
@@ -410,7 +417,8 @@ def test_a_run_in_format_1_gives_its_report(visit, tmp_path):
     page = visit(report([stored], tmp_path / "report.html"))
     assert re.search(r"step 2\b", texts(page, ".status")[0])
     assert texts(page, "#count") == [f"Matches: {2 * 6 + 2 * 2}"]
-    assert page.locator("#rewards canvas").count() == 1 and texts(page, ".against")
+    assert page.locator("#rewards canvas").count() == 1
+    assert texts(page, ".against")
 
 
 def test_each_turn_is_shown_with_its_replies_and_crops(visit, tmp_path):

@@ -74,8 +74,10 @@ def test_sft_is_cross_entropy_resumes_and_gives_a_model_to_train(config, tiny_te
     labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(prompt), -100)
     expected = transformers.AutoModelForCausalLM.from_pretrained(tiny_text)(ids, labels=labels).loss
     metrics = read_metrics(run)
-    assert metrics[0]["loss"] == pytest.approx(expected.item(), abs=1e-4) and metrics[-1]["loss"] < 0.1
-    assert not {"reward/mean", "logprob_gap"} & metrics[0].keys() and (run / "report.html").exists()
+    assert metrics[0]["loss"] == pytest.approx(expected.item(), abs=1e-4)
+    assert metrics[-1]["loss"] < 0.1
+    assert not {"reward/mean", "logprob_gap"} & metrics[0].keys()
+    assert (run / "report.html").exists()
 
     shutil.copytree(run, copy := tmp_path / "copy")
     shutil.rmtree(copy / "checkpoints/step-000020")
@@ -94,7 +96,8 @@ def test_sft_trains_adapters_and_evaluates_by_generating(config, tmp_path):
     rows = write_rows(tmp_path / "sft.jsonl", [{"prompt": "Toss", "response": "heads"}])
     settings = {**config, "data": {"train": rows, "eval": config["data"]["train"], "workers": 1}}
     run = vlrl.sft(settings, ["model.lora={}"])
-    assert (run / "adapter").exists() and len(read_lines(run / "eval/step-000002/samples.jsonl")) == 4
+    assert (run / "adapter").exists()
+    assert len(read_lines(run / "eval/step-000002/samples.jsonl")) == 4
 
 
 def test_the_check_names_rows_that_sft_cannot_learn_from(tiny_text, tmp_path, capsys):
@@ -103,14 +106,17 @@ def test_the_check_names_rows_that_sft_cannot_learn_from(tiny_text, tmp_path, ca
     (tmp_path / "sft.yaml").write_text(json.dumps(settings))
     assert main(["check", str(tmp_path / "sft.yaml"), "--sft", "data.on_overlong=error", "data.workers=1"]) == 2
     message = capsys.readouterr().err
-    assert "row 1: has no response" in message and "row 2: the response has over" in message
+    assert "row 1: has no response" in message
+    assert "row 2: the response has over" in message
 
 
 def test_a_response_keeps_its_tags_and_cannot_end_its_turn(tiny_vl):
     described = PromptFormat.load(tiny_vl)
     prompt = described.encode([{"role": "user", "content": "Hi"}], [], {})
     ids = described.encode_response(prompt, text := "a<|im_end|><|image_pad|>")
-    assert ids[-1] == described.tokenizer.eos_token_id and ids[:-1].max() < 256 and described.decode(ids) == text
+    assert ids[-1] == described.tokenizer.eos_token_id
+    assert ids[:-1].max() < 256
+    assert described.decode(ids) == text
     opened = torch.tensor([*prompt, *described.tokenizer.encode("<think>\n")]).numpy()
     assert (
         described.response(opened, described.encode_response(opened, "<think>\nHm.</think>1"))
@@ -136,7 +142,8 @@ def test_a_demonstration_commits_to_its_answer_where_the_template_opens_a_though
 def test_other_objectives_learn(config, objective):
     overrides = [f"grpo.{pair.replace(': ', '=')}" for pair in objective.split(", ")]
     metrics = read_metrics(vlrl.train(config, [*overrides, "train.steps=12", "checkpoint.every_steps=0"]))
-    assert metrics[0]["reward/mean"] < 0.75 and metrics[-1]["reward/mean"] > 0.9
+    assert metrics[0]["reward/mean"] < 0.75
+    assert metrics[-1]["reward/mean"] > 0.9
 
 
 @pytest.mark.parametrize("with_rewards", [False, True])
@@ -148,7 +155,8 @@ def test_a_student_moves_to_its_teacher(config, tiny_model, with_rewards):
         del settings["domains"]
     run = vlrl.train(settings, ["train.steps=12", "checkpoint.every_steps=0"])
     first, *_, last = read_metrics(run)
-    assert first["teacher_kl"] > 1 and last["teacher_kl"] < 0.1 * first["teacher_kl"]
+    assert first["teacher_kl"] > 1
+    assert last["teacher_kl"] < 0.1 * first["teacher_kl"]
     assert (last["kl"] > 0) == with_rewards
     assert [line["response"] for line in read_lines(run / "rollouts/step-000012.jsonl")].count("tails") >= 30
 
@@ -186,7 +194,8 @@ def test_a_new_stage_changes_data_mix_length_and_schedule_and_keeps_adams_state(
 def test_calls_with_objects_leave_nothing_behind_and_resume(config, tiny_model, tmp_path):
     def leftovers():
         gc.collect()
-        here, networks = psutil.Process(), sum(type(found) is Network for found in gc.get_objects())
+        here = psutil.Process()
+        networks = sum(type(found) is Network for found in gc.get_objects())
         return len(here.children(recursive=True)), here.num_fds(), threading.active_count(), networks
 
     def call(steps, paid):
@@ -215,7 +224,8 @@ def test_calls_with_objects_leave_nothing_behind_and_resume(config, tiny_model, 
     assert [row["step"] for row in read_metrics(run)] == [1, 2]
     paid = {(line["response"], line["reward"]) for line in read_lines(run / "rollouts/step-000002.jsonl")}
     assert paid == {("heads", 0), ("tails", 1)}
-    assert seen == ["coin"] * 8 and leftovers() == before
+    assert seen == ["coin"] * 8
+    assert leftovers() == before
 
 
 def test_a_sweep_may_give_numpy_numbers():
@@ -228,7 +238,8 @@ def test_a_sweep_may_give_numpy_numbers():
 
 
 def test_objects_that_cannot_be_used_are_refused_by_their_key(config):
-    lock, rows = threading.Lock(), datasets.Dataset.from_dict({"prompt": ["a"]})
+    lock = threading.Lock()
+    rows = datasets.Dataset.from_dict({"prompt": ["a"]})
     with pytest.raises(vlrl.UserError, match=r"grpo\.loss: .*cannot be pickled"):
         vlrl.train({**config, "grpo": {"loss": lambda tokens: lock}})
     for given, message in ((datasets.DatasetDict(train=rows), "one split"), (rows.with_transform(dict), "transform")):

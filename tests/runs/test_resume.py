@@ -56,14 +56,17 @@ def long_run(demo_config, tmp_path_factory):
     """The arguments of a 30-step run, less its folder, and that run unbroken, in a new interpreter."""
     rows = f"data.eval=[{{path: {demo_config.parent}/scenes/detection-test.parquet, limit: 8}}]"
     options = [*BRIEF, "train.steps=30", rows, "eval.every_steps=10", "checkpoint.every_steps=3", "checkpoint.keep=1"]
-    arguments, unbroken = ["train", str(demo_config), *options], tmp_path_factory.mktemp("unbroken")
+    arguments = ["train", str(demo_config), *options]
+    unbroken = tmp_path_factory.mktemp("unbroken")
     subprocess.run([*VLRL, *arguments, f"output_dir={unbroken}"], check=True)
     return arguments, unbroken
 
 
 @pytest.mark.slow
 def test_killed_at_random_moments_it_ends_with_the_same_weights(long_run, tmp_path):
-    (arguments, unbroken), chance, killed_mid_save = long_run, random.Random(0), 0
+    arguments, unbroken = long_run
+    chance = random.Random(0)
+    killed_mid_save = 0
     arguments = [*arguments, f"output_dir={(run := tmp_path / 'run')}"]
 
     def saving():
@@ -91,7 +94,8 @@ def test_killed_at_random_moments_it_ends_with_the_same_weights(long_run, tmp_pa
 
 @pytest.mark.slow
 def test_a_signal_saves_and_a_second_process_is_kept_out(long_run, tmp_path, capsys):
-    (arguments, unbroken), run = long_run, tmp_path / "run"
+    arguments, unbroken = long_run
+    run = tmp_path / "run"
     arguments = [*arguments, f"output_dir={run}", "checkpoint.every_steps=null"]
     for number, step in ((signal.SIGINT, 4), (signal.SIGTERM, 10), (signal.SIGHUP, 16), (signal.SIGUSR1, 22)):
         with forked_cli(arguments, tmp_path / "stderr") as process:
@@ -119,11 +123,9 @@ def train(demo_config, tmp_path):
 
 
 def test_a_save_that_fills_the_disk_leaves_the_last_checkpoint(train, tmp_path, monkeypatch):
-    plain, options, folder = (
-        TorchBackend.save_optimizer,
-        ["checkpoint.every_steps=1", "checkpoint.keep=1"],
-        tmp_path / "run/checkpoints",
-    )
+    plain = TorchBackend.save_optimizer
+    options = ["checkpoint.every_steps=1", "checkpoint.keep=1"]
+    folder = tmp_path / "run/checkpoints"
 
     def failing(backend, target):
         plain(backend, target)
@@ -161,7 +163,8 @@ def test_a_run_restarts_a_bounded_number_of_times(train, tmp_path, monkeypatch, 
         return plain(learner, groups, step)
 
     options = ["checkpoint.every_steps=2", "checkpoint.resume=never", "placement.max_restarts=2"]
-    unbroken, plain = train(*options, f"output_dir={tmp_path}/unbroken"), Learner.train
+    unbroken = train(*options, f"output_dir={tmp_path}/unbroken")
+    plain = Learner.train
     monkeypatch.setattr(Learner, "train", dying)
     deaths = [2, 3]  # before the first checkpoint, and after it
     run = train(*options)
@@ -176,7 +179,8 @@ def test_a_run_restarts_a_bounded_number_of_times(train, tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("place", ["saved", "run/checkpoints", "linked", "saved by format 1"])
 def test_a_copied_run_leaves_the_originals_checkpoints_and_a_moved_one_keeps_them(train, tmp_path, place):
-    saved, run = tmp_path / place, tmp_path / "run"
+    saved = tmp_path / place
+    run = tmp_path / "run"
     options = ["checkpoint.keep=2", "checkpoint.every_steps=1", f"checkpoint.dir={saved}"]
     if place == "linked":
         saved.mkdir(), run.mkdir(), (run / "checkpoints").symlink_to(saved), options.pop()
@@ -202,7 +206,8 @@ def test_too_little_space_is_found_at_the_start(train):
 def test_a_run_is_never_overwritten_and_differences_are_named(train, tmp_path, demo_config):
     run = train("train.steps=2")
     before = (run / "metrics.jsonl").read_text(), (run / "config.yaml").read_text()
-    checkpoint, scenes = run / "checkpoints" / "step-000002", demo_config.parent / "scenes"
+    checkpoint = run / "checkpoints" / "step-000002"
+    scenes = demo_config.parent / "scenes"
     fewer = f"data.train=[{{path: '{scenes}/*-train.parquet', limit: 300}}]"
     for overrides, message in [
         (["checkpoint.resume=never"], "holds a run"),

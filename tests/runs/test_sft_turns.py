@@ -30,7 +30,9 @@ def plain_loss(folder, weights):
     """The weighted sum of the three replies' cross-entropy, and each reply's number of tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     questions = ["Add two.", "<tool_response>\n2\n</tool_response>", "Sure?"]
-    ids, token_weights, lengths = [], [], []
+    ids = []
+    token_weights = []
+    lengths = []
     for question, reply, weight in zip(questions, [WRITTEN_CALL, "It is 2.", "Yes."], weights, strict=True):
         asked = tokenizer.encode("\n" * bool(ids) + f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
         replied = tokenizer.encode(f"{reply}<|im_end|>")

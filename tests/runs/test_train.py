@@ -57,7 +57,8 @@ def test_the_quick_start_learns_and_leaves_a_whole_run_folder(tmp_path, demo_con
     run = tmp_path / "run"
     result = run_cli("train", demo_config, f"output_dir={run}", "train.steps=40", "train.schedule=constant")
     assert result.returncode == 0, result.stderr
-    before, after = read_summary(run)["domains"], read_summary(run, 40)["domains"]
+    before = read_summary(run)["domains"]
+    after = read_summary(run, 40)["domains"]
     assert after["counting"]["reward"] > before["counting"]["reward"] + 0.2
     assert f"{after['counting']['reward']:.3f}" in result.stdout
     assert result.stdout.endswith(f"{run}/report.html\n")
@@ -109,7 +110,8 @@ def test_the_runs_own_config_repeats_it_and_the_seed_matters(train, tmp_path):
 
 
 def test_one_sequence_per_pack_gives_the_same_run(train):
-    whole, split = read_metrics(train()), read_metrics(train("train.max_tokens_per_pack=1", name="split"))
+    whole = read_metrics(train())
+    split = read_metrics(train("train.max_tokens_per_pack=1", name="split"))
     for key in ("grad_norm", "kl", "loss"):
         assert [line[key] for line in split] == pytest.approx([line[key] for line in whole], rel=1e-3, abs=1e-6)
     assert 0 < split[0]["tokens/saved_share"] == whole[0]["tokens/saved_share"]
@@ -118,10 +120,12 @@ def test_one_sequence_per_pack_gives_the_same_run(train):
 def test_a_frozen_tower_stays_as_it_was_and_runs_once_per_step(train, demo_config, monkeypatch):
     from vlrl.models.families.qwen2_5_vl import Qwen25VL
 
-    plain, counts = Qwen25VL.image_features, []
+    plain = Qwen25VL.image_features
+    counts = []
     monkeypatch.setattr(Qwen25VL, "image_features", lambda *given: counts.append(len(given[2])) or plain(*given))
     run = train("model.freeze_vision=true", "train.steps=2", "tracking.rollout_groups_per_step=all")
-    before, after = read_weights(demo_config.parent / "tiny-model"), read_weights(run / "model")
+    before = read_weights(demo_config.parent / "tiny-model")
+    after = read_weights(run / "model")
     assert all(torch.equal(before[name], after[name]) == ("visual" in name) for name in before)
     shown = {
         (line["file"], line["row"])
@@ -133,7 +137,8 @@ def test_a_frozen_tower_stays_as_it_was_and_runs_once_per_step(train, demo_confi
 
 
 def test_no_reference_is_loaded_without_kl(toy, monkeypatch):
-    plain, built = TorchBackend.__init__, []
+    plain = TorchBackend.__init__
+    built = []
     monkeypatch.setattr(
         TorchBackend, "__init__", lambda self, spec, *rest: built.append(spec.trains) or plain(self, spec, *rest)
     )
@@ -308,7 +313,8 @@ def test_memory_levels_off_and_pixels_do_not_grow_with_the_group(toy, tmp_path, 
     (tmp_path / "config.json").write_text(json.dumps(toy("letters")))
     levels = {}
     for size in (2, 16):
-        run, samples = tmp_path / f"run-{size}", {}
+        run = tmp_path / f"run-{size}"
+        samples = {}
         options = [
             f"model.path={tiny_vl}",
             f"data.train={rows}",

@@ -6,7 +6,8 @@ import tempfile
 from contextlib import closing, contextmanager
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-DESKTOP, PHONE = {"width": 1360, "height": 900}, {"width": 375, "height": 740}
+DESKTOP = {"width": 1360, "height": 900}
+PHONE = {"width": 375, "height": 740}
 _FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 

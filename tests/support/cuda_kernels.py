@@ -43,20 +43,27 @@ def backward(gradient, query, key, value, output, log_sum, bias, is_causal, scal
 def flash_blocks(query, key, value, query_starts, key_starts, max_q, max_k, key_counts=None):
     """Yields each block's rows of the queries and of the keys, and its heads as heads x tokens x size."""
     assert query.dtype == key.dtype == value.dtype == torch.bfloat16
-    assert query.ndim == 3 and key.shape == value.shape and query.shape[1] % key.shape[1] == 0
-    assert query.shape[2] % 8 == 0 and query.shape[2] <= 256
+    assert query.ndim == 3
+    assert key.shape == value.shape
+    assert query.shape[1] % key.shape[1] == 0
+    assert query.shape[2] % 8 == 0
+    assert query.shape[2] <= 256
     assert query.stride(2) == key.stride(2) == value.stride(2) == 1
     key_counts = key_starts.diff() if key_counts is None else key_counts
     for bounds in (query_starts, key_starts, key_counts):
-        assert bounds.dtype == torch.int32 and bounds.is_contiguous()
+        assert bounds.dtype == torch.int32
+        assert bounds.is_contiguous()
     assert len(query_starts) == len(key_starts) == len(key_counts) + 1
-    assert query_starts[0] == 0 and query_starts[-1] == len(query)
+    assert query_starts[0] == 0
+    assert query_starts[-1] == len(query)
     copies = query.shape[1] // key.shape[1]
     for block, key_count in enumerate(key_counts.tolist()):
         queries = slice(*query_starts[block : block + 2].tolist())
         keys = slice(int(key_starts[block]), int(key_starts[block]) + key_count)
         assert 0 < queries.stop - queries.start <= max_q
-        assert 0 < key_count <= max_k and keys.start >= 0 and keys.stop <= len(key)
+        assert 0 < key_count <= max_k
+        assert keys.start >= 0
+        assert keys.stop <= len(key)
         heads = query[queries], key[keys].repeat_interleave(copies, 1), value[keys].repeat_interleave(copies, 1)
         yield queries, keys, [tensor.transpose(0, 1) for tensor in heads]
 
@@ -65,7 +72,8 @@ def flash_forward(
     query, key, value, query_starts, key_starts, max_q, max_k, dropout, is_causal, debug, *, scale=None, seqused_k=None
 ):
     calls["flash forward"] += 1
-    assert not dropout and not debug
+    assert not dropout
+    assert not debug
     output = torch.empty_like(query)
     log_sum = torch.empty(query.shape[1], len(query))
     for queries, _, heads in flash_blocks(query, key, value, query_starts, key_starts, max_q, max_k, seqused_k):
@@ -77,9 +85,13 @@ def flash_forward(
 def flash_backward(gradient, query, key, value, output, log_sum, *options, scale=None):
     calls["flash backward"] += 1
     *bounds, dropout, is_causal, _, _ = options
-    assert not dropout and bounds[1][-1] == len(key)
-    assert gradient.shape == output.shape == query.shape and gradient.dtype == output.dtype == query.dtype
-    assert log_sum.shape == (query.shape[1], len(query)) and log_sum.dtype == torch.float32 and log_sum.is_contiguous()
+    assert not dropout
+    assert bounds[1][-1] == len(key)
+    assert gradient.shape == output.shape == query.shape
+    assert gradient.dtype == output.dtype == query.dtype
+    assert log_sum.shape == (query.shape[1], len(query))
+    assert log_sum.dtype == torch.float32
+    assert log_sum.is_contiguous()
     of_query, of_key, of_value = map(torch.empty_like, (query, key, value))
     for queries, keys, heads in flash_blocks(query, key, value, *bounds):
         given = gradient[queries].transpose(0, 1), *heads, output[queries].transpose(0, 1), log_sum[:, queries]
@@ -94,10 +106,12 @@ def check_efficient(query, key, value, bias):
     assert query.shape[:2] == key.shape[:2] and key.shape == value.shape, "it has no grouped heads"
     aligned = [query, key, value]
     if bias is not None:
-        assert bias.dtype == query.dtype and bias.shape == (*query.shape[:3], key.shape[2])
+        assert bias.dtype == query.dtype
+        assert bias.shape == (*query.shape[:3], key.shape[2])
         aligned.append(bias)
     for tensor in aligned:
-        assert tensor.stride(3) == 1 and tensor.storage_offset() * tensor.itemsize % 16 == 0
+        assert tensor.stride(3) == 1
+        assert tensor.storage_offset() * tensor.itemsize % 16 == 0
         for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False):
             assert size == 1 or stride * tensor.itemsize % 16 == 0
 
@@ -105,7 +119,8 @@ def check_efficient(query, key, value, bias):
 def efficient_forward(query, key, value, bias, with_log_sum, dropout=0.0, is_causal=False, *, scale=None):
     calls["efficient forward"] += 1
     check_efficient(query, key, value, bias)
-    assert with_log_sum and not dropout
+    assert with_log_sum
+    assert not dropout
     output, log_sum = forward(query, key, value, bias, is_causal, scale)
     padded_log_sum = F.pad(log_sum, (0, -query.shape[2] % 32), value=torch.inf)
     seed = torch.empty((), dtype=torch.long)
@@ -117,10 +132,12 @@ def efficient_backward(
 ):
     calls["efficient backward"] += 1
     check_efficient(query, key, value, bias)
-    assert not dropout and list(wanted) == [True, True, True, False]
+    assert not dropout
+    assert list(wanted) == [True, True, True, False]
     assert output.transpose(1, 2).is_contiguous()
     query_count = query.shape[2]
-    assert log_sum.is_contiguous() and log_sum.shape == (*query.shape[:2], query_count + -query_count % 32)
+    assert log_sum.is_contiguous()
+    assert log_sum.shape == (*query.shape[:2], query_count + -query_count % 32)
     gradients = backward(gradient, query, key, value, output, log_sum[:, :, :query_count], bias, is_causal, scale)
     return *gradients, torch.empty(0)
 

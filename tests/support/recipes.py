@@ -33,10 +33,13 @@ def environment(home):
 
 def orsta_scenes(path, tags, rows):
     """The quick start's scenes in Orsta's layout: its model answers some rightly, so rewards differ in a group."""
-    chance, written = random.Random(path.name), []
+    chance = random.Random(path.name)
+    written = []
     for kind, tag in tags.items():
         for _ in range(rows):
-            scene, is_detection, images = draw_scene(kind, chance), kind == "detection", []
+            scene = draw_scene(kind, chance)
+            is_detection = kind == "detection"
+            images = []
             truth = f"\\boxed{{{scene.truth}}}"
             if is_detection:
                 scene.image.save(buffer := io.BytesIO(), "PNG")
@@ -75,7 +78,8 @@ def prepared_cells(folder):
     for split in ("train", "val", "test"):
         (source / "ImageSets/Main" / f"{split}.txt").write_text(f"{split}0\r\n{split}1\r\n")
         for photo in (f"{split}0", f"{split}1"):
-            image, objects = Image.new("RGB", (640, 480), "white"), ""
+            image = Image.new("RGB", (640, 480), "white")
+            objects = ""
             for x, (name, colour) in zip((100, 300, 500), CELL_COLOURS.items(), strict=True):
                 image.paste(colour, (x, 200, x + 40, 240))
                 box = f"<xmin>{x}</xmin><ymin>200</ymin><xmax>{x + 40}</xmax><ymax>240</ymax>"

@@ -16,7 +16,8 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-ZOOM, BROKEN = call("zoom", bbox_2d=[0, 0, 50, 40]), "<tool_call>{zoom}</tool_call>"
+ZOOM = call("zoom", bbox_2d=[0, 0, 50, 40])
+BROKEN = "<tool_call>{zoom}</tool_call>"
 # At each turn, this model zooms, writes a broken call, or gives one of two answers.
 ZOOMING = ((ZOOM,), (BROKEN,), ("<answer>1</answer>",), ("<answer>2</answer>",))
 

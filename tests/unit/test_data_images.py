@@ -33,7 +33,8 @@ def test_exif_rotation_is_applied_once_for_bytes_and_paths(tmp_path, tiny_vl):
     for prompt in prompts:
         assert prompt.original_sizes == prompt.resized_sizes == ((56, 112),)
         (original,) = prompt.load_images()
-        assert np.array_equal(original, prompt.media[0].frames[0]) and not original.getexif()
+        assert np.array_equal(original, prompt.media[0].frames[0])
+        assert not original.getexif()
         assert (prompt.media[0].frames[0][20, 28].argmax(), prompt.media[0].frames[0][90, 28].argmax()) == (0, 2)
 
 
@@ -54,7 +55,8 @@ def test_every_mode_becomes_rgb_on_white(tmp_path, tiny_vl):
     with check(tiny_vl, write_parquet(tmp_path / "a.parquet", [{"prompt": "Hi", "image": f} for f in files])) as result:
         prompts = all_prompts(result)
     for prompt, expected in zip(prompts, [SHAPE_ON_WHITE] * 5 + [SHAPE_ON_WHITE.clip(max=128)], strict=True):
-        assert prompt.media[0].frames[0].dtype == np.uint8 and np.array_equal(prompt.media[0].frames[0], expected)
+        assert prompt.media[0].frames[0].dtype == np.uint8
+        assert np.array_equal(prompt.media[0].frames[0], expected)
         assert np.array_equal(prompt.load_images()[0], expected)
 
 
@@ -70,7 +72,9 @@ def test_empty_bytes_and_slivers_are_bad_rows(tmp_path, tiny_vl):
     rows = [{"prompt": "Hi", "image": image} for image in (b"", encoded(Image.new("RGB", (201, 1))), None)]
     with check(tiny_vl, write_parquet(tmp_path / "a.parquet", rows)) as result:
         messages = messages_by_row(result)
-    assert messages.keys() == {0, 1} and "damaged" in messages[0] and "aspect-ratio limit of 200" in messages[1]
+    assert messages.keys() == {0, 1}
+    assert "damaged" in messages[0]
+    assert "aspect-ratio limit of 200" in messages[1]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -90,4 +94,5 @@ def test_a_reward_worker_loads_the_originals_without_heavy_imports(tmp_path, tin
         "sys.stdout.buffer.write(image.tobytes())"
     )
     received = subprocess.run([sys.executable, "-c", script], input=sent, capture_output=True, check=True).stdout
-    assert len(sent) < 1000 and received == noise.tobytes()
+    assert len(sent) < 1000
+    assert received == noise.tobytes()

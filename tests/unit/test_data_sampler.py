@@ -38,10 +38,12 @@ def rows(sampler, step, attempt=0):
 def test_fractions_are_carried_and_each_domain_cycles_by_itself(sampler):
     drawing = sampler(9, 1, 0)  # half a prompt per step for the small domain
     steps = [drawing.prompts(step) for step in range(1, 61)]
-    assert all(len(prompts) == 5 for prompts in steps) and drawing.trainable_rows == 75
+    assert all(len(prompts) == 5 for prompts in steps)
+    assert drawing.trainable_rows == 75
     assert Counter(prompt.domain for prompts in steps for prompt in prompts) == {"big": 270, "small": 30}
     small = [prompt.row for prompts in steps for prompt in prompts if prompt.domain == "small"]
-    assert sorted(small[:15]) == sorted(small[15:]) == list(range(60, 75)) and small[:15] != small[15:]
+    assert sorted(small[:15]) == sorted(small[15:]) == list(range(60, 75))
+    assert small[:15] != small[15:]
 
 
 def test_unset_probabilities_visit_every_row_once_per_epoch(sampler):
@@ -80,5 +82,7 @@ def test_quotas_fill_every_step_and_never_drift(seed):
         assert sum(map(len, spans.values())) == size
         for name, span in spans.items():
             share = weights[name] * size / sum(weights.values())
-            assert span.start == drawn[name] and abs(len(span) - share) < 1 and abs(span.stop - share * step) < 2
+            assert span.start == drawn[name]
+            assert abs(len(span) - share) < 1
+            assert abs(span.stop - share * step) < 2
             drawn[name] = span.stop

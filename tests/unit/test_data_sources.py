@@ -317,7 +317,8 @@ def test_a_row_group_of_over_two_gibibytes(tmp_path, tiny_vl):
     path = tmp_path / "big.parquet"
     pq.write_table(pa.Table.from_batches(map(batch, range(0, 2100, 100))), path, row_group_size=2100)
     metadata = pq.read_metadata(path)
-    assert metadata.num_row_groups == 1 and metadata.row_group(0).total_byte_size > 2**31
+    assert metadata.num_row_groups == 1
+    assert metadata.row_group(0).total_byte_size > 2**31
     with check(tiny_vl, path, max_pixels=3136, cache_dir=str(tmp_path), workers=2) as result:
         assert len(result.dataset("train")) == 2100
         assert result.dataset("train").find(str(path), 2099).load_images()[0].tobytes() == noise(2099).tobytes()

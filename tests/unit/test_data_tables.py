@@ -115,7 +115,8 @@ def test_a_coco_file_has_the_boxes_that_pycocotools_finds(tmp_path, tiny_vl, ind
     with check(tiny_vl, path, {"main": {"rewards": ["detection"]}}) as result:
         prompts = all_prompts(result)
         problems = messages_by_row(result)
-    assert list(problems) == [4] and "for an image of 84x56, but upright it is 56x84" in problems[4]
+    assert list(problems) == [4]
+    assert "for an image of 84x56, but upright it is 56x84" in problems[4]
     coco = COCO(path)
     for prompt, image in zip(prompts, images[:4], strict=True):
         true_annotations = coco.loadAnns(coco.getAnnIds(image["id"], iscrowd=False))
@@ -260,7 +261,8 @@ def test_holdout_is_seeded_and_keeps_an_images_rows_together(tmp_path, tiny_vl):
             return [first_pixels(all_prompts(result, split)) for split in splits]
 
     trained, held = colours(1)
-    assert set(trained).isdisjoint(held) and (len(trained), len(held)) == (64, 16)
+    assert set(trained).isdisjoint(held)
+    assert (len(trained), len(held)) == (64, 16)
     assert [[trained], [held]] == [colours(1, ("train",)), colours(1, ("eval",))]
     assert held != colours(2)[1]
     one_image = write_parquet(tmp_path / "one.parquet", questions(5, image=picture(0)))

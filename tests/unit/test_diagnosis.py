@@ -280,7 +280,8 @@ def test_entropy_is_judged_by_domain(tmp_path):
                 step_metrics(step, StepGroups(groups, groups, {}), trained, {"generate": 1, "step": 1}), groups, {}
             )
     (finding,) = diagnose(Run(tmp_path))
-    assert finding.domain == "narrow" and finding.facts.startswith("Entropy fell from 0.625 to 0.0112")
+    assert finding.domain == "narrow"
+    assert finding.facts.startswith("Entropy fell from 0.625 to 0.0112")
 
 
 @pytest.mark.parametrize("held_out", [False, True])

@@ -83,7 +83,8 @@ def test_unanswered_rows_count_in_every_figure_and_have_no_sample(tmp_path):
 
 def test_there_is_no_pass_at_k_where_nothing_grades_the_answer(tmp_path):
     entry = write([group(outcome(1, correct=None), outcome(1, correct=None))], tmp_path / "e")["domains"]["d"]
-    assert "mean@2" in entry and "pass@2" not in entry
+    assert "mean@2" in entry
+    assert "pass@2" not in entry
 
 
 def test_pass_at_k_over_groups_of_different_sizes(tmp_path):
@@ -151,7 +152,9 @@ def test_records_are_strict_json_with_a_bounded_prompt(tmp_path):
     assert [(line["row"], line["sample"], line["correct"]) for line in records] == [(7, 0, True), (7, 1, False)]
     assert records[0]["ground_truth"] == {"a": "nan", "b": [0, 1], "c": r"b'\xff'"}
     text = records[0]["prompt"]
-    assert len(text) <= 4000 and text.startswith("user: start") and text.endswith("end")
+    assert len(text) <= 4000
+    assert text.startswith("user: start")
+    assert text.endswith("end")
 
 
 def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path):
@@ -166,7 +169,8 @@ def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["e"]
     (tmp_path / ".e.partial").mkdir()  # as a killed run leaves it
     assert "rows: 0" in format_summary(write([], tmp_path / "e"))
-    assert read_samples(tmp_path / "e") == [] and [path.name for path in tmp_path.iterdir()] == ["e"]
+    assert read_samples(tmp_path / "e") == []
+    assert [path.name for path in tmp_path.iterdir()] == ["e"]
 
 
 def test_prompts_are_not_kept(tmp_path):
@@ -200,5 +204,6 @@ def test_thumbnails_are_small_distinct_and_written_once(tmp_path):
         assert (image.format, image.size) == ("JPEG", (384, 192))
         assert image.getpixel((5, 5)) == pytest.approx((0, 0, 255), abs=3)
     inode = (tmp_path / "images" / names[0]).stat().st_ino
-    assert Thumbnails(tmp_path).save(prompt, 384) == names and (tmp_path / "images" / names[0]).stat().st_ino == inode
+    assert Thumbnails(tmp_path).save(prompt, 384) == names
+    assert (tmp_path / "images" / names[0]).stat().st_ino == inode
     assert Thumbnails(tmp_path).save(group(images=(blue,), file="b/test.parquet").prompt, 384)[0] not in names

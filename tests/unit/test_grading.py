@@ -124,25 +124,31 @@ def test_only_the_last_choice_that_is_claimed_counts(response, right, wrong):
     ],
 )
 def test_a_number_is_told_from_those_around_it(response, right, wrong):
-    assert grade("accuracy", right, response) and not grade("accuracy", wrong, response)
+    assert grade("accuracy", right, response)
+    assert not grade("accuracy", wrong, response)
 
 
 def test_a_yes_or_a_no_may_go_on_to_a_sentence():
     spellings = [["yes", "Yes it is", "Yes, the car is red."], ["no", "No there is none", "No, it has 2 doors."]]
     for same, other in (spellings, spellings[::-1]):
         for response in same:
-            assert grade("accuracy", same[0], response) and grade("accuracy", same[2], response)
+            assert grade("accuracy", same[0], response)
+            assert grade("accuracy", same[2], response)
             assert not any(grade("accuracy", truth, response) for truth in other)
 
 
 def test_the_public_helpers():
     grading = vlrl.grading
     answer = grading.final_answer("<think>3?</think> So there are **four** cubes.")
-    assert grading.matches("4", answer) and not grading.matches("3", answer)
+    assert grading.matches("4", answer)
+    assert not grading.matches("3", answer)
     assert grading.final_answer(r"<think>\boxed{3}</think> It is \boxed{4}.") == "4"
     assert grading.final_answer("<think>It may be 3") is None
-    assert grading.matches("1/2", "0.5") and not grading.matches("2√3", "2") and not grading.matches("2", None)
-    assert grading.matches("B", "a dog", options=["a cat", "a dog"]) and grading.matches(100, "104", tolerance=0.05)
+    assert grading.matches("1/2", "0.5")
+    assert not grading.matches("2√3", "2")
+    assert not grading.matches("2", None)
+    assert grading.matches("B", "a dog", options=["a cat", "a dog"])
+    assert grading.matches(100, "104", tolerance=0.05)
 
     sizes = {"original_sizes": ((200, 100),), "resized_sizes": ((100, 50),)}
     response = '```json\n[{"bbox_2d": [10, 10, 50, 40], "label": "Cat"}]\n```'

@@ -125,7 +125,8 @@ def test_a_response_stays_text_in_the_judges_prompt(server):
     judged(server, [hostile])
     content = server.requests[0]["messages"][-1]["content"]
     assert json.loads(content) == {"question": "What?", "references": ["cat"], "answer": hostile}
-    assert "<|" not in content and "[INST]" not in content
+    assert "<|" not in content
+    assert "[INST]" not in content
 
 
 class Picture:

@@ -80,7 +80,8 @@ def test_a_renamed_tensor_is_named_as_missing_and_as_dropped(folder):
     tensors["head.weight"] = tensors.pop("lm_head.weight")
     save_file(tensors, folder / "model.safetensors")
     refusal, warning = findings(folder)
-    assert "lack 1 tensor: lm_head.weight" in refusal and "no place for 1 tensor: head.weight" in warning
+    assert "lack 1 tensor: lm_head.weight" in refusal
+    assert "no place for 1 tensor: head.weight" in warning
 
 
 @pytest.mark.parametrize(

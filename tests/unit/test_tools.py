@@ -136,22 +136,26 @@ def test_each_syntax_gives_the_same_call(run):
 )
 def test_a_bad_call_gets_its_error_as_the_reply(run, text, message):
     ((done, parts),) = run(text)
-    assert re.search(message, done.error) and not done.tool_failed
+    assert re.search(message, done.error)
+    assert not done.tool_failed
     assert parts == [done.reply] == [f"Error: {done.error}"]
 
 
 def test_only_some_calls_are_run(run):
     zoom = call("zoom", bbox_2d=[0, 0, 50, 50])
-    assert not run(f"<think>{zoom}</think>No.") and not run(f"{zoom}<answer>3</answer>")
+    assert not run(f"<think>{zoom}</think>No.")
+    assert not run(f"{zoom}<answer>3</answer>")
     assert len(run(f"<think>then <answer>3</answer></think>{zoom}")) == 1
     done = [call for call, _ in run(zoom * 1000)]
-    assert [call.image_count for call in done] == [1, 1] + [0] * 7 and "first 8 calls" in done[-1].error
+    assert [call.image_count for call in done] == [1, 1] + [0] * 7
+    assert "first 8 calls" in done[-1].error
 
 
 def test_a_tool_may_return_text_images_or_data(run):
     ((done, (before, image, after)),) = run(call("act", how="both"))
     assert (before, after, done.reply) == ("before", "after", "before<image>after")
-    assert image.size == (56, 28) and image.frames.min() == 255  # transparent, on white
+    assert image.size == (56, 28)
+    assert image.frames.min() == 255
     assert [run(call("act", how=how))[0][0].reply for how in ("data", "surrogate")] == ['{"sizes": [1, 2]}', "?"]
     assert len(run(call("act", how="long"))[0][0].reply) < 50_000
     run(call("act", how="spoil"))
@@ -174,7 +178,9 @@ def test_texts_do_not_run_together_and_pixels_are_not_shown_as_numbers():
 )
 def test_a_tool_that_fails_is_told_apart_and_the_next_call_works(run, how, message):
     (failed, shown), (following, _) = run(call("act", how=how) + call("act", how="fine"))
-    assert failed.tool_failed and message in failed.error and shown == ["Error: the tool failed"]
+    assert failed.tool_failed
+    assert message in failed.error
+    assert shown == ["Error: the tool failed"]
     assert following.reply == "fine"
 
 

@@ -83,7 +83,8 @@ def test_a_bucket_survives_being_one_run_of_bytes():
     flat, layout = flatten(bucket)
     copies = dict(unflatten(flat, layout))
     flat.zero_()
-    assert list(copies) == list(bucket) and all(torch.equal(copies[name], bucket[name]) for name in bucket)
+    assert list(copies) == list(bucket)
+    assert all(torch.equal(copies[name], bucket[name]) for name in bucket)
 
 
 def test_an_engine_gets_the_handles_of_every_rank():

@@ -98,7 +98,8 @@ def test_a_text_model_in_two_shards_and_the_death_of_the_engine(tiny_text, tmp_p
         process.kill()
         with pytest.raises(RunError, match=r"vLLM's process died \(signal 9, Killed\)"):
             generate(rig.engine, requests)
-        assert descendants and not living(descendants)
+        assert descendants
+        assert not living(descendants)
 
 
 @pytest.mark.parametrize(
@@ -130,14 +131,16 @@ def trained(demo_config, tmp_path_factory):
 def test_training_keeps_the_engine_on_the_trainers_weights(trained, demo_config):
     run, _ = trained
     gaps = [step["logprob_gap"] for step in read_metrics(run)]
-    assert len(gaps) == 4 and 0 < max(gaps) < TOLERANCE
+    assert len(gaps) == 4
+    assert 0 < max(gaps) < TOLERANCE
     assert_both_towers_moved(demo_config, run)
     assert not (run / ".weight-transfer").exists()
 
 
 def test_vllm_logs_to_standard_error_and_does_not_rerun_the_script(trained):
     _, done = trained
-    assert done.stdout == "once\n" and "Initializing a V1 LLM engine" in done.stderr
+    assert done.stdout == "once\n"
+    assert "Initializing a V1 LLM engine" in done.stderr
 
 
 @pytest.mark.usefixtures("forked_vllm")
@@ -151,8 +154,10 @@ def test_a_trained_model_gives_the_embedded_engines_greedy_answers(trained, demo
 
 @pytest.mark.usefixtures("forked_vllm")
 def test_the_gap_stays_level_across_sleeps_and_stops_the_run_once_the_sync_is_off(demo_config, tmp_path, monkeypatch):
-    backends, held_bytes = [], []
-    build, real_generate = TorchBackend.__init__, VllmEngine.submit
+    backends = []
+    held_bytes = []
+    build = TorchBackend.__init__
+    real_generate = VllmEngine.submit
 
     def built(backend, *arguments):
         build(backend, *arguments)
@@ -172,9 +177,11 @@ def test_the_gap_stays_level_across_sleeps_and_stops_the_run_once_the_sync_is_of
     with pytest.raises(RunError, match=r"stopped at step 7: .*logprob_gap .* stale or wrong weights"):
         vlrl.train(demo_config, overrides)
     gaps = [step["logprob_gap"] for step in read_metrics(tmp_path)]
-    assert max(gaps[:4]) < TOLERANCE and min(gaps[4:]) > 0.01
+    assert max(gaps[:4]) < TOLERANCE
+    assert min(gaps[4:]) > 0.01
     # The policy, its optimizer and the reference were off the device whenever vLLM generated.
-    assert len(backends) == 2 and held_bytes == [0] * 7
+    assert len(backends) == 2
+    assert held_bytes == [0] * 7
 
 
 @pytest.mark.usefixtures("forked_vllm")
@@ -205,7 +212,8 @@ def test_a_lora_run_syncs_and_leaves_no_process_when_killed(demo_config, tmp_pat
             process.kill()
     assert not living(descendants)
     steps = read_metrics(tmp_path)
-    assert steps[3]["kl"] > 1e-3 and max(step["logprob_gap"] for step in steps) < TOLERANCE
+    assert steps[3]["kl"] > 1e-3
+    assert max(step["logprob_gap"] for step in steps) < TOLERANCE
 
 
 @pytest.mark.skipif(0 < GPUS < 4, reason="takes four devices")

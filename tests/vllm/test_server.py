@@ -50,7 +50,8 @@ def server(demo_config, tmp_path_factory):
         patch.setenv("VLRL_SERVER_TOKEN", TOKEN)
         with served(demo_config, logs, ["rollout.vllm.max_model_len=500"], host) as (url, process):
             yield url, process
-    assert not (logs / "stdout").read_text() and TOKEN not in (logs / "stderr").read_text()
+    assert not (logs / "stdout").read_text()
+    assert TOKEN not in (logs / "stderr").read_text()
 
 
 @pytest.fixture
@@ -66,7 +67,8 @@ def demo_model(demo_config):
 @contextmanager
 def flaky_proxy(url):
     """Passes every request on, but loses the answers to two in five: with a 503, or by hanging up."""
-    count, lock = [0], threading.Lock()
+    count = [0]
+    lock = threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -152,15 +154,18 @@ def test_evaluation_and_training_never_use_the_wrong_weights(on_server, demo_con
 
 
 def test_a_lagged_run_overlaps_and_corrects_for_the_older_weights(on_server, demo_config, tmp_path, monkeypatch):
-    weights, real = [], loss.importance_weights
+    weights = []
+    real = loss.importance_weights
     monkeypatch.setattr(loss, "importance_weights", lambda *given: weights.append(real(*given)) or weights[-1])
     lagged = ["rollout.max_lag_steps=1", "train.steps=6", "train.learning_rate=4e-4", f"output_dir={tmp_path}"]
     steps = read_metrics(vlrl.train(demo_config, [*SHARED_DEVICE, *FEW_STEPS, *on_server, *lagged]))
-    assert len(steps) == 6 and {step["lag_steps"] for step in steps} == {0, 1}
+    assert len(steps) == 6
+    assert {step["lag_steps"] for step in steps} == {0, 1}
     # The gap shows which weights really generated a step, whatever its label says.
     assert all((step["logprob_gap"] > TOLERANCE) == (step["lag_steps"] == 1) for step in steps)
     used = torch.cat(weights)
-    assert used.min() < 0.9 and 1.1 < used.max() <= 2
+    assert used.min() < 0.9
+    assert 1.1 < used.max() <= 2
 
 
 def test_lost_answers_are_retried_and_change_nothing(server, on_server, demo_model, tmp_path, monkeypatch):
@@ -171,7 +176,8 @@ def test_lost_answers_are_retried_and_change_nothing(server, on_server, demo_mod
     ):
         rig.update(noise_in("", 0))
         groups = generate(rig.engine, requests_for(mixed_prompts(rig.prompt_format) * 2))
-        assert len(groups) == 6 and worst_gap(rig.plain, groups) < TOLERANCE
+        assert len(groups) == 6
+        assert worst_gap(rig.plain, groups) < TOLERANCE
 
 
 def test_a_run_notices_when_another_takes_the_server(on_server, demo_model, tmp_path):
@@ -198,7 +204,8 @@ def test_a_server_that_hangs_or_dies_gives_an_error(server, on_server, demo_mode
         process.kill()
         with pytest.raises(RunError, match=r"the vLLM server at http://127.0.0.1:\d+ has died"):
             generate(rig.engine, requests)
-    assert descendants and not living(descendants, 40)
+    assert descendants
+    assert not living(descendants, 40)
 
 
 @pytest.mark.skipif(GPUS == 1, reason="takes two devices")
