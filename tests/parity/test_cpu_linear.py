@@ -45,7 +45,8 @@ def test_decoding_never_uses_copies_of_older_weights(tiny_vl, tmp_path, route, l
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
 def test_decoding_pads_its_rows_to_few_counts_and_still_matches_transformers(tiny_model, family):
-    engine = make_engine(folder := tiny_model(family))
+    folder = tiny_model(family)
+    engine = make_engine(folder)
     plain = Plain(folder)
     counts = []
     engine._network.decoder.norm.register_forward_hook(lambda _, __, output: counts.append(len(output)))

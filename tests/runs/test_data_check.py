@@ -183,7 +183,8 @@ def test_the_cache_is_used_until_something_changes(tmp_path, tiny_vl):
     write_jsonl(path, questions(3, other="a.txt"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert path.stat().st_size == before.st_size
-    assert (report := run()[1])["problems"] == []
+    _, report = run()
+    assert report["problems"] == []
     for entry in cache.glob("data/*"):
         entry.write_bytes(entry.read_bytes()[:40])
     assert run() == (True, report)

@@ -2,14 +2,10 @@
 
 import pytest
 
-from tests.support.forks import ForkedChild, start_server
-from vlrl.workers import jobs, process
+from tests.support.forks import ForkedChild, workers_started_as
 
 
 @pytest.fixture(scope="package", autouse=True)
 def forked_workers():
-    start_server()
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(jobs, "Child", ForkedChild)
-        monkeypatch.setattr(process, "Child", ForkedChild)
+    with workers_started_as(ForkedChild):
         yield
