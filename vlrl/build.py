@@ -16,13 +16,14 @@ from vlrl.data.read.cache import cache_folder
 from vlrl.engines.replicas import Replica, Replicas
 from vlrl.errors import UserError, missing_extra
 from vlrl.models.export import model_files
+from vlrl.models.family import Family
 from vlrl.models.folders import configured_folder, model_folder
 from vlrl.models.lora_targets import target_layers
 from vlrl.models.tensor_check import check_tensors
 from vlrl.objective.advantages import estimator
 from vlrl.objective.policy_loss import loss_function
 from vlrl.placement.environment import network_variables
-from vlrl.placement.layout import Layout, check_devices, check_frozen_model_fits, check_model_fits, plan_layout
+from vlrl.placement.layout import Layout, check_backends_fit, check_devices, check_frozen_model_fits, plan_layout
 from vlrl.placement.local import EmptyWorkerGroup, LocalPlacement
 from vlrl.processing.no_model import NoModelFormat
 from vlrl.processing.prompts import PromptFormat
@@ -165,6 +166,13 @@ class Plan:
             raise UserError(f"{key}: {path} must have the tokenizer and image grid of model.path")
         check_frozen_model_fits(config, theirs.family)
         return theirs
+
+
+def check_model_fits(config: Config, family: Family, trains: bool) -> None:
+    """Refuse a model that the run's backends or its engine cannot run as they are laid out."""
+    if trains:
+        check_backends_fit(config, family)
+    _engine_module(config).check_model(config, family)
 
 
 def _with_its_tensors(model: ModelSpec) -> ModelSpec:

@@ -37,6 +37,16 @@ def require_extra(module: str, extra: str, needed_by: str) -> None:
         raise UserError(message)
 
 
+def require_division(key: str, parts: int, what: str, count: int, other_fix: str = "") -> None:
+    """Refuse a `key` that asks for `parts` equal parts of something that the model has `count` of."""
+    if count % parts:
+        fits = ", ".join(str(n) for n in range(1, min(count, 16) + 1) if count % n == 0)
+        raise UserError(
+            f"{key} ({parts}) does not divide the model's {count} {what}: "
+            f"{count} / {parts} = {count / parts:.4g}; choose from {fits}{other_fix}"
+        )
+
+
 def counted(count: int, noun: str) -> str:
     """A count with its noun, as in "1 row" and "1,200 rows"."""
     ending = "" if count == 1 else "s"

@@ -12,6 +12,7 @@ import torch
 from tests.support.backends import make_config
 from tests.support.recipes import ROOT
 from vlrl.cli import main
+from vlrl.config.engines import ENGINES
 from vlrl.errors import RunError, UserError
 from vlrl.placement import devices
 from vlrl.placement.environment import use_address
@@ -97,7 +98,7 @@ def test_gloo_and_vllm_listen_where_ray_reaches_the_node(monkeypatch):
     listed = {name: [types.SimpleNamespace(address=address)] for name, address in cards.items()}
     monkeypatch.setattr("psutil.net_if_addrs", lambda: listed)
     monkeypatch.setattr(os, "environ", {})
-    use_address("198.51.100.5", starts_vllm=True)
+    use_address("198.51.100.5", ENGINES["vllm"].address_variables)
     assert os.environ == {"GLOO_SOCKET_IFNAME": "ib0", "VLLM_HOST_IP": "198.51.100.5"}
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from vlrl.build import check_model_fits
 from vlrl.config import Config
 from vlrl.errors import UserError
 from vlrl.memory.footprint import left_out, usable_bytes
 from vlrl.models.families import load_family
 from vlrl.models.folders import configured_folder, model_folder
-from vlrl.placement.layout import check_model_fits
 from vlrl.planning.advice import advise
 from vlrl.planning.estimate import GPUS_PER_MACHINE, Estimate, Phase, trains
 from vlrl.processing.prompts import processor_options
@@ -51,7 +51,7 @@ def plan(config: Config, gpu_gib: float | None) -> dict[str, Any]:
         "left_out": left_out(family),
         "card_gib": _gib(estimated.card_bytes),
         "usable_gib": _gib(max(0, usable_bytes(estimated.card_bytes))),
-        "vllm_share_gib": _gib(estimated.vllm_share_bytes),
+        "vllm_share_gib": _gib(estimated.reserved_bytes),
         "master_weights": "compensated" if estimated.compensated else "float32",
         "phases": [_phase_record(phase) for phase in estimated.phases],
         "host_parts": _in_gib(estimated.host_parts),

@@ -24,11 +24,28 @@ _RESERVED_VLLM_ARGUMENTS = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class Reservation:
+    """The memory of an engine that takes a fixed share of each GPU, and sleeps while a trainer there works."""
+
+    share_of_gpu: float
+    longest_tokens: int | None
+    """The length of the one sequence that its KV cache must at least hold. None is the run's longest."""
+    workspace_bytes: int
+    """What it needs within its share besides weights, activations and the KV cache."""
+    asleep_bytes: int
+    """What stays on the GPU while it sleeps."""
+    parks_weights: bool
+    """Whether its weights wait in host RAM while it sleeps. If not, it discards them."""
+    process_count: int
+    """How many processes one replica starts."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineKind:
     """One value of `rollout.engine`."""
 
     module: str
-    """Has `check(config)`, which refuses mistakes before any model loads, and `start`, as build.py calls it."""
+    """Has `check`, `start` and, if it needs a model, `check_model`, as build.py calls them."""
     runs_in: Literal["trainer", "child", "server"]
     """The process of whoever starts it, a child process of its own, or a server that the user starts."""
     rules: Rules
@@ -40,14 +57,16 @@ class EngineKind:
     """Whether it continues token ids, which takes the model's files. If not, it takes messages, and cannot train."""
     reads_model_folder: bool = False
     """Whether it loads the weights with its own code, so that an adapter must be merged on disk first."""
-    reserves_memory: bool = False
-    """Whether it takes a fixed share of each GPU. If so, it sleeps while a trainer on the same GPUs works."""
+    reservation: Callable[[RolloutConfig], Reservation] | None = None
+    """Describes its memory, if it takes a fixed share of each GPU and not just what it needs."""
     has_gpu_routes: bool = False
     """Whether it can take weights by CUDA IPC and NCCL."""
     takes_published_weights: bool = False
     """Whether it takes weights as the model's published files lay them out, and not as transformers' modules do."""
     needs_compiler: bool = False
     """Whether it builds extensions on a GPU, whatever `train.compile` says."""
+    address_variables: tuple[str, ...] = ()
+    """The environment variables that tell it the address at which a cluster reaches its node."""
 
 
 def _embedded_rules(rollout: RolloutConfig, _sequence_tokens: int) -> Iterator[str]:
@@ -72,6 +91,19 @@ def _vllm_rules(rollout: RolloutConfig, sequence_tokens: int) -> Iterator[str]:
         )
 
 
+def _vllm_reservation(rollout: RolloutConfig) -> Reservation:
+    shards = rollout.parallel.tensor
+    worker_count = shards if shards > 1 else 0  # A single worker lives in the core's process.
+    return Reservation(
+        share_of_gpu=rollout.vllm.gpu_memory_utilization,
+        longest_tokens=rollout.vllm.max_model_len,
+        workspace_bytes=1 << 30,  # This is for its CUDA graphs and its sampler.
+        asleep_bytes=1 << 30,  # Its CUDA context and graphs stay.
+        parks_weights=rollout.vllm.sleep_level == 1,
+        process_count=2 + worker_count,  # It has a front end and a core.
+    )
+
+
 def _endpoint_rules(rollout: RolloutConfig, _sequence_tokens: int) -> Iterator[str]:
     if "url" not in rollout.server.model_fields_set:
         yield "rollout.server.url: give the endpoint's base URL, such as http://127.0.0.1:8001/v1"
@@ -86,17 +118,18 @@ ENGINES: dict[EngineName, EngineKind] = {
         sections=("vllm",),
         extra="vllm",
         reads_model_folder=True,
-        reserves_memory=True,
+        reservation=_vllm_reservation,
         has_gpu_routes=True,
         takes_published_weights=True,
         needs_compiler=True,
+        address_variables=("VLLM_HOST_IP",),  # Without it, vLLM goes by the default route, which a cluster may lack.
     ),
     "vllm_server": EngineKind(
         module="vlrl.engines.vllm.client",
         runs_in="server",
         rules=_vllm_rules,
         sections=("vllm", "server"),
-        reserves_memory=True,
+        reservation=_vllm_reservation,
         has_gpu_routes=True,
         takes_published_weights=True,
     ),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from vlrl.config.engines import ENGINES, EngineKind
+from vlrl.config.engines import ENGINES, EngineKind, Reservation
 from vlrl.config.sections.base import Auto
 from vlrl.config.sections.rollout import RolloutConfig
 from vlrl.config.sections.training import BackendName, Parallel, ReferenceConfig, TrainConfig
@@ -19,6 +19,7 @@ class EngineRole:
     replicas: int
     devices_per_replica: int
     on_trainer_devices: bool
+    reservation: Reservation | None
 
     @classmethod
     def resolve(cls, rollout: RolloutConfig, train: TrainConfig) -> "EngineRole":
@@ -35,6 +36,7 @@ class EngineRole:
             replicas=replicas,
             devices_per_replica=rollout.parallel.tensor,
             on_trainer_devices=on_trainer_devices,
+            reservation=kind.reservation(rollout) if kind.reservation else None,
         )
 
     @property
@@ -48,7 +50,7 @@ class EngineRole:
     @property
     def takes_turns(self) -> bool:
         """Whether the engine and the trainer take turns at the same GPUs' memory, so that each must make room."""
-        return self.on_trainer_devices and self.kind.reserves_memory
+        return self.on_trainer_devices and self.reservation is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -99,10 +99,10 @@ class ProbeActor:
 class HostActor:
     """The process of one rank or one engine replica."""
 
-    def __init__(self, environment: DriverEnvironment, gpus: str, starts_vllm: bool) -> None:
+    def __init__(self, environment: DriverEnvironment, gpus: str, address_variables: Sequence[str]) -> None:
         environment.enter()
         collect_less_often()
-        use_address(ray.util.get_node_ip_address(), starts_vllm)
+        use_address(ray.util.get_node_ip_address(), address_variables)
         # Ray cannot set this, since several roles share a GPU that it counts once.
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus
         self._host = Host()

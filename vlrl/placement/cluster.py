@@ -255,7 +255,7 @@ class RayPlacement(Placement):
         self, role: str, name: str, factory: Callable[..., Returned], /, *args: Any, **kwargs: Any
     ) -> WorkerGroup[Returned]:
         role = self._layout.guests.get(role, role)
-        if role not in self._hosts:  # The client of a vLLM server runs in the driver.
+        if role not in self._hosts:  # The client of a rollout server runs in the driver.
             self._driver.build(name, factory, args, kwargs)
             return LocalWorkerGroup(self._driver, name)
         actors = self._hosts[role]
@@ -317,7 +317,7 @@ class RayPlacement(Placement):
 
     def _start_hosts(self) -> None:
         on_gpu = self._layout.device_type == "cuda"
-        starts_vllm = self._config.engine_role.kind.runs_in == "child"
+        address_variables = self._config.engine_role.kind.address_variables
         for role, spans in self._layout.hosts.items():
             self._hosts[role] = []
             for rank, span in enumerate(spans):
@@ -326,7 +326,7 @@ class RayPlacement(Placement):
                     raise UserError(f"rollout.parallel.tensor ({len(span)}) would put one replica on two nodes")
                 gpus = ",".join(device.gpu for device in devices) if on_gpu else ""
                 label = f"{role} rank {rank} on {devices[0].address}"
-                self._hosts[role].append(self._start(label, HostActor, devices[0], gpus, starts_vllm))
+                self._hosts[role].append(self._start(label, HostActor, devices[0], gpus, address_variables))
 
     def _connect_ranks(self) -> None:
         """Give each role of several ranks its own torch.distributed group. Engine replicas need none."""

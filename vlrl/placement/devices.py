@@ -39,10 +39,10 @@ def check_gpu(config: Config) -> None:
 
 
 def check_compiler(config: Config, device_type: str) -> None:
-    """Require a compiler and Python's headers where torch.compile or vLLM will build an extension."""
+    """Require a compiler and Python's headers where torch.compile or the engine will build an extension."""
     on_gpu = device_type == "cuda"
     if on_gpu and config.engine_role.kind.needs_compiler:
-        needed_by = "vLLM"
+        needed_by = f"rollout.engine: {config.rollout.engine}"
         other_fix = ""
     elif config.train.compiles_on(device_type):
         needed_by = "torch.compile"

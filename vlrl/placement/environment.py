@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -53,10 +54,10 @@ def network_variables(config: Config) -> dict[str, str]:
     return loopback_variables(has_remote_server)
 
 
-def use_address(address: str, starts_vllm: bool) -> None:
+def use_address(address: str, engine_variables: Sequence[str]) -> None:
     """Listen where Ray reaches this node. Gloo would go by the hostname, which often resolves to loopback."""
     interface = interface_of(address)
     if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if starts_vllm:  # vLLM would go by the default route, which a private cluster may lack.
-        os.environ.setdefault("VLLM_HOST_IP", address)
+    for name in engine_variables:
+        os.environ.setdefault(name, address)

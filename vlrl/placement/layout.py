@@ -8,8 +8,8 @@ import torch
 from vlrl.config.roles import ModelRole
 from vlrl.config.schema import Config
 from vlrl.config.sections.training import Parallel
-from vlrl.errors import UserError
-from vlrl.models.family import Family, VisionFamily
+from vlrl.errors import UserError, require_division
+from vlrl.models.family import Family
 from vlrl.placement.devices import check_compiler, check_gpu, has_gpu
 from vlrl.system.tables import table_lines
 
@@ -123,49 +123,17 @@ def require_gpus(layout: Layout, available: int, where: str) -> None:
         )
 
 
-def check_model_fits(config: Config, family: Family, trains: bool) -> None:
-    """Refuse a backend that lacks the model, and a layout that does not divide it."""
-    if trains and config.train.backend == "megatron":
+def check_backends_fit(config: Config, family: Family) -> None:
+    """Refuse a training backend that lacks the model, and a layout that does not divide it."""
+    if config.train.backend == "megatron":
         _check_megatron("train", config.train.parallel, family)
-    if trains and "reference" in config.frozen_models:
+    if "reference" in config.frozen_models:
         check_frozen_model_fits(config, family)
-    _check_engine_shards(config, family)
 
 
 def check_frozen_model_fits(config: Config, family: Family) -> None:
     if config.reference_role.backend == "megatron":
         _check_megatron("reference", config.reference_role.parallel, family)
-
-
-def _check_engine_shards(config: Config, family: Family) -> None:
-    """Refuse a tensor-parallel engine whose shards cannot each take an equal part of the model."""
-    key = "rollout.parallel.tensor"
-    tensor = config.rollout.parallel.tensor
-    if tensor == 1:
-        return
-    for layer in dict.fromkeys(family.attention_layers):
-        _require_division(key, tensor, "attention heads", layer.query_heads)
-        if tensor % layer.key_heads:  # vLLM can also give several shards the same head.
-            _require_division(key, tensor, "key-value heads", layer.key_heads)
-    for what, setting in (
-        ("MLP columns", "intermediate_size"),
-        ("columns per expert", "moe_intermediate_size"),
-        ("DeltaNet key heads", "linear_num_key_heads"),
-    ):
-        _require_division(key, tensor, what, family.layer_setting(setting, 0))
-    tower = family.tower_shape if isinstance(family, VisionFamily) else None
-    if tower and config.rollout.vllm.args.get("mm_encoder_tp_mode") != "data":
-        fix = ", or set rollout.vllm.args.mm_encoder_tp_mode=data"
-        _require_division(key, tensor, "vision MLP columns", tower.mlp_width, fix)
-
-
-def _require_division(key: str, parts: int, what: str, count: int, other_fix: str = "") -> None:
-    if count % parts:
-        fits = ", ".join(str(n) for n in range(1, min(count, 16) + 1) if count % n == 0)
-        raise UserError(
-            f"{key} ({parts}) does not divide the model's {count} {what}: "
-            f"{count} / {parts} = {count / parts:.4g}; choose from {fits}{other_fix}"
-        )
 
 
 def _check_megatron(key: str, parallel: Parallel, family: Family) -> None:
@@ -180,7 +148,7 @@ def _check_megatron(key: str, parallel: Parallel, family: Family) -> None:
         ("tensor", parallel.tensor, "MLP columns", text.intermediate_size),
         ("pipeline", parallel.pipeline, "layers", text.num_hidden_layers),
     ):
-        _require_division(f"{key}.parallel.{name}", parts, what, count)
+        require_division(f"{key}.parallel.{name}", parts, what, count)
 
 
 def _process_count(hosts: dict[str, list[range]]) -> int:

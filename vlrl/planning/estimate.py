@@ -26,8 +26,6 @@ from vlrl.weights.sender import BUCKET_BYTES
 GPUS_PER_MACHINE = 8
 _PROCESS_BYTES = 3 << 30  # A process that has loaded torch, transformers and CUDA's libraries takes this much.
 _REWARD_WORKER_BYTES = 200 << 20
-_VLLM_WORKSPACE_BYTES = 1 << 30  # This is for its CUDA graphs and its sampler. Activations are counted besides.
-_ASLEEP_VLLM_BYTES = 1 << 30  # Its CUDA context and graphs stay on the GPU while it sleeps.
 BytesByPart = dict[str, float]
 
 
@@ -61,6 +59,7 @@ class Estimate:
         self._dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
         self._layout = plan_layout(config, trains(config))
         self._trains = trains(config)
+        self._reservation = config.engine_role.reservation
         self._policy = Footprint(config, family, self._dtype, "cuda")
         frozen = [Footprint(config, each, self._dtype, "cuda", trains=False) for each in frozen_families or [family]]
         self._reference = max(frozen, key=lambda footprint: footprint.weight_bytes(False))  # It may be a teacher.
@@ -82,11 +81,11 @@ class Estimate:
         return sum(max(0, -phase.spare_bytes) for phase in self.phases)
 
     @property
-    def vllm_share_bytes(self) -> float:
-        """vLLM fills its whole share with KV cache, whatever it needs."""
-        if not self.config.engine_role.kind.reserves_memory:
+    def reserved_bytes(self) -> float:
+        """The engine's fixed share of a card, if it has one. It fills that share with KV cache, whatever it needs."""
+        if not self._reservation:
             return 0
-        return self.config.rollout.vllm.gpu_memory_utilization * self.card_bytes
+        return self._reservation.share_of_gpu * self.card_bytes
 
     def _phase(self, role: str, name: str, parts: BytesByPart, optional_bytes: float = 0) -> Phase:
         """`optional_bytes` is how much of the parts an automatic size could give up."""
@@ -114,8 +113,8 @@ class Estimate:
             return
         config = self.config
         held = self._trainer_parts(generating=False)
-        if config.engine_role.takes_turns:
-            held["engine_workspace"] = _ASLEEP_VLLM_BYTES
+        if config.engine_role.on_trainer_devices and self._reservation:
+            held["engine_workspace"] = self._reservation.asleep_bytes
         elif config.engine_role.on_trainer_devices:
             cache_bytes = self._rollout_phase().parts["kv_cache"]
             if cache_bytes <= KEPT_CACHE_SHARE * self.card_bytes:
@@ -174,20 +173,23 @@ class Estimate:
         weight_bytes = 0 if self._shares_weights else self._inference.weight_bytes(False) / tensor
         cache_shards = min(tensor, self._family.attention_layers[0].key_heads)
         token_bytes = cache_bytes_per_token(self._family, self._dtype) / cache_shards
-        longest_tokens = config.rollout.vllm.max_model_len or config.max_sequence_tokens
+        reservation = self._reservation
+        longest_tokens = config.max_sequence_tokens
+        if reservation and reservation.longest_tokens:
+            longest_tokens = reservation.longest_tokens
         least_cache_bytes = token_bytes * (longest_tokens + 2 * self._cache_shape().state_tokens)
 
-        if config.engine_role.kind.reserves_memory:
-            workspace_bytes = prefill_bytes + _VLLM_WORKSPACE_BYTES
+        if reservation:
+            workspace_bytes = prefill_bytes + reservation.workspace_bytes
             engine = {
                 "engine_weights": weight_bytes,
                 "engine_workspace": workspace_bytes,
                 "kv_cache": least_cache_bytes,
             }
-            spare_bytes = self.vllm_share_bytes - sum(engine.values())
+            spare_bytes = self.reserved_bytes - sum(engine.values())
             if shares_gpu:
-                # vLLM's own context is within its share. The trainer's needs the same allowance as anywhere.
-                trainers_share_bytes = self._usable_bytes + _ASLEEP_VLLM_BYTES - self.vllm_share_bytes
+                # The engine's own context is within its share. The trainer's needs the same allowance as anywhere.
+                trainers_share_bytes = self._usable_bytes + reservation.asleep_bytes - self.reserved_bytes
                 spare_bytes = min(spare_bytes, trainers_share_bytes - sum(trainer.values()))
             return replace(self._phase(role, "rollout", trainer | engine), spare_bytes=spare_bytes)
 
@@ -259,10 +261,8 @@ class Estimate:
         process_count = sum(self._processes_here(role) for role in self._layout.hosts)
         if self._layout.uses_ray:
             process_count += 1  # The driver is then a process of its own.
-        if config.engine_role.kind.runs_in == "child":
-            tensor = config.rollout.parallel.tensor
-            worker_count = tensor if tensor > 1 else 0
-            process_count += self._copies_here("engine") * (2 + worker_count)  # vLLM has a front end and a core.
+        if self._reservation:
+            process_count += self._copies_here("engine") * self._reservation.process_count
         reward_worker_count = sum(domain.workers for domain in config.domains.values())
         return _PROCESS_BYTES * max(1, process_count) + _REWARD_WORKER_BYTES * reward_worker_count
 
@@ -277,8 +277,8 @@ class Estimate:
         if config.reference_role.offloads_weights:
             offloaded += self._copies_here("reference") * self._frozen_bytes
         engine_sleeps = self._trains and config.rollout.colocate and not self._shares_weights
-        drops_its_weights = config.engine_role.kind.runs_in == "child" and config.rollout.vllm.sleep_level != 1
-        if engine_sleeps and not drops_its_weights:
+        parks_its_weights = self._reservation is None or self._reservation.parks_weights
+        if engine_sleeps and parks_its_weights:
             offloaded += self._copies_here("engine") * self._inference.weight_bytes(False)
         return offloaded
 

@@ -13,6 +13,7 @@ from vlrl.engines.embedded.cache import FREE_MEMORY_SHARE, CacheShape, KVCache, 
 from vlrl.engines.embedded.decoding import TOKEN_STEP, Decoder, rounded_up
 from vlrl.engines.embedded.paused import PausedCache
 from vlrl.errors import RunError
+from vlrl.models.family import Family
 from vlrl.models.features import FeatureCache
 from vlrl.models.layers import LayerRunner
 from vlrl.models.network import Network
@@ -242,6 +243,10 @@ class EmbeddedEngine:
 
 def check(config: Config) -> None:
     """The embedded engine needs nothing beyond what the registry's rules check."""
+
+
+def check_model(config: Config, family: Family) -> None:
+    """The embedded engine runs the trainer's own forward pass, so it takes every model that loads."""
 
 
 def start(components: Components, config: Config, model: ModelSpec, route: Route | None) -> EmbeddedEngine:

@@ -21,7 +21,9 @@ from vlrl.engines.vllm.settings import (
     vllm_inputs,
     whole_prompt,
 )
+from vlrl.engines.vllm.shards import check_shards
 from vlrl.errors import RunError, UserError
+from vlrl.models.family import Family
 from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import POLL_SECONDS, BucketHandle, Components
 from vlrl.system.futures import start_on
@@ -252,6 +254,10 @@ def check(config: Config) -> None:
     """Refuse an address or a token that cannot work."""
     server_url(config)
     server_token(config)
+
+
+def check_model(config: Config, family: Family) -> None:
+    check_shards(config, family)
 
 
 def start(_: Components, config: Config, model: ModelSpec, route: Route | None) -> VllmServerEngine:

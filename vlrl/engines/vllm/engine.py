@@ -22,7 +22,9 @@ from vlrl.engines.vllm.settings import (
     vllm_inputs,
     whole_prompt,
 )
+from vlrl.engines.vllm.shards import check_shards
 from vlrl.errors import ProcessDied, RunError, UserError
+from vlrl.models.family import Family
 from vlrl.processing.spec import ModelSpec
 from vlrl.protocols import POLL_SECONDS, BucketHandle, Components
 from vlrl.types import Group, Request, Sampling
@@ -157,6 +159,10 @@ class VllmEngine:
 
 def check(config: Config) -> None:
     """vLLM's own arguments are checked in its process, since importing it takes seconds."""
+
+
+def check_model(config: Config, family: Family) -> None:
+    check_shards(config, family)
 
 
 def start(_: Components, config: Config, model: ModelSpec, route: Route | None) -> VllmEngine:
