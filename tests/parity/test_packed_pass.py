@@ -112,6 +112,12 @@ def test_a_cpu_keeps_a_long_group_whole_by_default(tiny_text):
     assert make_backend(tiny_text)._wanted_pack_tokens(work) == work[0].token_count > 4096
 
 
+def test_a_cpu_cuts_a_long_group_whose_prompt_is_short(tiny_text):
+    prompt = make_prompt(prompt_format_of(tiny_text), "?" * 100)
+    work = as_work(random_groups([prompt], lengths=[800] * 8))
+    assert make_backend(tiny_text)._wanted_pack_tokens(work) == 4096 < work[0].token_count
+
+
 def test_an_answer_holding_a_placeholder_is_ordinary_tokens(tiny_vl):
     backend = make_backend(tiny_vl)
     _, group, _ = make_work(tiny_vl)

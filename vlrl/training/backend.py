@@ -315,9 +315,15 @@ class Backend(ABC):
             return configured
         if self.device.type == "cuda":
             return self.tokens_that_fit(work, self._agree(free_bytes(self.device), dist.ReduceOp.MIN))
-        if _longest_group_tokens(work) <= _CPU_PACK_TOKENS:
+        return self._cpu_pack_tokens(work)
+
+    def _cpu_pack_tokens(self, work: Sequence[Work]) -> int:
+        """A CPU is slower on large packs, so they grow only for a group whose prompt is too long to repeat."""
+        long_groups = plan_packs(work, _CPU_PACK_TOKENS, holds_prompts=True).long_groups
+        if not long_groups:
             return _CPU_PACK_TOKENS
-        return max(_CPU_PACK_TOKENS, self._tokens_within(work, _CPU_GROUP_BYTES, _longest_group_tokens(work)))
+        whole_tokens = max(long_group.group.token_count for long_group in long_groups)
+        return max(_CPU_PACK_TOKENS, self._tokens_within(work, _CPU_GROUP_BYTES, whole_tokens))
 
     def tokens_that_fit(self, work: Sequence[Work], free: int) -> int:
         """Return a size at which each of the work's packs fits into `free` bytes, by the model of memory."""
@@ -325,7 +331,8 @@ class Backend(ABC):
         if learning:
             free -= self._pending_gradient_bytes()
         # Larger packs are no faster, except for keeping a group whole.
-        most_tokens = max(self.footprint.max_auto_pack_tokens, _longest_group_tokens(work))
+        longest_group_tokens = max((group.token_count for group in work), default=0)
+        most_tokens = max(self.footprint.max_auto_pack_tokens, longest_group_tokens)
         return self._tokens_within(work, self.footprint.pack_bytes(free, learning), most_tokens)
 
     def _tokens_within(self, work: Sequence[Work], budget_bytes: float, most_tokens: int) -> int:
@@ -357,7 +364,3 @@ class Backend(ABC):
         if isinstance(self.family, VisionFamily):  # A processor that cuts tiles gives the tower other pixels.
             size = size._replace(pixels=sum(map(self.family.tower_pixels, piece.media)))
         return self.footprint.activation_bytes(size, learning)
-
-
-def _longest_group_tokens(work: Sequence[Work]) -> int:
-    return max((group.token_count for group in work), default=0)
