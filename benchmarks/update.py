@@ -53,6 +53,7 @@ GROUPS = 4 if ON_GPU else 1
 BATCHES = (1, 2, 4, 8, 16)  # The batch sizes to try, in completions.
 _MEDIA_INPUTS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
 _MAX_CPU_BATCH_TOKENS = 8192  # A CPU gains nothing from a larger batch, and trying one can take minutes.
+_ATTEMPTS_PER_SIZE = 2  # The first one compiles on a GPU, and builds oneDNN's kernels on a CPU.
 _PAST_THE_BEST = 1.1  # Once a batch size takes this much longer than the best, larger ones are not tried.
 
 
@@ -114,11 +115,10 @@ def best_size(label: str, sizes: Sequence[int], run: Run) -> int | None:
     """Try the batch sizes in rising order, and return the fastest. It is None if none fits."""
     if len(sizes) == 1 and not ON_GPU:
         return sizes[0]
-    attempts = 2 if ON_GPU else 1  # On a GPU the first attempt compiles.
     timings = []
     for size in sizes:
         try:
-            seconds = min(seconds_of(partial(run, size)) for _ in range(attempts))
+            seconds = min(seconds_of(partial(run, size)) for _ in range(_ATTEMPTS_PER_SIZE))
         except torch.OutOfMemoryError:
             break
         timings.append((seconds, size))
