@@ -94,6 +94,15 @@ def test_a_card_of_no_possible_size_is_refused(size, capsys):
     assert "--gpu-gib" in capsys.readouterr().err
 
 
+def test_a_tower_that_vllm_cannot_split_is_refused_unless_each_shard_keeps_it_whole(plan, tmp_path, capsys):
+    eight_shards = ["rollout.parallel.tensor=8", "rollout.replicas=1"]
+    plan("clevr_3b_server", *eight_shards, "rollout.vllm.args.mm_encoder_tp_mode=data")
+
+    recipe = ROOT / "yamls" / "clevr_3b_server.yaml"
+    assert main(["plan", str(recipe), f"model.path={tmp_path / 'clevr_3b_server'}", *eight_shards]) == 2
+    assert "does not divide the model's 3420 vision MLP columns" in capsys.readouterr().err
+
+
 def test_a_plan_says_what_it_leaves_out_of_a_model_that_runs_its_own_layers(plan):
     assert "Not counted: " in plan("gemma3_4b_lora", as_json=False)
     assert plan("clevr_3b_one_gpu")["left_out"] == []
